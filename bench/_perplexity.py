@@ -1,0 +1,81 @@
+"""Perplexity, and divergence from a base model, by the method of llama-perplexity.
+
+The text is cut into chunks of one context each. Every chunk is read from an empty state, and the
+predictions made in its second half are scored.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atomic._divergence import Divergence, log_softmax
+from atomic._errors import InputError, ModelError
+from atomic._model import Model
+
+_ROWS_AT_ONCE = 64  # of logits, which are large
+
+
+def chunks_of(model: Model, text: str, context: int) -> list[list[int]]:
+    vocabulary = model.tokenizer._vocabulary
+    ids = vocabulary.with_bos(model.tokenizer.encode(text))
+    if len(ids) < context:
+        raise InputError(
+            f"the text has {len(ids):,} tokens, fewer than one chunk of {context:,}; "
+            "give more text, or a smaller -c"
+        )
+    bos = vocabulary.with_bos([])  # takes the place of each chunk's first token
+    starts = range(0, len(ids) - context + 1, context)
+    return [bos + ids[start + len(bos) : start + context] for start in starts]
+
+
+def _predictions(model: Model, chunk: list[int]) -> Iterator[tuple[NDArray[np.float64], list[int]]]:
+    """Log-probabilities, with the tokens that really came next."""
+    session, half = model.session(), len(chunk) // 2
+    session.feed(chunk[:half])
+    for start in range(half, len(chunk) - 1, _ROWS_AT_ONCE):
+        following = chunk[start + 1 : start + 1 + _ROWS_AT_ONCE]
+        logits = session.feed(chunk[start : start + len(following)], all_logits=True)
+        if not np.isfinite(logits).all():
+            raise model._engine.plan.file.damaged("the model computed NaN")
+        yield log_softmax(logits), following
+
+
+@dataclass
+class Loss:
+    tokens: int = 0
+    total: float = 0.0
+
+    def add(self, predicted: NDArray[np.float64], following: list[int]) -> None:
+        self.tokens += len(following)
+        self.total -= float(predicted[np.arange(len(following)), following].sum())
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.total / self.tokens, 700))  # beyond that a float overflows
+
+
+@dataclass
+class Evaluation:
+    model: Model
+    base: Model | None
+    loss: Loss = field(default_factory=Loss)
+    base_loss: Loss = field(default_factory=Loss)
+    divergence: Divergence = field(default_factory=Divergence)
+
+    def __post_init__(self) -> None:
+        if self.base:
+            ours, theirs = self.model.tokenizer._vocabulary, self.base.tokenizer._vocabulary
+            if (ours.rows, ours.tokens) != (theirs.rows, theirs.tokens):
+                raise ModelError("--base has another vocabulary; use a file of the same model")
+
+    def add(self, chunk: list[int]) -> None:
+        from_base = _predictions(self.base, chunk) if self.base else None
+        for predicted, following in _predictions(self.model, chunk):
+            self.loss.add(predicted, following)
+            if from_base:
+                expected, _ = next(from_base)
+                self.base_loss.add(expected, following)
+                self.divergence.add(expected, predicted)

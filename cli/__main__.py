@@ -1,0 +1,3 @@
+from atomic.cli import _main
+
+raise SystemExit(_main())

@@ -1,0 +1,37 @@
+"""Turn a checkpoint into a GGUF file."""
+
+import argparse
+import os
+import sys
+
+from atomic import _files
+from atomic.cli import _terminal
+
+_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a checkpoint folder, a weights file, or a hub name")
+    add("-o", "--outfile", required=True, metavar="OUT.gguf")
+    add("--type", "--outtype", type=str.lower, choices=_TYPES, default="q8_0", help="default: q8_0")
+    add("--verify", action="store_true", help="compare the result's logits with PyTorch's")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    # The hub's client reads these as it is imported.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from atomic.convert._conversion import convert
+
+    output = _files.as_path(arguments.outfile)
+    with _terminal.progress_bar() as progress:
+        divergence = convert(arguments.source, output, arguments.type, arguments.verify, progress)
+    size = _terminal.megabytes(output.stat().st_size)
+    _terminal.say(f"wrote and loaded {output}: {size}, {arguments.type.upper()}")
+    if divergence:
+        print(
+            f"against PyTorch on {divergence.rows} tokens: "
+            f"KL divergence {divergence.kl:.3g}, top-1 agreement {divergence.top1:.1%}"
+        )

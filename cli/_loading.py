@@ -1,0 +1,43 @@
+"""The flags that say how to load a model, and the types of flags."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from atomic.cli import _terminal
+
+if TYPE_CHECKING:
+    from atomic import Model
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if int(text) >= low:
+                return int(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {low}")
+
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a GGUF file")
+    parser.add_argument(
+        "-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores"
+    )
+    parser.add_argument(
+        "--no-pack",
+        action="store_true",
+        help="run straight from the mapped file: slower, same results, shared between processes",
+    )
+
+
+def load(path: str | None, arguments: argparse.Namespace, context: int | None) -> "Model":
+    from atomic import load
+
+    model = load(path, threads=arguments.threads, context=context, pack=not arguments.no_pack)
+    if model._engine.isa.name == "scalar":
+        _terminal.say("note: running on the scalar kernels, many times slower than AVX2 or NEON")
+    return model

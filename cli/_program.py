@@ -1,0 +1,82 @@
+"""Parses the command line, and turns whatever goes wrong into one line and an exit status."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+import warnings
+from typing import Any, NoReturn
+
+from atomic import __version__
+from atomic._errors import AtomicError, InputError
+from atomic.cli import _bench, _convert, _eval, _info, _run, _terminal
+
+COMMANDS = {"run": _run, "convert": _convert, "bench": _bench, "eval": _eval, "info": _info}
+
+_BAD_INPUT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # A later flag could make an abbreviation ambiguous, and so break a script.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="atomic", description="Runs small language models on a CPU.")
+    parser.add_argument("--version", action="version", version=f"atomic {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def _end_on_signal(number: int, _frame: object) -> NoReturn:
+    raise SystemExit(128 + number)  # unwinds, so that temporary files are removed
+
+
+def _set_up_process() -> None:
+    # NumPy's BLAS would start a spinning thread on every core, and nothing here uses it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _end_on_signal)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    warnings.showwarning = lambda message, *_, **__: _terminal.say(f"note: {message}")
+
+
+def _abandon_output() -> None:
+    """Or Python would fail again, with a traceback, as it flushes on the way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def execute(words: list[str]) -> int:
+    _set_up_process()
+    try:
+        arguments = _parser().parse_args(words)
+        arguments.main(arguments)
+        sys.stdout.flush()
+    except AtomicError as error:
+        _terminal.say(f"error: {error}")
+        return _BAD_INPUT
+    except MemoryError:
+        _terminal.say("error: out of memory; use a smaller model or input, or --no-pack")
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _abandon_output()
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        _abandon_output()
+        where = error.filename or "the output"
+        _terminal.say(f"error: {where}: {error.strerror}; check the path and the free space")
+        return _BAD_INPUT
+    return 0

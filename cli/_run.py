@@ -1,0 +1,154 @@
+"""Answer a prompt, or chat."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
+
+from atomic import _files
+from atomic._errors import InputError
+from atomic.cli import _loading, _terminal
+from atomic.cli._loading import at_least
+
+if TYPE_CHECKING:
+    from atomic import Model, Reply
+    from atomic._generation import Generation
+    from atomic._sampling import Options, Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _loading.add_arguments(parser)
+    prompt = parser.add_mutually_exclusive_group().add_argument
+    prompt("-p", "--prompt", metavar="TEXT", help="default: piped input, or a chat on a terminal")
+    prompt("-f", "--file", help="read the prompt from a file")
+    add = parser.add_argument
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("-c", "--ctx-size", type=at_least(0), metavar="N", help="default: the trained context")
+
+    add = parser.add_argument_group("generation").add_argument
+    add("-n", "--n-predict", dest="max_tokens", type=at_least(-1), metavar="N", help="most tokens")
+    add("-r", "--reverse-prompt", "--stop", dest="stop", action="append", help="end at this text")
+    add("-s", "--seed", type=at_least(-1), metavar="N", help="default: a random one")
+    add(
+        "--temp",
+        "--temperature",
+        dest="temperature",
+        type=float,
+        metavar="T",
+        help="0.8; 0 is greedy",
+    )
+    add("--top-k", type=at_least(0), metavar="K", help="40; 0 is off")
+    add("--top-p", type=float, metavar="P", help="0.95; 1 is off")
+    add("--min-p", type=float, metavar="P", help="0.05; 0 is off")
+    add("--repeat-penalty", type=float, metavar="X", help="1 (off)")
+    add("--presence-penalty", type=float, metavar="X", help="0 (off)")
+    add("--frequency-penalty", type=float, metavar="X", help="0 (off)")
+    add("--repeat-last-n", type=at_least(-1), metavar="N", help="tokens penalized: 64; -1 is all")
+
+
+def _settings(arguments: argparse.Namespace) -> "Settings":
+    from atomic._sampling import Options, Settings
+
+    options = {name: getattr(arguments, name) for name in Options.__annotations__}
+    for name in ("max_tokens", "seed"):
+        if options[name] == -1:  # llama.cpp's spelling of the default
+            options[name] = None
+    return Settings.of(cast("Options", options))
+
+
+def _prompt(arguments: argparse.Namespace) -> str | None:
+    """None asks for a chat."""
+    if arguments.prompt is not None:
+        text: str = arguments.prompt
+    elif arguments.file is not None:
+        text = _files.read_text(_files.as_path(arguments.file)).removesuffix("\n")
+    elif sys.stdin and sys.stdin.isatty():
+        if not arguments.raw:
+            return None
+        text = ""
+    else:
+        data = sys.stdin.buffer.read() if sys.stdin else b""
+        text = _files.decode_text(data, "the input").removesuffix("\n")
+    if not (text if arguments.raw else text.strip()):
+        raise InputError("the prompt is empty; give one with -p TEXT or -f FILE")
+    return text
+
+
+def _show(pieces: Iterable["Reply"], shown: list["Reply"]) -> None:
+    """Streams a reply. In a pipe, stdout gets the answer alone and stderr the scratchpad."""
+    scratchpad = sys.stdout if sys.stdout.isatty() else sys.stderr
+    thinking = False
+    try:
+        for piece in pieces:
+            shown.append(piece)
+            if piece.reasoning:
+                _terminal.write(scratchpad, piece.reasoning, _terminal.REASONING)
+            else:
+                _terminal.write(scratchpad, "\n\n" if thinking else "")
+                _terminal.write(sys.stdout, piece.text, _terminal.ANSWER if piece._tagged else "")
+            thinking = bool(piece.reasoning)
+    finally:
+        if shown:
+            _terminal.write(scratchpad if thinking else sys.stdout, "\n")
+
+
+def _report(generation: "Generation") -> None:
+    if generation.filled_context:
+        _terminal.say("note: the reply ends here because the context is full; raise it with -c")
+    if generation.tokens:
+        reading = generation.prompt_tokens / generation.prompt_seconds
+        line = f"prompt: {generation.prompt_tokens:,} tokens, {reading:,.0f} tok/s"
+        line += f" | reply: {generation.tokens:,} tokens"
+        if generation.tokens > 1:
+            line += f", {(generation.tokens - 1) / generation.seconds:,.1f} tok/s"
+        _terminal.say(line, _terminal.DIM)
+
+
+def _chat(model: "Model", settings: "Settings") -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing, and lines of any length)
+
+    _terminal.say("Ctrl-C ends a reply; Ctrl-D leaves.", _terminal.DIM)
+    session = model.session()
+    messages: list[dict[str, str]] = []
+    while True:
+        try:
+            question = {"role": "user", "content": input("> ")}
+        except EOFError:
+            print()
+            return
+        except UnicodeDecodeError:
+            _terminal.say("error: that line is not valid text; set the terminal to UTF-8")
+            continue
+        if not question["content"].strip():
+            continue
+        shown: list[Reply] = []
+        try:
+            generation, pieces = model._answer([*messages, question], settings, session)
+            _show(pieces, shown)
+            _report(generation)
+        except InputError as error:
+            _terminal.say(f"error: {error}")
+        except KeyboardInterrupt:
+            _terminal.say("(interrupted)", _terminal.DIM)
+        if shown:
+            messages += [question, {"role": "assistant", "content": "".join(p.text for p in shown)}]
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from atomic import Reply
+
+    settings, prompt = _settings(arguments), _prompt(arguments)
+    model = _loading.load(arguments.model, arguments, arguments.ctx_size or None)
+    if prompt is None:
+        _chat(model, settings)
+        return
+    if arguments.raw:
+        generation = model._continue(prompt, settings)
+        _show(map(Reply, generation), [])
+    else:
+        messages = [{"role": "user", "content": prompt}]
+        generation, pieces = model._answer(messages, settings, model.session())
+        _show(pieces, [])
+    _report(generation)

@@ -1,0 +1,3 @@
+"""Checkpoints to GGUF. Internal: the public interface is `atomic convert`."""
+
+__all__: list[str] = []

@@ -1,0 +1,49 @@
+"""Atomic: a fast, exact CPU inference engine for small language models.
+
+The names in `__all__` are the public interface; everything else may change.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from atomic._errors import AtomicError, ContextError, InputError, ModelError, StorageError
+
+if _typing.TYPE_CHECKING:
+    from atomic._model import Model, load
+    from atomic._session import Session
+    from atomic._text.reply import Reply
+    from atomic._text.tokenizer import Tokenizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AtomicError",
+    "ContextError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Reply",
+    "Session",
+    "StorageError",
+    "Tokenizer",
+    "load",
+]
+
+# Imported on first use, so that the command line can answer --help, and set up NumPy, before that.
+_HOMES = {
+    "load": "_model",
+    "Model": "_model",
+    "Session": "_session",
+    "Reply": "_text.reply",
+    "Tokenizer": "_text.tokenizer",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'atomic' has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"atomic.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,126 @@
+"""A plan made ready to run, and the batch-of-rows call that everything else is built on."""
+
+import threading
+import time
+from array import array
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atomic import _kernels, _os
+from atomic._checks import INT32_MAX
+from atomic._errors import ContextError, StorageError
+from atomic._kernels import native
+from atomic._sequence import Sequence
+from atomic.models._arena import round_up
+from atomic.models._plan import Plan
+
+_PACK_BYTES = 16 << 20  # of the file in memory at once while packing
+
+# Python sees Ctrl-C only between calls into C, so batches are cut to take about this long.
+# Where the cuts fall does not change the bits.
+_BATCH_SECONDS = 0.4
+_FIRST_GUESS = 20e9  # multiply-adds a second on one thread
+_FIRST_GUESS_SCALAR = 0.5e9
+_ATTENTION_COST = 3  # of a float multiply-add, in integer ones
+_ROW_MULTIPLE = 12  # whole tiles on every instruction set
+
+_LONGEST_SEQUENCE = INT32_MAX - 2**16  # leaves the kernels room to round positions up
+
+
+class Feed(NamedTuple):
+    """Checked tokens for a sequence, and for how many of the last ones logits are wanted."""
+
+    sequence: Sequence
+    tokens: "array[int]"
+    wanted: int
+
+
+class Engine:
+    def __init__(self, plan: Plan, threads: int, context: int | None) -> None:
+        self.plan = plan
+        self.threads = threads
+        self.context = context
+        self.isa = _kernels.choose()
+        scratch = plan.arena.workspace("threads", threads * native.SCRATCH_BYTES)
+        self.arena = _os.allocate(plan.arena.size, huge=True)
+        for offset, values in plan.arena.constants:
+            self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
+        try:
+            self._runner = native.Runner(
+                self.isa.table, threads, plan.steps, plan.file.data, self.arena, scratch
+            )
+        except MemoryError:
+            raise StorageError(
+                f"the system refused to start {threads} threads; use fewer"
+            ) from None
+        self._pack()
+        self._lock = threading.Lock()
+        one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
+        self._speed = one_thread * min(threads, 4)
+
+    def _pack(self) -> None:
+        file = self.plan.file
+        for name, panels in self.plan.arena.packed.items():
+            tensor, rows = file.tensors[name], panels["rows"]
+            source = {**panels, "offset": tensor.offset, "packed": False}
+            row_bytes = tensor.size // rows
+            step = round_up(_PACK_BYTES // row_bytes + 1, native.STRIP)
+            for row in range(0, rows, step):
+                count = min(step, rows - row)
+                self._runner.pack(source, panels["offset"], row, count)
+                _os.let_go(file.data, tensor.offset + row * row_bytes, count * row_bytes)
+        _os.let_go(file.data, 0, len(file.data))
+
+    def check_fit(self, tokens: int, what: str) -> None:
+        limit = min(self.context or _LONGEST_SEQUENCE, _LONGEST_SEQUENCE)
+        if tokens > limit:
+            raise ContextError(
+                f"{what} needs {tokens:,} tokens but the context holds {limit:,}; "
+                "shorten it, or raise the context with -c (`context=` in Python)"
+            )
+
+    def run(self, feeds: list[Feed]) -> NDArray[np.float32]:
+        """Feeds distinct sequences together; returns the wanted rows of logits, in order.
+
+        If interrupted, each sequence is left whole, holding the tokens that it got to.
+        """
+        for feed in feeds:
+            self.check_fit(len(feed.sequence.tokens) + len(feed.tokens), "the text")
+        logits = np.empty((sum(feed.wanted for feed in feeds), self.plan.vocabulary), np.float32)
+        waiting = deque((feed, 0) for feed in feeds if feed.tokens)
+        written = 0
+        while waiting:
+            with self._lock:
+                written += self._run_batch(waiting, logits[written:])
+        return logits
+
+    def _run_batch(self, waiting: deque[tuple[Feed, int]], logits: NDArray[np.float32]) -> int:
+        """Runs rows from the front of (feed, tokens done); returns how many logits it wrote."""
+        depth = max(len(feed.sequence.tokens) for feed, _ in waiting) + native.MAX_ROWS
+        row_work = self.plan.token_work + _ATTENTION_COST * self.plan.position_work * depth
+        limit = max(1, min(native.MAX_ROWS, int(self._speed * _BATCH_SECONDS / row_work)))
+        if _ROW_MULTIPLE < limit < native.MAX_ROWS:
+            limit -= limit % _ROW_MULTIPLE
+
+        batch, rows, written = [], 0, 0
+        while waiting and rows < limit:
+            feed, start = waiting.popleft()
+            tokens = feed.tokens[start : start + limit - rows]
+            left = len(feed.tokens) - start - len(tokens)
+            if left:
+                waiting.appendleft((feed, start + len(tokens)))
+            wanted = max(0, min(len(tokens), feed.wanted - left))
+            sequence = feed.sequence
+            pages = sequence.make_room(len(tokens))
+            batch.append((sequence.tokens, tokens, sequence.state, pages, wanted))
+            rows += len(tokens)
+            written += wanted
+
+        started = time.perf_counter()
+        self._runner.run(batch, logits)
+        if rows == limit:  # a shorter batch is slower by the row, and says little
+            self._speed = rows * row_work / max(time.perf_counter() - started, 1e-6)
+        return written

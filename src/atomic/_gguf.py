@@ -1,0 +1,236 @@
+"""Maps a GGUF file and checks its header.
+
+The `gguf` package takes seconds to read a vocabulary, so this reader is our own.
+"""
+
+import hashlib
+import math
+import mmap
+import struct
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from atomic import _files, _os
+from atomic._checks import INT32_MAX
+from atomic._errors import ModelError
+
+T = TypeVar("T")
+
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+_MAX_DIMENSIONS = 4
+_MAX_NESTING = 8
+_LENGTH = struct.Struct("<Q")
+_DAMAGED = "the file is damaged; download or convert it again"
+
+
+class TensorType(NamedTuple):
+    name: str
+    number: int
+    block: int  # weights
+    block_bytes: int
+
+
+TYPES = {
+    kind.number: kind
+    for kind in (
+        TensorType("F32", 0, 1, 4),
+        TensorType("F16", 1, 1, 2),
+        TensorType("BF16", 30, 1, 2),
+        TensorType("Q8_0", 8, 32, 34),
+        TensorType("Q4_0", 2, 32, 18),
+        TensorType("Q4_1", 3, 32, 20),
+    )
+}
+
+
+class Tensor(NamedTuple):
+    type: TensorType
+    shape: tuple[int, ...]  # in PyTorch's order
+    offset: int  # in the file
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) // self.type.block * self.type.block_bytes
+
+
+class _Cursor:
+    """Reads the header's values in order, never past the end of the file."""
+
+    def __init__(self, data: mmap.mmap, path: Path) -> None:
+        self.data, self.path, self.at = data, path, 0
+
+    def cut_short(self) -> ModelError:
+        return ModelError(
+            f"{self.path} is truncated or damaged: its header runs past the end of the file; "
+            "download or convert it again"
+        )
+
+    def take(self, size: int) -> bytes:
+        if size > len(self.data) - self.at:
+            raise self.cut_short()
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
+
+    def count(self, least_bytes_each: int) -> int:
+        count: int = self.number("Q")
+        if count * least_bytes_each > len(self.data) - self.at:
+            raise ModelError(
+                f"{self.path} is truncated or damaged: its header counts {count:,} entries, "
+                "more than the file can hold; download or convert it again"
+            )
+        return count
+
+    def strings(self, count: int) -> list[str]:
+        data, at, length_at, found = self.data, self.at, _LENGTH.unpack_from, []
+        end = len(data)
+        for _ in range(count):  # a vocabulary makes this loop most of the time spent here
+            start = at + 8
+            if start > end or (at := start + length_at(data, at)[0]) > end:
+                raise self.cut_short()
+            found.append(data[start:at].decode("utf-8", "replace"))
+        self.at = at
+        return found
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self.strings(1)[0]
+        if kind != _ARRAY or depth == _MAX_NESTING:
+            raise ModelError(f"{self.path} has a header value of unknown type {kind}: {_DAMAGED}")
+        kind = self.number("I")
+        if kind in _NUMBERS:
+            dtype = np.dtype("<" + _NUMBERS[kind])
+            return np.frombuffer(self.take(self.count(dtype.itemsize) * dtype.itemsize), dtype)
+        if kind == _STRING:
+            return self.strings(self.count(8))
+        return tuple(self.value(kind, depth + 1) for _ in range(self.count(12)))
+
+
+def _map(path: Path) -> mmap.mmap:
+    if path.is_dir():
+        raise ModelError(f"{path} is a folder, not a GGUF file; `atomic convert` makes one from it")
+    if path.is_fifo():
+        raise ModelError(f"{path} is a pipe, which cannot be mapped; save the model as a file")
+    with _files.reading(path, ModelError) as file:
+        start = file.read(256)
+        if not start.startswith(b"GGUF"):
+            problem = "is not a GGUF file; if it is a checkpoint, `atomic convert` makes one"
+            raise ModelError(f"{path} {_files.impostor(start) or problem}")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _type_name(number: int) -> str:
+    from gguf import GGMLQuantizationType
+
+    return next((kind.name for kind in GGMLQuantizationType if kind == number), f"number {number}")
+
+
+class GGUF:
+    """A mapped file whose tensors all lie within it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data = _map(path)
+        cursor = _Cursor(self.data, path)
+        cursor.take(len(b"GGUF"))
+        if (version := cursor.number("I")) not in (2, 3):
+            raise self.error(
+                f"GGUF version {version} is not supported; use a little-endian file of version 3"
+            )
+        tensor_count, key_count = cursor.count(24), cursor.count(13)
+        self.keys: dict[str, Any] = {}
+        for _ in range(key_count):
+            key = cursor.value(_STRING)
+            if key in self.keys:
+                raise self.damaged(f"key {key!r} occurs twice")
+            self.keys[key] = cursor.value(cursor.number("I"))
+        self.architecture = self.get("general.architecture", str)
+        self.tensors = self._read_tensors(cursor, tensor_count)
+
+    def _read_tensors(self, cursor: _Cursor, count: int) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for _ in range(count):
+            name, dimensions = cursor.value(_STRING), cursor.number("I")
+            if name in tensors or dimensions > _MAX_DIMENSIONS:
+                raise self.damaged(f"tensor {name!r} is repeated or has too many dimensions")
+            shape = tuple(reversed([cursor.number("Q") for _ in range(dimensions)]))
+            if (number := cursor.number("I")) not in TYPES:
+                raise self.error(
+                    f"tensor {name!r} has type {_type_name(number)}, which is not supported; "
+                    f"use a file in {', '.join(kind.name for kind in TYPES.values())}"
+                )
+            tensors[name] = Tensor(TYPES[number], shape or (1,), cursor.number("Q"))
+
+        alignment = self.count("general.alignment", 32)
+        start = cursor.at + -cursor.at % alignment
+        for name, tensor in tensors.items():
+            if tensor.offset % alignment or tensor.shape[-1] % tensor.type.block:
+                raise self.damaged(f"tensor {name!r} is misaligned or ends within a block")
+            tensors[name] = tensor._replace(offset=start + tensor.offset)
+            if (end := start + tensor.offset + tensor.size) > len(self.data):
+                raise ModelError(
+                    f"{self.path} is truncated or damaged: tensor {name!r} ends at byte {end:,}, "
+                    f"beyond the file's {len(self.data):,}; download or convert it again"
+                )
+        return tensors
+
+    def error(self, problem: str) -> ModelError:
+        return ModelError(f"{self.path}: {problem}")
+
+    def damaged(self, problem: str) -> ModelError:
+        return self.error(f"{problem}: {_DAMAGED}")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """A key's value; without a default, the key is required."""
+        value = self.keys.get(key, default)
+        if value is None:
+            raise self.damaged(f"key {key!r} is missing")
+        if type(value) is not kind:
+            raise self.damaged(f"key {key!r} holds {type(value).__name__}, not {kind.__name__}")
+        return value
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self.get(key, int, default)
+        if not least <= value <= INT32_MAX:
+            raise self.damaged(f"key {key!r} is out of range at {value}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, float, default)
+        if not 1e-30 < value < 1e30:
+            raise self.damaged(f"key {key!r} is out of range at {value}")
+        return value
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise self.damaged(f"tensor {name!r} is missing")
+        return self.tensors[name]
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of the whole file, read without keeping it in memory."""
+        digest, step = hashlib.sha256(), 16 << 20
+        for start in range(0, len(self.data), step):
+            digest.update(memoryview(self.data)[start : start + step])
+            _os.let_go(self.data, start, step)
+        return digest.hexdigest()

@@ -1,0 +1,54 @@
+#ifdef __x86_64__
+#include "x86.h"
+BEGIN_TARGET("avx2,fma,f16c")
+#include "x86_256.h"
+
+#define TILE_TOKENS 4
+
+// The compiler would otherwise regroup a chain of additions into a tree, and spill the terms.
+INLINE vi in_order(__m256i sum) {
+#ifndef ATOMIC_SIMDE
+    __asm__("" : "+x"(sum));
+#endif
+    return (vi)sum;
+}
+
+INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+// A block's sum stays in 16 bits, as each half of a lane reaches 16 * 15 * 127 at most.
+INLINE vi nibbles_start(int32_t offset) {
+    (void)offset;
+    return vi_set(0);
+}
+
+INLINE vi nibbles_dot(vi sum, vi weights, const quantized_t *x, int quad) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)vi_set(quad_of(x, quad)));
+    return in_order(_mm256_add_epi16((__m256i)sum, pairs));
+}
+
+INLINE vi nibbles_total(vi sum, int32_t offset) { return (vi)widen((__m256i)sum) + vi_set(offset); }
+
+// Weights + 128 would saturate the 16-bit pairs, so their signs move onto the activations.
+typedef struct {
+    __m256i magnitudes, signs;
+} vbytes;
+
+INLINE vbytes bytes_prepare(vi weights) {
+    return (vbytes){_mm256_abs_epi8((__m256i)weights), (__m256i)weights};
+}
+
+INLINE vi bytes_start(const quantized_t *x) {
+    (void)x;
+    return vi_set(0);
+}
+
+INLINE vi bytes_dot(vi sum, vbytes weights, const quantized_t *x, int quad) {
+    __m256i signed_x = _mm256_sign_epi8((__m256i)vi_set(quad_of(x, quad)), weights.signs);
+    __m256i fours = widen(_mm256_maddubs_epi16(weights.magnitudes, signed_x));
+    return in_order(_mm256_add_epi32((__m256i)sum, fours));
+}
+
+#include "../loops/table.h"
+END_TARGET
+const kernels_t kernels_avx2 = KERNEL_TABLE("avx2");
+#endif

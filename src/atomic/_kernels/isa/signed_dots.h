@@ -1,0 +1,25 @@
+// Dots for instruction sets that define `signed_dot`: signed weights times signed activations.
+#pragma once
+
+INLINE vi nibbles_start(int32_t offset) { return vi_set(offset); }
+
+INLINE vi nibbles_dot(vi sum, vi weights, const quantized_t *x, int quad) {
+    return signed_dot(sum, weights, x, quad);
+}
+
+INLINE vi nibbles_total(vi sum, int32_t offset) {
+    (void)offset;
+    return sum;
+}
+
+typedef vi vbytes;
+INLINE vbytes bytes_prepare(vi weights) { return weights; }
+
+INLINE vi bytes_start(const quantized_t *x) {
+    (void)x;
+    return vi_set(0);
+}
+
+INLINE vi bytes_dot(vi sum, vbytes weights, const quantized_t *x, int quad) {
+    return signed_dot(sum, weights, x, quad);
+}

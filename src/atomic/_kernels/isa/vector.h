@@ -1,0 +1,47 @@
+// Vector types and the primitives that need no intrinsics. Arithmetic uses the compiler's
+// operators.
+//
+// An instruction set defines LANES, includes this file, and then supplies:
+//   TILE_TOKENS, FLOAT_TILE_TOKENS   tokens in a register tile of integer and of float products
+//   vf_set, vi_set, vf_fma, vf_min, vf_max, vf_sum, vf_largest, vi_sum, vf_any_at_least
+//   vf_load_f16, vf_store_f16, vf_round, vi_store_i8
+//   vi_load_columns    16 bytes from each of LANES rows, as four vectors with a row per lane
+//   nibbles_start, nibbles_dot, nibbles_total    sums of weights in 0..15 times activations
+//   vbytes, bytes_prepare, bytes_start, bytes_dot    the same for signed 8-bit weights
+// A dot adds, in each lane, that lane's four weights times activations 4 * quad to 4 * quad + 3.
+#pragma once
+#include <string.h>
+
+#include "../kernels.h"
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+
+// A loop with a small constant count, whose arrays then live in registers.
+#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
+
+INLINE vf vf_load(const void *from) {
+    vf x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void vf_store(void *to, vf x) { memcpy(to, &x, sizeof x); }
+INLINE vi vi_load(const void *from) { return (vi)vf_load(from); }
+INLINE void vi_store(void *to, vi x) { vf_store(to, (vf)x); }
+INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
+INLINE vf vi_to_float(vi x) { return __builtin_convertvector(x, vf); }
+
+INLINE void vi_store_halves(void *low, void *high, vi x) {
+    vh lows = __builtin_convertvector((vu)x, vh), highs = __builtin_convertvector((vu)x >> 16, vh);
+    memcpy(low, &lows, sizeof lows);
+    memcpy(high, &highs, sizeof highs);
+}
+
+INLINE int32_t quad_of(const quantized_t *block, int quad) {
+    int32_t four;
+    memcpy(&four, block->codes + 4 * quad, sizeof four);
+    return four;
+}

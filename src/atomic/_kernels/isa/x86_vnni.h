@@ -1,0 +1,21 @@
+// Dots for instruction sets that define `vnni_dot`: unsigned weights times signed activations.
+#pragma once
+
+INLINE vi nibbles_start(int32_t offset) { return vi_set(offset); }
+
+INLINE vi nibbles_dot(vi sum, vi weights, const quantized_t *x, int quad) {
+    return vnni_dot(sum, weights, vi_set(quad_of(x, quad)));
+}
+
+INLINE vi nibbles_total(vi sum, int32_t offset) {
+    (void)offset;
+    return sum;
+}
+
+typedef vi vbytes; // weights + 128
+INLINE vbytes bytes_prepare(vi weights) { return weights ^ (int32_t)0x80808080; }
+INLINE vi bytes_start(const quantized_t *x) { return vi_set(x->offset_128); }
+
+INLINE vi bytes_dot(vi sum, vbytes weights, const quantized_t *x, int quad) {
+    return nibbles_dot(sum, weights, x, quad);
+}

@@ -1,0 +1,151 @@
+// The table of kernels that each instruction set fills, and the data they exchange.
+// Kernels work on the range they are given; they never allocate and never start threads.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+enum {
+    BLOCK = 32,         // columns that share a scale; float rows are zero-padded to whole blocks
+    STRIP = 32,         // output rows that one call of `multiply` computes
+    GROUP_TOKENS = 132, // most tokens in one call of `multiply`; a multiple of every tile
+    CHUNK_BLOCKS = 20,  // most blocks of a panel that are worked on at once, to stay in L1
+    PAGE_TOKENS = 64,   // positions in a KV page
+    SPAN_TOKENS = 256,  // positions under one partial softmax; part of the order of sums
+    SPAN_QUERIES = 24,  // most queries in one call of `attend`
+    MAX_HEAD_DIM = 256,
+    CACHE_LINE = 64,
+};
+
+// The values are GGUF's type numbers.
+typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q8_0 = 8, BF16 = 30 } format_t;
+
+// Every format, as GGUF stores BLOCK columns of a row: so many 16-bit halves, then 32-bit words.
+#define EACH_FORMAT(X)                                                                             \
+    X(F32, 0, 32) X(F16, 32, 0) X(BF16, 0, 16) X(Q8_0, 1, 8) X(Q4_0, 1, 4) X(Q4_1, 2, 4)
+
+INLINE int block_halves(format_t format) {
+#define CASE(name, halves, words) format == name ? halves:
+    return EACH_FORMAT(CASE) 0;
+#undef CASE
+}
+
+INLINE int block_words(format_t format) {
+#define CASE(name, halves, words) format == name ? words:
+    return EACH_FORMAT(CASE) 0;
+#undef CASE
+}
+
+INLINE size_t block_bytes(format_t format) {
+    return 2 * block_halves(format) + 4 * block_words(format);
+}
+
+INLINE bool is_float(format_t format) { return format == F32 || format == F16 || format == BF16; }
+
+typedef struct {
+    const uint8_t *data; // GGUF's rows, or panels (see loops/pack.h)
+    format_t format;
+    int rows, cols;
+    bool packed;
+} weights_t;
+
+// BLOCK activations, each about scale * codes[i]. Codes stay within ±127, so they can be negated.
+typedef struct {
+    int8_t codes[BLOCK];
+    float scale;
+    float total;        // scale * Σ codes
+    int32_t offset_8;   // -8 * Σ codes: undoes the bias of 4-bit weights
+    int32_t offset_128; // -128 * Σ codes: likewise where 8-bit weights are made unsigned
+} quantized_t;
+
+// The right-hand side of a product; the weights' format decides which form is read.
+typedef struct {
+    const float *floats;          // [tokens][stride]
+    const quantized_t *quantized; // [tokens][blocks]
+    size_t stride;
+    int tokens;
+} tokens_t;
+
+// One KV head of one layer, in each page of a sequence:
+//   keys    F16 [head_dim][PAGE_TOKENS]                      a position per lane
+//   values  F16 [PAGE_TOKENS][head_dim rounded up to BLOCK]  a channel per lane
+typedef struct {
+    uint8_t *const *pages;
+    size_t offset;
+    int head_dim;
+} kv_head_t;
+
+// Attention over some positions, not yet divided by `weight`.
+typedef struct {
+    float top;    // the largest score
+    float weight; // Σ exp(score - top)
+    _Alignas(CACHE_LINE) float values[MAX_HEAD_DIM];
+} partial_t;
+
+// One head of the GLRA recurrence over consecutive tokens.
+typedef struct {
+    const float *q, *k, *v, *decay, *gate; // [tokens][stride], the last two before their sigmoid
+    float *out;                            // [tokens][stride]
+    float *state;                          // [head_dim][head_dim rounded up to 16]
+    const float *norm;                     // [head_dim]
+    size_t stride;
+    int tokens, head_dim;
+    float epsilon;
+} glra_head_t;
+
+typedef struct {
+    _Alignas(CACHE_LINE) uint8_t packed[CHUNK_BLOCKS * STRIP * BLOCK * sizeof(float)];
+    _Alignas(CACHE_LINE) uint8_t staged[CHUNK_BLOCKS * STRIP * BLOCK * sizeof(float)];
+} panel_scratch_t;
+
+typedef struct {
+    _Alignas(CACHE_LINE) float queries[SPAN_QUERIES][MAX_HEAD_DIM + 16]; // rotated and scaled
+    float scores[SPAN_QUERIES][SPAN_TOKENS + 16]; // + 16 spreads the rows over the cache's sets
+    int visible[SPAN_QUERIES];                    // how many positions each query sees
+    int count;
+} queries_t;
+
+typedef struct {
+    const char *name;
+
+    // Writes rows [row, row + STRIP) as panels.
+    void (*pack)(const weights_t *, int row, uint8_t *panels);
+    void (*decode_row)(const weights_t *, int row, float *out, panel_scratch_t *);
+    // out[t][i] = weights[row + i] · tokens[t]
+    void (*multiply)(const weights_t *, int row, const tokens_t *, float (*out)[STRIP],
+                     panel_scratch_t *);
+
+    // These take rows zero-padded to whole blocks.
+    void (*rmsnorm)(const float *x, const float *weight, int width, float epsilon, float *out);
+    // Applies the norm first, unless `weight` is NULL.
+    void (*quantize)(const float *x, const float *weight, int width, float epsilon, quantized_t *);
+    void (*shift)(const float *now, const float *before, const float *mix, int width, float *out);
+    void (*add_bias)(float (*strip)[STRIP], int tokens, const float *bias);
+    void (*swiglu)(float (*up)[STRIP], float (*gate)[STRIP], int tokens);
+    void (*write_strip)(float (*strip)[STRIP], int tokens, int width, bool add, float *out,
+                        size_t stride);
+
+    // `turns` holds a (cos, sin) for each of the first `pairs` pairs of channels.
+    void (*rotate)(const float *x, const float *turns, int pairs, int head_dim, float scale,
+                   float *out);
+    void (*store_kv)(const kv_head_t *, int position, const float *key, const float *value);
+    void (*attend)(const kv_head_t *, int span, queries_t *, partial_t *out);
+    void (*merge)(partial_t *total, const partial_t *next, int head_dim);
+    void (*glra)(const glra_head_t *);
+
+    // These take any length and never read past it. `largest` is NaN if any value is NaN or +inf.
+    float (*largest)(const float *x, int n);
+    int (*find_at_least)(const float *x, int from, int n, float floor);
+    // out[i] = exp((x[i] - top) * scale); returns their sum.
+    float (*exp_sum)(const float *x, int n, float top, float scale, float *out);
+} kernels_t;
+
+// The instruction sets in this build, best first; NULL past the end.
+// `lacking` gets the features that the set needs and this CPU does not have.
+const kernels_t *kernels_at(int index, unsigned *lacking);

@@ -1,0 +1,80 @@
+// Work on one token at a time: norms, quantization, token shift, and what follows a product.
+#pragma once
+
+enum { BLOCK_VECTORS = BLOCK / LANES };
+
+// 1 / rms. NaN if the squares overflow, so that the fault reaches the logits rather than hiding.
+INLINE float inverse_rms(float squares, int width, float epsilon) {
+    return 1 / sqrtf(squares / width + epsilon) + (squares - squares);
+}
+
+INLINE float row_inverse_rms(const float *x, int width, float epsilon) {
+    vf squares[SIDES] = {0};
+    for (int i = 0; i < width; i += PANEL)
+        UNROLLED (s, SIDES) {
+            vf v = vf_load(x + i + s * LANES);
+            squares[s] = vf_fma(v, v, squares[s]);
+        }
+    return inverse_rms(vf_sum(squares[0] + squares[1]), width, epsilon);
+}
+
+static void rmsnorm(const float *x, const float *weight, int width, float epsilon, float *out) {
+    float scale = row_inverse_rms(x, width, epsilon);
+    for (int i = 0; i < width; i += LANES)
+        vf_store(out + i, vf_load(x + i) * scale * vf_load(weight + i));
+}
+
+static void quantize(const float *x, const float *weight, int width, float epsilon,
+                     quantized_t *out) {
+    float norm = weight ? row_inverse_rms(x, width, epsilon) : 1;
+    for (int i = 0; i < width; i += BLOCK, out++) {
+        vf v[BLOCK_VECTORS], magnitude = vf_set(0);
+        UNROLLED (j, BLOCK_VECTORS) {
+            v[j] = vf_load(x + i + j * LANES);
+            if (weight) v[j] = v[j] * norm * vf_load(weight + i + j * LANES);
+            magnitude = vf_max(magnitude, vf_abs(v[j]));
+        }
+        float top = vf_largest(magnitude), inverse = top > 1e-30f ? 127 / top : 0;
+        vi sums = vi_set(0);
+        UNROLLED (j, BLOCK_VECTORS) {
+            vi codes = vf_round(v[j] * inverse);
+            vi_store_i8(out->codes + j * LANES, codes);
+            sums += codes;
+        }
+        int32_t sum = vi_sum(sums);
+        out->scale = top * (1.f / 127);
+        out->total = out->scale * sum;
+        out->offset_8 = (int32_t)(-8u * sum); // unsigned, because NaN rounds to any integer
+        out->offset_128 = (int32_t)(-128u * sum);
+    }
+}
+
+static void shift(const float *now, const float *before, const float *mix, int width, float *out) {
+    for (int i = 0; i < width; i += LANES) {
+        vf m = vf_load(mix + i);
+        vf_store(out + i, vf_fma(m, vf_load(now + i), (1 - m) * vf_load(before + i)));
+    }
+}
+
+static void add_bias(float (*strip)[STRIP], int tokens, const float *bias) {
+    for (int t = 0; t < tokens; t++)
+        for (int i = 0; i < STRIP; i += LANES)
+            vf_store(strip[t] + i, vf_load(strip[t] + i) + vf_load(bias + i));
+}
+
+static void swiglu(float (*up)[STRIP], float (*gate)[STRIP], int tokens) {
+    for (int t = 0; t < tokens; t++)
+        for (int i = 0; i < STRIP; i += LANES) {
+            vf g = vf_load(gate[t] + i);
+            vf_store(up[t] + i, g * vf_load(up[t] + i) / (1 + vf_exp(-g)));
+        }
+}
+
+static void write_strip(float (*strip)[STRIP], int tokens, int width, bool add, float *out,
+                        size_t stride) {
+    for (int t = 0; t < tokens; t++, out += stride)
+        for (int i = 0; i < width; i += LANES) {
+            vf v = vf_load(strip[t] + i);
+            vf_store_first(out + i, add ? v + vf_load_first(out + i, width - i, 0) : v, width - i);
+        }
+}

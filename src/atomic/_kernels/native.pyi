@@ -1,0 +1,55 @@
+from array import array
+from collections.abc import Mapping
+from mmap import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+SOURCE_DIGEST: str
+BLOCK: int
+STRIP: int
+PAGE_TOKENS: int
+MAX_HEAD_DIM: int
+MAX_ROWS: int
+MAX_BRANCHES: int
+STORE: int
+ADD: int
+LOGITS: int
+QUANTIZED_BLOCK_BYTES: int
+PARTIALS_BYTES: int
+SCRATCH_BYTES: int
+
+def tables() -> list[tuple[str, bool]]:
+    """Each table of kernels in this build, best first, and whether it runs on this CPU."""
+
+class Runner:
+    """A plan (see plan.h) with its memory and its threads. One caller at a time."""
+
+    def __init__(
+        self,
+        kernels: int,
+        threads: int,
+        steps: list[tuple[str, dict[str, object]]],
+        file: mmap,
+        arena: NDArray[np.uint8],
+        scratch: int,
+    ) -> None: ...
+    def pack(self, source: Mapping[str, object], destination: int, row: int, rows: int) -> None: ...
+    def run(
+        self,
+        batch: list[tuple[array[int], array[int], NDArray[np.float32], NDArray[np.uintp], int]],
+        logits: NDArray[np.float32],
+    ) -> None:
+        """Runs segments of (history, new tokens, state, page addresses, rows of logits wanted).
+
+        Each history is extended here, where Ctrl-C cannot come between it and the state.
+        """
+
+def sample(
+    kernels: int,
+    logits: NDArray[np.float32],
+    filters: Mapping[str, float],
+    uniform: float,
+    keys: NDArray[np.uint64],
+    weights: NDArray[np.float32],
+) -> int: ...

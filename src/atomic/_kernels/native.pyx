@@ -1,0 +1,219 @@
+# cython: boundscheck=False, wraparound=False, auto_pickle=False
+"""The binding to the C kernels. It checks nothing: its callers have. See native.pyi."""
+
+from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+
+
+cdef extern from "plan.h" nogil:
+    const char *_SOURCE_DIGEST "SOURCE_DIGEST"
+    enum:
+        _BLOCK "BLOCK"
+        _STRIP "STRIP"
+        _PAGE_TOKENS "PAGE_TOKENS"
+        _MAX_HEAD_DIM "MAX_HEAD_DIM"
+        _MAX_ROWS "MAX_ROWS"
+        _MAX_BRANCHES "MAX_BRANCHES"
+        MAX_PARTIALS
+    ctypedef enum step_kind_t:
+        EMBED, NORM, SHIFT, MATMUL, TURNS, ATTENTION, GLRA, NARROW
+    ctypedef enum result_t:
+        _STORE "STORE"
+        _ADD "ADD"
+        _LOGITS "LOGITS"
+    ctypedef int format_t
+    ctypedef struct quantized_t:
+        pass
+    ctypedef struct partial_t:
+        pass
+    ctypedef struct scratch_t:
+        pass
+    ctypedef struct pool_t
+    ctypedef struct kernels_t:
+        const char *name
+
+    # Cython fills these from dicts with the same keys.
+    ctypedef struct buffer_t:
+        size_t offset
+        int width, stride
+    ctypedef struct matrix_t:
+        size_t offset
+        format_t format
+        int rows, cols
+        bint packed
+    ctypedef struct embed_t:
+        matrix_t table
+        buffer_t out
+    ctypedef struct norm_t:
+        buffer_t source, out
+        size_t weight
+        float epsilon
+    ctypedef struct shift_t:
+        buffer_t source
+        buffer_t out[_MAX_BRANCHES]
+        size_t mix[_MAX_BRANCHES]
+        size_t previous
+        int count
+    ctypedef struct operand_t:
+        buffer_t source, floats
+        size_t quantized, norm
+        float epsilon
+    ctypedef struct product_t:
+        matrix_t weights, gate
+        size_t bias, gate_bias
+        buffer_t out
+        result_t result
+        int operand
+    ctypedef struct matmul_t:
+        operand_t operands[_MAX_BRANCHES]
+        product_t products[_MAX_BRANCHES]
+        int operand_count, product_count
+    ctypedef struct turns_t:
+        size_t frequencies
+        buffer_t out
+    ctypedef struct attention_t:
+        buffer_t q, k, v, turns, out
+        size_t page_offset, head_bytes, partials
+        int heads, kv_heads, head_dim
+        float scale
+    ctypedef struct glra_t:
+        buffer_t q, k, v, decay, gate, out
+        size_t norm, state, head_floats
+        int heads, head_dim
+        float epsilon
+    ctypedef struct narrow_t:
+        buffer_t buffers[_MAX_BRANCHES]
+        int count
+
+    ctypedef struct step_t:
+        step_kind_t kind
+        embed_t embed
+        norm_t norm
+        shift_t shift
+        matmul_t matmul
+        turns_t turns
+        attention_t attention
+        glra_t glra
+        narrow_t narrow
+    ctypedef struct plan_t:
+        const kernels_t *kernels
+        pool_t *pool
+        const uint8_t *file
+        uint8_t *arena
+        scratch_t *scratch
+        step_t *steps
+        int step_count, threads
+    ctypedef struct segment_t:
+        const int32_t *tokens
+        float *state
+        uint8_t **pages
+        int position, rows, wanted
+
+    const kernels_t *kernels_at(int index, unsigned *lacking)
+    pool_t *pool_create(int threads)
+    void pool_destroy(pool_t *)
+    void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits)
+    void plan_pack(const plan_t *, const matrix_t *, size_t destination, int row, int rows)
+
+
+cdef extern from "sample.h" nogil:
+    ctypedef struct filters_t:
+        int top_k
+        float top_p, min_p, temperature
+    int _sample "sample"(const kernels_t *, const float *, int, const filters_t *, double,
+                         uint64_t *, float *)
+
+
+SOURCE_DIGEST = _SOURCE_DIGEST.decode()
+BLOCK, STRIP, PAGE_TOKENS = _BLOCK, _STRIP, _PAGE_TOKENS
+MAX_HEAD_DIM, MAX_ROWS, MAX_BRANCHES = _MAX_HEAD_DIM, _MAX_ROWS, _MAX_BRANCHES
+STORE, ADD, LOGITS = _STORE, _ADD, _LOGITS
+QUANTIZED_BLOCK_BYTES = sizeof(quantized_t)
+PARTIALS_BYTES = MAX_PARTIALS * sizeof(partial_t)
+SCRATCH_BYTES = sizeof(scratch_t)
+
+
+cdef const kernels_t *table(int index) noexcept nogil:
+    cdef unsigned lacking
+    return kernels_at(index, &lacking)
+
+
+def tables():
+    cdef unsigned lacking = 0
+    found = []
+    while kernels_at(len(found), &lacking):
+        found.append((table(len(found)).name.decode(), not lacking))
+    return found
+
+
+cdef int fill(step_t *step, str kind, dict fields) except -1:
+    if kind == "embed":
+        step.kind, step.embed = EMBED, fields
+    elif kind == "norm":
+        step.kind, step.norm = NORM, fields
+    elif kind == "shift":
+        step.kind, step.shift = SHIFT, fields
+    elif kind == "matmul":
+        step.kind, step.matmul = MATMUL, fields
+    elif kind == "turns":
+        step.kind, step.turns = TURNS, fields
+    elif kind == "attention":
+        step.kind, step.attention = ATTENTION, fields
+    elif kind == "glra":
+        step.kind, step.glra = GLRA, fields
+    elif kind == "narrow":
+        step.kind, step.narrow = NARROW, fields
+    else:
+        raise KeyError(kind)
+    return 0
+
+
+cdef class Runner:
+    cdef plan_t plan
+    cdef const uint8_t[::1] file  # these views keep the memory alive
+    cdef uint8_t[::1] arena
+
+    def __cinit__(self, int kernels, int threads, list steps, file, arena, size_t scratch):
+        self.file, self.arena = file, arena
+        self.plan.file, self.plan.arena = &self.file[0], &self.arena[0]
+        self.plan.scratch = <scratch_t *>&self.arena[scratch]
+        self.plan.kernels = table(kernels)
+        self.plan.threads = threads
+        self.plan.pool = pool_create(threads)
+        self.plan.steps = <step_t *>calloc(len(steps), sizeof(step_t))
+        if not self.plan.pool or not self.plan.steps:
+            raise MemoryError
+        self.plan.step_count = len(steps)
+        for index, (kind, fields) in enumerate(steps):
+            fill(&self.plan.steps[<int>index], kind, fields)
+
+    def __dealloc__(self):
+        pool_destroy(self.plan.pool)
+        free(self.plan.steps)
+
+    def pack(self, matrix_t source, size_t destination, int row, int rows):
+        with nogil:
+            plan_pack(&self.plan, &source, destination, row, rows)
+
+    def run(self, list batch, float[:, ::1] logits):
+        cdef segment_t[_MAX_ROWS] segments
+        cdef int count = 0
+        cdef const int32_t[::1] tokens
+        cdef float[::1] state
+        cdef uintptr_t[::1] pages
+        for history, new, state, pages, wanted in batch:
+            tokens = new
+            segments[count] = segment_t(
+                &tokens[0], &state[0], <uint8_t **>&pages[0], len(history), len(new), wanted
+            )
+            count += 1
+        with nogil:
+            plan_run(&self.plan, segments, count, &logits[0, 0])
+        for history, new, _, _, _ in batch:
+            history.extend(new)
+
+
+def sample(int kernels, const float[::1] logits, filters_t filters, double uniform,
+           uint64_t[::1] keys, float[::1] weights):
+    return _sample(table(kernels), &logits[0], logits.shape[0], &filters, uniform,
+                   &keys[0], &weights[0])

@@ -1,0 +1,47 @@
+// Everything in C that depends on the operating system or on the processor's control registers.
+#pragma once
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    CPU_AVX2 = 1, // with FMA and F16C
+    CPU_AVX_VNNI = 2,
+    CPU_AVX512_VNNI = 4, // with F, BW, DQ and VL
+    CPU_NEON_DOT = 8,
+};
+
+// What both the processor and the operating system support.
+unsigned os_cpu_features(void);
+
+// Rounds to nearest and flushes denormals on this thread; returns the mode to restore.
+// Decaying state makes denormals, which are slow, and a caller's mode must not change the bits.
+uint64_t os_set_float_mode(void);
+void os_restore_float_mode(uint64_t mode);
+
+typedef pthread_t os_thread_t;
+bool os_thread_start(os_thread_t *, void *(*body)(void *), void *argument);
+void os_thread_join(os_thread_t);
+void os_yield(void);
+int64_t os_nanoseconds(void);
+long os_process_id(void);
+
+static inline void os_spin_pause(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+// Threads sleep here until a counter moves.
+typedef struct {
+    pthread_mutex_t mutex;
+    pthread_cond_t moved;
+} os_gate_t;
+
+void os_gate_init(os_gate_t *);
+void os_gate_destroy(os_gate_t *);
+void os_gate_wait(os_gate_t *, const atomic_uint *counter, unsigned seen);
+void os_gate_wake(os_gate_t *);

@@ -1,0 +1,55 @@
+#include "plan.h"
+
+#include "os.h"
+#include "steps/pass.h"
+
+static void run_step(pass_t *pass) {
+    switch (pass->step->kind) {
+    case EMBED: run_embed(pass); break;
+    case NORM: run_norm(pass); break;
+    case SHIFT: run_shift(pass); break;
+    case MATMUL: run_matmul(pass); break;
+    case TURNS: run_turns(pass); break;
+    case ATTENTION: run_attention(pass); break;
+    case GLRA: run_glra(pass); break;
+    case NARROW: run_narrow(pass); break;
+    }
+}
+
+void plan_run(const plan_t *plan, const segment_t *segments, int segment_count, float *logits) {
+    pass_t pass = {.plan = plan,
+                   .kernels = plan->kernels,
+                   .segments = segments,
+                   .segment_count = segment_count,
+                   .logits = logits};
+    for (int s = 0; s < segment_count; s++) {
+        pass.first_row[s] = pass.rows;
+        for (int i = 0; i < segments[s].rows; i++) pass.segment_of[pass.rows++] = s;
+    }
+    uint64_t mode = os_set_float_mode();
+    for (int i = 0; i < plan->step_count && pass.rows; i++) {
+        pass.step = &plan->steps[i];
+        run_step(&pass);
+    }
+    os_restore_float_mode(mode);
+}
+
+typedef struct {
+    const kernels_t *kernels;
+    weights_t source;
+    uint8_t *panels;
+    int row;
+} pack_job_t;
+
+static void pack_strip(const void *argument, int task, int thread) {
+    (void)thread;
+    const pack_job_t *job = argument;
+    int row = job->row + task * STRIP;
+    size_t row_bytes = CEIL_DIV(job->source.cols, BLOCK) * block_bytes(job->source.format);
+    job->kernels->pack(&job->source, row, job->panels + row * row_bytes);
+}
+
+void plan_pack(const plan_t *plan, const matrix_t *source, size_t destination, int row, int rows) {
+    pack_job_t job = {plan->kernels, weights_of(plan, source), plan->arena + destination, row};
+    pool_run(plan->pool, pack_strip, &job, CEIL_DIV(rows, STRIP));
+}

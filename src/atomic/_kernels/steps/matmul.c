@@ -1,0 +1,80 @@
+// A task is one strip of one product against one group of tokens. Tasks go group by group, so a
+// thread's share reads the weights in order and keeps the same tokens in its cache.
+#include "pass.h"
+
+enum {
+    TOKEN_MULTIPLE = 12, // whole tiles on every instruction set
+    TASKS_PER_THREAD = 4 // at least, so that threads finish together
+};
+
+typedef struct {
+    const pass_t *pass;
+    int strips, group_tokens;
+} matmul_job_t;
+
+static quantized_t *quantized_row(const pass_t *pass, const operand_t *operand, int row) {
+    return (quantized_t *)(pass->plan->arena + operand->quantized) +
+           (size_t)row * CEIL_DIV(operand->source.width, BLOCK);
+}
+
+static void prepare_row(const pass_t *pass, int row, scratch_t *scratch) {
+    (void)scratch;
+    const matmul_t *step = &pass->step->matmul;
+    for (int i = 0; i < step->operand_count; i++) {
+        const operand_t *operand = &step->operands[i];
+        const float *x = row_of(pass, operand->source, row), *norm = floats_at(pass, operand->norm);
+        int width = operand->source.width;
+        if (operand->quantized)
+            pass->kernels->quantize(x, norm, width, operand->epsilon,
+                                    quantized_row(pass, operand, row));
+        if (operand->floats.offset && norm)
+            pass->kernels->rmsnorm(x, norm, width, operand->epsilon,
+                                   row_of(pass, operand->floats, row));
+    }
+}
+
+static int strips_of(const product_t *product) { return CEIL_DIV(product->weights.rows, STRIP); }
+
+static void affine(const pass_t *pass, const matrix_t *matrix, size_t bias, int row,
+                   const tokens_t *x, float (*out)[STRIP], scratch_t *scratch) {
+    weights_t weights = weights_of(pass->plan, matrix);
+    pass->kernels->multiply(&weights, row, x, out, &scratch->panel);
+    if (bias) pass->kernels->add_bias(out, x->tokens, floats_at(pass, bias) + row);
+}
+
+static void multiply_strip(const void *argument, int task, int thread) {
+    const matmul_job_t *job = argument;
+    const pass_t *pass = job->pass;
+    scratch_t *scratch = &pass->plan->scratch[thread];
+    const product_t *product = pass->step->matmul.products;
+    int strip = task % job->strips, token = task / job->strips * job->group_tokens;
+    while (strip >= strips_of(product)) strip -= strips_of(product++);
+    const int row = strip * STRIP, rows = product->weights.rows;
+
+    const operand_t *operand = &pass->step->matmul.operands[product->operand];
+    tokens_t x = {row_of(pass, operand->floats, token), quantized_row(pass, operand, token),
+                  operand->floats.stride, MIN(job->group_tokens, pass->rows - token)};
+    if (product->gate.rows)
+        affine(pass, &product->gate, product->gate_bias, row, &x, scratch->gate, scratch);
+    affine(pass, &product->weights, product->bias, row, &x, scratch->strip, scratch);
+    if (product->gate.rows) pass->kernels->swiglu(scratch->strip, scratch->gate, x.tokens);
+
+    bool logits = product->result == LOGITS;
+    float *out = logits ? pass->logits + (size_t)token * rows : row_of(pass, product->out, token);
+    pass->kernels->write_strip(scratch->strip, x.tokens, MIN(STRIP, rows - row),
+                               product->result == ADD, out + row,
+                               logits ? rows : product->out.stride);
+}
+
+void run_matmul(const pass_t *pass) {
+    const matmul_t *step = &pass->step->matmul;
+    each_row(pass, prepare_row);
+
+    matmul_job_t job = {.pass = pass};
+    for (int i = 0; i < step->product_count; i++) job.strips += strips_of(&step->products[i]);
+    int groups = MAX(CEIL_DIV(pass->rows, GROUP_TOKENS),
+                     TASKS_PER_THREAD * pass->plan->threads / job.strips);
+    job.group_tokens = ROUND_UP(CEIL_DIV(pass->rows, groups), TOKEN_MULTIPLE);
+    pool_run(pass->plan->pool, multiply_strip, &job,
+             job.strips * CEIL_DIV(pass->rows, job.group_tokens));
+}

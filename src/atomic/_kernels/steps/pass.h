@@ -1,0 +1,53 @@
+// One forward pass, as its steps see it.
+#pragma once
+#include "../plan.h"
+
+typedef struct {
+    const plan_t *plan;
+    const kernels_t *kernels;
+    const step_t *step; // the one that is running
+    const segment_t *segments;
+    int segment_count, rows;
+    int first_row[MAX_ROWS];  // of each segment
+    int segment_of[MAX_ROWS]; // each row
+    float *logits;
+} pass_t;
+
+INLINE float *floats_at(const pass_t *pass, size_t offset) {
+    return offset ? (float *)(pass->plan->arena + offset) : NULL;
+}
+
+INLINE float *row_of(const pass_t *pass, buffer_t buffer, int row) {
+    return (float *)(pass->plan->arena + buffer.offset) + (size_t)row * buffer.stride;
+}
+
+INLINE const segment_t *segment_of(const pass_t *pass, int row) {
+    return &pass->segments[pass->segment_of[row]];
+}
+
+// How many rows of its segment come before this one.
+INLINE int index_of(const pass_t *pass, int row) {
+    return row - pass->first_row[pass->segment_of[row]];
+}
+
+INLINE int position_of(const pass_t *pass, int row) {
+    return segment_of(pass, row)->position + index_of(pass, row);
+}
+
+INLINE weights_t weights_of(const plan_t *plan, const matrix_t *m) {
+    const uint8_t *base = m->packed ? plan->arena : plan->file;
+    return (weights_t){base + m->offset, m->format, m->rows, m->cols, m->packed};
+}
+
+// Calls `visit` for every row. A few rows stay on the calling thread, which is quicker than a job.
+typedef void row_fn(const pass_t *, int row, scratch_t *);
+void each_row(const pass_t *, row_fn *visit);
+
+void run_embed(const pass_t *);
+void run_norm(const pass_t *);
+void run_shift(const pass_t *);
+void run_turns(const pass_t *);
+void run_narrow(pass_t *);
+void run_matmul(const pass_t *);
+void run_attention(const pass_t *);
+void run_glra(const pass_t *);

@@ -1,0 +1,93 @@
+// The steps that go row by row.
+#include <math.h>
+#include <string.h>
+
+#include "pass.h"
+
+enum { ROWS_PER_TASK = 8 };
+
+typedef struct {
+    const pass_t *pass;
+    row_fn *visit;
+} rows_job_t;
+
+static void visit_rows(const void *argument, int task, int thread) {
+    const rows_job_t *job = argument;
+    int end = MIN((task + 1) * ROWS_PER_TASK, job->pass->rows);
+    for (int row = task * ROWS_PER_TASK; row < end; row++)
+        job->visit(job->pass, row, &job->pass->plan->scratch[thread]);
+}
+
+void each_row(const pass_t *pass, row_fn *visit) {
+    rows_job_t job = {pass, visit};
+    pool_run(pass->plan->pool, visit_rows, &job, CEIL_DIV(pass->rows, ROWS_PER_TASK));
+}
+
+static void embed_row(const pass_t *pass, int row, scratch_t *scratch) {
+    const embed_t *step = &pass->step->embed;
+    weights_t table = weights_of(pass->plan, &step->table);
+    int token = segment_of(pass, row)->tokens[index_of(pass, row)];
+    pass->kernels->decode_row(&table, token, row_of(pass, step->out, row), &scratch->panel);
+}
+
+void run_embed(const pass_t *pass) { each_row(pass, embed_row); }
+
+static void norm_row(const pass_t *pass, int row, scratch_t *scratch) {
+    (void)scratch;
+    const norm_t *step = &pass->step->norm;
+    pass->kernels->rmsnorm(row_of(pass, step->source, row), floats_at(pass, step->weight),
+                           step->source.width, step->epsilon, row_of(pass, step->out, row));
+}
+
+void run_norm(const pass_t *pass) { each_row(pass, norm_row); }
+
+static void shift_row(const pass_t *pass, int row, scratch_t *scratch) {
+    (void)scratch;
+    const shift_t *step = &pass->step->shift;
+    const float *before = index_of(pass, row) ? row_of(pass, step->source, row - 1)
+                                              : segment_of(pass, row)->state + step->previous;
+    for (int i = 0; i < step->count; i++)
+        pass->kernels->shift(row_of(pass, step->source, row), before, floats_at(pass, step->mix[i]),
+                             step->source.width, row_of(pass, step->out[i], row));
+}
+
+void run_shift(const pass_t *pass) {
+    const shift_t *step = &pass->step->shift;
+    each_row(pass, shift_row);
+    for (int s = 0; s < pass->segment_count; s++) {
+        const segment_t *segment = &pass->segments[s];
+        memcpy(segment->state + step->previous,
+               row_of(pass, step->source, pass->first_row[s] + segment->rows - 1),
+               step->source.width * sizeof(float));
+    }
+}
+
+static void turns_row(const pass_t *pass, int row, scratch_t *scratch) {
+    (void)scratch;
+    const turns_t *step = &pass->step->turns;
+    const float *frequencies = floats_at(pass, step->frequencies);
+    float *out = row_of(pass, step->out, row);
+    for (int pair = 0; pair < step->out.width / 2; pair++) {
+        double angle = (double)position_of(pass, row) * frequencies[pair];
+        out[2 * pair] = (float)cos(angle);
+        out[2 * pair + 1] = (float)sin(angle);
+    }
+}
+
+void run_turns(const pass_t *pass) { each_row(pass, turns_row); }
+
+void run_narrow(pass_t *pass) {
+    const narrow_t *step = &pass->step->narrow;
+    int kept = 0;
+    for (int s = 0; s < pass->segment_count; s++) {
+        const segment_t *segment = &pass->segments[s];
+        int from = pass->first_row[s] + segment->rows - segment->wanted;
+        for (int i = 0; i < step->count && from != kept; i++) {
+            buffer_t buffer = step->buffers[i];
+            memmove(row_of(pass, buffer, kept), row_of(pass, buffer, from),
+                    (size_t)segment->wanted * buffer.stride * sizeof(float));
+        }
+        kept += segment->wanted;
+    }
+    pass->rows = kept;
+}

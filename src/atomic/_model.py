@@ -1,0 +1,113 @@
+"""A loaded model, and `load`."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, Unpack, overload
+
+from atomic import _checks, _files, _os, _sequence, _session_file
+from atomic._engine import Engine
+from atomic._errors import ModelError, Notice
+from atomic._generation import Generation
+from atomic._gguf import GGUF
+from atomic._sampling import Options, Settings
+from atomic._session import Session
+from atomic._text import reply
+from atomic._text.chat import ChatFormat
+from atomic._text.reply import Reply
+from atomic._text.tokenizer import Tokenizer, tokenizer_of
+from atomic.models._registry import plan_for
+
+_MAX_THREADS = 1024
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Model:
+    """Made by `load`. Its weights are read-only, and all its sessions share them."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer | None) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise self._engine.plan.file.error("it has no tokenizer; feed a session token ids")
+        return self._tokenizer
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self._engine.plan.file, self.tokenizer)
+
+    def session(self, file: str | os.PathLike[str] | None = None) -> Session:
+        """An empty session, or the one that `Session.save` wrote to `file`."""
+        if file is None:
+            return Session(self._engine, _sequence.Sequence(self._engine.plan))
+        return Session(self._engine, _session_file.restore(self._engine, _files.as_path(file)))
+
+    def _continue(self, prompt: str, settings: Settings) -> Generation:
+        ids = self.tokenizer._vocabulary.with_bos(self.tokenizer.encode(prompt, special=True))
+        return Generation(self.session(), self.tokenizer, ids, settings)
+
+    def _answer(
+        self, messages: Messages, settings: Settings, session: Session
+    ) -> tuple[Generation, Iterator[Reply]]:
+        ids, thinking = self._chat_format.prompt(messages)
+        generation = Generation(session, self.tokenizer, ids, settings)
+        return generation, reply.split(generation, thinking)
+
+    def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
+        """Continues `prompt` as it is, in pieces of whole characters."""
+        return iter(self._continue(prompt, Settings.of(options)))
+
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[Options]
+    ) -> Reply: ...
+
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[Options]
+    ) -> Iterator[Reply]: ...
+
+    def chat(
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
+    ) -> Reply | Iterator[Reply]:
+        """Answers `[{"role": "user", "content": ...}, ...]` through the file's chat template."""
+        _, pieces = self._answer(messages, Settings.of(options), self.session())
+        return pieces if stream else reply.join(pieces)
+
+
+def load(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    threads: int | None = None,
+    context: int | None = None,
+    pack: bool = True,
+) -> Model:
+    """Opens a GGUF file.
+
+    `threads` defaults to the performance cores that this process may use, and `context` to the
+    length that the model was trained on. With `pack=False` the weights stay in the mapped file,
+    shared between processes: slower, with the same results.
+    """
+    if path is None:
+        raise ModelError(
+            "no model was named, and this release bundles none; make one with "
+            "`atomic convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf` and name that"
+        )
+    if threads is None:
+        threads = _os.default_threads()
+    threads = _checks.whole_number("threads", threads, 1, _MAX_THREADS)
+    if context is not None:
+        context = _checks.whole_number("context", context, 1)
+
+    file = GGUF(_files.as_path(path))
+    plan = plan_for(file, pack)
+    tokenizer = tokenizer_of(file, plan.vocabulary)
+    if context and plan.context and context > plan.context:
+        warning = f"the model was trained on {plan.context:,} tokens and will degrade beyond them"
+        warnings.warn(warning, Notice, stacklevel=2)
+    return Model(Engine(plan, threads, context or plan.context), tokenizer)

@@ -1,0 +1,67 @@
+"""The tokens that a file lists, and what each is for."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from atomic._gguf import GGUF
+from atomic._text.reply import TAGS
+
+
+class Kind(IntEnum):
+    """The values of `tokenizer.ggml.token_type`."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+
+
+# Files often name only one of the tokens that end a turn; these control tokens always do.
+_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
+
+
+class Vocabulary:
+    def __init__(self, file: GGUF, rows: int, adds_bos: bool) -> None:
+        """`rows` is the height of the embedding table, which may have rows to spare."""
+        self.rows = rows
+        self.tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
+        count = len(self.tokens)
+        kinds = file.get("tokenizer.ggml.token_type", np.ndarray, np.full(count, Kind.NORMAL))
+        if not 0 < count <= rows or len(kinds) != count:
+            raise file.damaged(
+                f"it has {count:,} tokens and {len(kinds):,} token types for {rows:,} embeddings"
+            )
+        self.kinds = np.concatenate([kinds, np.full(rows - count, Kind.UNUSED)])
+        self.unused = np.flatnonzero(self.kinds == Kind.UNUSED)
+        self.control = self._spelled(Kind.CONTROL) | self._spelled(Kind.UNKNOWN)
+        self.user_defined = self._spelled(Kind.USER_DEFINED)
+
+        self.bos, self.eos, self.unknown, eot, eom = (
+            self._named(file, name) for name in ("bos", "eos", "unknown", "eot", "eom")
+        )
+        self.adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
+        self.endings = {self.eos, eot, eom, *(self.control.get(text) for text in _ENDINGS)} - {None}
+
+    def _spelled(self, kind: Kind) -> dict[str, int]:
+        ids = np.flatnonzero(self.kinds == kind).tolist()
+        return {self.tokens[token]: token for token in ids if self.tokens[token]}
+
+    def _named(self, file: GGUF, name: str) -> int | None:
+        key = f"tokenizer.ggml.{name}_token_id"
+        if key not in file.keys:
+            return None
+        if not 0 <= (token := file.get(key, int)) < len(self.tokens):
+            raise file.damaged(f"its {name} token, {token}, is out of range")
+        return token
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """With one BOS at the start, if the file asks for it."""
+        if self.adds_bos and self.bos is not None and ids[:1] != [self.bos]:
+            return [self.bos, *ids]
+        return ids
+
+    def is_silent(self, token: int) -> bool:
+        """Whether a generated token is left out of the text."""
+        return bool(self.kinds[token] == Kind.CONTROL) and self.tokens[token] not in TAGS
