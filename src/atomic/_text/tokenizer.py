@@ -52,7 +52,7 @@ class Tokenizer:
         self._special_pattern = any_of(self._whole)
 
     def encode(self, text: str, special: bool = False) -> list[int]:
-        """The ids of `text`, with no BOS. `special` reads `<|im_end|>` and the like as one token."""
+        """The ids of `text`, with no BOS. With `special`, `<|im_end|>` reads as one token."""
         pattern = self._special_pattern if special else self._plain_pattern
         ids = []
         for index, part in enumerate(pattern.split(checked_text(text, "the text"))):

@@ -27,13 +27,17 @@ static void rmsnorm(const float *x, const float *weight, int width, float epsilo
 static void quantize(const float *x, const float *weight, int width, float epsilon,
                      quantized_t *out) {
     float norm = weight ? row_inverse_rms(x, width, epsilon) : 1;
+    quantized_t *first = out;
+    vf faults = vf_set(0); // NaN if any value is not finite, which the codes alone would hide
     for (int i = 0; i < width; i += BLOCK, out++) {
-        vf v[BLOCK_VECTORS], magnitude = vf_set(0);
+        vf v[BLOCK_VECTORS], magnitude = vf_set(0), added = vf_set(0);
         UNROLLED (j, BLOCK_VECTORS) {
             v[j] = vf_load(x + i + j * LANES);
             if (weight) v[j] = v[j] * norm * vf_load(weight + i + j * LANES);
             magnitude = vf_max(magnitude, vf_abs(v[j]));
+            added += v[j];
         }
+        faults += added - added;
         float top = vf_largest(magnitude), inverse = top > 1e-30f ? 127 / top : 0;
         vi sums = vi_set(0);
         UNROLLED (j, BLOCK_VECTORS) {
@@ -47,6 +51,7 @@ static void quantize(const float *x, const float *weight, int width, float epsil
         out->offset_8 = (int32_t)(-8u * sum); // unsigned, because NaN rounds to any integer
         out->offset_128 = (int32_t)(-128u * sum);
     }
+    first->scale += vf_sum(faults);
 }
 
 static void shift(const float *now, const float *before, const float *mix, int width, float *out) {

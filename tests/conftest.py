@@ -1,0 +1,77 @@
+import os
+import platform
+
+import pytest
+
+from atomic import _kernels
+
+pytest.register_assert_rewrite("support")
+from support import tiny  # noqa: E402
+
+INSTRUCTION_SETS = ["avx512", "avxvnni", "avx2", "neon", "scalar"]
+AVAILABLE = [isa.name for isa in _kernels.available()]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--isa", help="test just these instruction sets; fail if one cannot run")
+
+
+def pytest_configure(config):
+    wanted = config.getoption("isa")
+    if wanted and not set(wanted.split(",")) <= set(AVAILABLE):
+        raise pytest.UsageError(f"--isa {wanted}: only {', '.join(AVAILABLE)} can run here")
+
+
+def tested(config):
+    return (config.getoption("isa") or ",".join(INSTRUCTION_SETS)).split(",")
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        # A set that cannot run shows as one skipped test, rather than hundreds.
+        shows_skips = metafunc.definition.get_closest_marker("shows_skipped_sets")
+        names = [name for name in tested(metafunc.config) if name in AVAILABLE or shows_skips]
+        metafunc.parametrize("isa", names, indirect=True)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    passed = [report.nodeid for report in terminalreporter.stats.get("passed", [])]
+    for name in tested(config):
+        count = sum(name in test.partition("[")[2].strip("]").split("-") for test in passed)
+        state = f"{count} tests ran" if name in AVAILABLE else "SKIPPED, as this CPU lacks it"
+        terminalreporter.write_line(f"{name} on {platform.machine()}: {state}")
+
+
+@pytest.fixture
+def isa(request, monkeypatch):
+    """Makes the test run once on each instruction set."""
+    if request.param not in AVAILABLE:
+        pytest.skip(f"this CPU lacks {request.param}")
+    monkeypatch.setenv("ATOMIC_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """Gives the path of a random model, by family and type; "mixed" takes every type in turn."""
+    folder = tmp_path_factory.mktemp("tiny")
+
+    def path_of(family="llama", kind="q8_0"):
+        path = folder / f"{family}-{kind}.gguf"
+        if not path.exists():
+            tiny.FAMILIES[family]().write(path, tiny.TYPES if kind == "mixed" else kind)
+        return path
+
+    return path_of
+
+
+@pytest.fixture(params=tiny.FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Gives the path of one of llama.cpp's programs."""
+    folder = os.environ.get("LLAMA_CPP_BIN") or pytest.fail("LLAMA_CPP_BIN is not set")
+    return lambda program: f"{folder}/{program}"

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from support.rig import Rig
+
+
+def attention(heads, kv_heads, head_dim, frequencies):
+    rig = Rig()
+    widths = {"q": heads, "k": kv_heads, "v": kv_heads}
+    buffers = [rig.buffer(name, count * head_dim) for name, count in widths.items()]
+    out = rig.plan.attention(*buffers, rig.plan.turns(frequencies), heads)
+
+    def run(q, k, v, batches):
+        cuts = np.cumsum(batches)[:-1]
+        pieces = zip(*(np.split(x.reshape(len(x), -1), cuts) for x in (q, k, v)), strict=True)
+        results = [rig.run(list(zip(buffers, piece, strict=True)), out) for piece in pieces]
+        return np.concatenate(results).reshape(q.shape)
+
+    return run
+
+
+def rotated(x, frequencies):
+    turns = np.exp(1j * np.arange(len(x))[:, None, None] * frequencies)
+    out = x.astype(np.float64)
+    out[..., : 2 * len(frequencies)].view(np.complex128)[:] *= turns
+    return out
+
+
+def reference(q, k, v, frequencies):
+    group = q.shape[1] // k.shape[1]
+    k, v = (x.astype(np.float16).repeat(group, 1) for x in (rotated(k, frequencies), v))
+    scores = np.einsum("qhd,khd->hqk", rotated(q, frequencies), k) / np.sqrt(q.shape[2])
+    scores[:, *np.triu_indices(len(q), 1)] = -np.inf
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "pairs", "batches"),
+    [
+        (1, 1, 2, 1, [1, 1, 63, 190, 1, 1, 256, 1, 3]),  # across pages and spans
+        (6, 2, 64, 32, [250, 9, 1, 2]),
+        (5, 1, 33, 8, [7, 60, 1]),
+        (29, 1, 10, 5, [3, 1, 2]),  # more queries for one KV head than a bundle holds
+        (2, 2, 256, 64, [5, 1, 11]),
+    ],
+)
+def test_attention_is_right_and_the_same_for_any_split(
+    isa, heads, kv_heads, head_dim, pairs, batches
+):
+    rng, length = np.random.default_rng(0), sum(batches)
+    frequencies = np.geomspace(1, 1e-3, pairs).astype(np.float32)
+    q, k, v = (
+        rng.normal(size=(length, count, head_dim)).astype(np.float32)
+        for count in (heads, kv_heads, kv_heads)
+    )
+    actual = attention(heads, kv_heads, head_dim, frequencies)(q, k, v, batches)
+    # A key on the edge between two F16 values may round either way.
+    np.testing.assert_allclose(actual, reference(q, k, v, frequencies), rtol=0, atol=3e-4)
+    assert (attention(heads, kv_heads, head_dim, frequencies)(q, k, v, batches[::-1]) == actual).all()
+
+
+def test_values_beyond_f16_do_not_reach_earlier_tokens(isa):
+    q = k = np.full((3, 1, 8), 30, np.float32)  # scores far beyond exp's range
+    v = np.float32([1, 3, 1e9])[:, None, None].repeat(8, 2)
+    actual = attention(1, 1, 8, np.zeros(4))(q, k, v, [3])
+    np.testing.assert_allclose(actual[:, 0, 0], [1, 2, (4 + 65504) / 3], rtol=1e-6)
+
+
+def test_values_round_to_f16_as_numpy_does(isa):
+    rng = np.random.default_rng(1)
+    v = (rng.normal(size=(1, 4, 256)) * 10.0 ** rng.integers(-9, 4, (1, 4, 256))).astype(np.float32)
+    v[0, 0, :4] = [1 + 2**-11, 1 + 3 * 2**-11, 2 - 2**-12, 2**-25]  # ties, and a carry
+    actual = attention(4, 4, 256, np.zeros(1))(0 * v, 0 * v, v, [1])
+    assert (actual == v.astype(np.float16)).all()

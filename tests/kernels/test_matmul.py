@@ -1,0 +1,113 @@
+"""Products on every instruction set, against NumPy and against the scalar twin."""
+
+import numpy as np
+import pytest
+
+from atomic.models._plan import Linear
+from support.rig import Rig, encode, floats
+from support.tiny import TYPES
+
+# One, odd, one past a panel, a strip and a chunk.
+SHAPES = [(1, 32), (7, 96), (17, 64), (33, 672), (70, 1312)]
+
+
+def as_int8(x):
+    """The activations that quantized weights see."""
+    blocks = x.astype(np.float32).reshape(len(x), -1, 32)
+    top = np.abs(blocks).max(-1, keepdims=True)
+    codes = np.rint(blocks * (np.float32(127) / np.where(top, top, 1)))
+    return (codes * (top.astype(np.float64) / 127)).reshape(x.shape)
+
+
+def product(stored, kind, shape, pack=True):
+    rig = Rig({"w.weight": (stored, kind, shape)}, pack)
+    source = rig.buffer("x", shape[1])
+    (out,) = rig.plan.project(Linear(source, "w", shape[0]))
+    return lambda x: rig.run([(source, x)], out)
+
+
+def assert_product(actual, x, weights, kind):
+    x = as_int8(x) if kind.startswith("q") else x.astype(np.float64)
+    error = np.abs(actual - x @ weights.T)
+    assert (error <= 2e-6 * np.abs(x).sum(1, keepdims=True) * np.abs(weights).max(1)).all()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", TYPES)
+def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
+    rng = np.random.default_rng(1)
+    stored, weights = encode(rng.normal(size=shape), kind)
+    x = rng.normal(size=(27, shape[1])).astype(np.float32)
+    packed, mapped = (product(stored, kind, shape, pack) for pack in (True, False))
+
+    whole = packed(x)
+    assert_product(whole, x, weights, kind)
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 13):
+        assert (packed(x[-tokens:]) == whole[-tokens:]).all()
+        assert (mapped(x[-tokens:]) == whole[-tokens:]).all()
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_product_agrees_with_the_scalar_twin(isa, kind, monkeypatch):
+    rng = np.random.default_rng(2)
+    stored, _ = encode(rng.normal(size=(37, 96)), kind)
+    x = rng.normal(size=(256, 96))
+    actual = product(stored, kind, (37, 96))(x)
+    monkeypatch.setenv("ATOMIC_ISA", "scalar")
+    np.testing.assert_allclose(actual, product(stored, kind, (37, 96))(x), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("cols", [1, 31, 33, 345])
+@pytest.mark.parametrize("kind", ["f32", "f16", "bf16"])
+def test_float_rows_need_not_fill_a_block(isa, kind, cols):
+    rng = np.random.default_rng(3)
+    stored, weights = encode(rng.normal(size=(32, cols)), kind)
+    x = rng.normal(size=(7, cols)).astype(np.float32)
+    for pack in (True, False):
+        assert_product(product(stored, kind, (32, cols), pack)(x), x, weights, kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "header", "code", "weight"),
+    [
+        ("q8_0", [1], 0x80, -128),
+        ("q8_0", [1], 0x7F, 127),
+        ("q4_0", [1], 0xFF, 7),
+        ("q4_0", [1], 0x00, -8),
+        ("q4_1", [1, 2], 0xFF, 17),
+    ],
+)
+@pytest.mark.parametrize("tokens", [3, 12])
+def test_extreme_codes_do_not_saturate(isa, kind, header, code, weight, tokens):
+    block = np.float16(header).tobytes() + bytes([code]) * (32 if kind == "q8_0" else 16)
+    stored = np.frombuffer(block * 2 * 32, np.uint8)
+    x = np.resize([127, -127, 0], tokens)[:, None].repeat(64, 1)
+    assert (product(stored, kind, (32, 64))(x) == 64 * weight * x[:, :1]).all()
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("pack", [True, False])
+def test_embedding_rows_decode_as_the_gguf_package_does(isa, kind, pack):
+    values = np.random.default_rng(4).normal(size=(41, 64))
+    values[3] *= 1e-6  # F16's subnormals
+    stored, table = encode(values, kind)
+    rig = Rig({"token_embd.weight": (stored, kind, (41, 64))}, pack)
+    assert (rig.run([], rig.plan.embed(64), tokens=list(range(41))) == table).all()
+
+
+def test_norm_bias_gate_and_residual(isa):
+    rng = np.random.default_rng(5)
+    shapes = {"norm.weight": 45, "gate.weight": (37, 45), "up.weight": (37, 45)}
+    shapes |= {"gate.bias": 37, "up.bias": 37, "down.weight": (45, 37), "down.bias": 45}
+    w = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+    w["gate.bias"][:2] = (200, -200)  # where exp overflows
+    rig = Rig({name: floats(values) for name, values in w.items()})
+    stream = rig.buffer("x", 45)
+    gated = rig.plan.swiglu(rig.plan.rmsnorm(stream, "norm", 0.1), "gate", "up", 37)
+    rig.plan.add_projection(stream, gated, "down")
+
+    x = rng.normal(size=(9, 45))
+    n = x / np.sqrt((x**2).mean(1, keepdims=True) + 0.1) * w["norm.weight"]
+    gate, up = (n @ w[f"{name}.weight"].T + w[f"{name}.bias"] for name in ("gate", "up"))
+    expected = x + (gate / (1 + np.exp(-gate)) * up) @ w["down.weight"].T + w["down.bias"]
+    np.testing.assert_allclose(rig.run([(stream, x)], stream), expected, rtol=1e-5, atol=2e-3)

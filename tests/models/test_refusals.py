@@ -1,0 +1,78 @@
+"""A model that a plan would compute wrongly is refused by name."""
+
+import numpy as np
+import pytest
+
+import atomic
+from support import tiny
+
+
+def refusal(model, tmp_path):
+    with pytest.raises(atomic.ModelError) as caught:
+        list(atomic.load(model.write(tmp_path / "model.gguf")).generate("the", max_tokens=1))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("llama.rope.scaling.type", "yarn", "RoPE scaling 'yarn'"),
+        ("llama.expert_count", 8, "mixture of experts"),
+        ("split.count", 3, "split files"),
+        ("tokenizer.ggml.pre", "tekken", "pre-tokenizer 'tekken'"),
+        ("tokenizer.ggml.model", "llama", "SentencePiece"),
+        ("tokenizer.ggml.merges", ["no such"], "merges do not fit"),
+        ("tokenizer.ggml.merges", ["a b"], "merges do not fit"),
+        ("tokenizer.ggml.merges", ["abc"], "merges do not fit"),
+        ("tokenizer.ggml.eos_token_id", 262, "eos token, 262, is out of range"),
+        ("tokenizer.ggml.token_type", [1], "1 token types"),
+        ("llama.block_count", 2**31 - 1, "'blk.2.attn_norm.weight' is missing"),
+        ("llama.block_count", 1, "'blk.1.attn_norm.weight' has no place"),
+        ("llama.block_count", "2", "holds str"),
+        ("llama.attention.head_count", 0, "out of range"),
+        ("llama.attention.layer_norm_rms_epsilon", float("nan"), "out of range"),
+        ("llama.rope.dimension_count", 18, "do not fit together"),
+        ("llama.rope.dimension_count", 7, "rotating 7 channels"),
+    ],
+)
+def test_llama_keys(tmp_path, key, value, cause):
+    model = tiny.llama()
+    model.keys[key] = value
+    assert cause in refusal(model, tmp_path)
+
+
+def test_heads_that_do_not_fit(tmp_path):
+    assert "do not fit together" in refusal(tiny.llama(heads=6, kv_heads=4), tmp_path)
+    assert "heads of 260 channels" in refusal(tiny.atomic(heads=1, head_dim=260), tmp_path)
+
+
+def test_unknown_architecture_and_newer_format(tmp_path):
+    model = tiny.atomic()
+    model.keys["atomic.format_version"] = 2
+    assert "version 2 is newer" in refusal(model, tmp_path)
+    model.architecture = "bert"
+    assert "architecture 'bert'" in refusal(model, tmp_path)
+
+
+def test_every_weight_must_be_there_in_its_shape(family, tmp_path):
+    for name, values in tiny.FAMILIES[family](layers=1).tensors.items():
+        model = tiny.FAMILIES[family](layers=1)
+        model.tensors[name] = np.concatenate([values, values], axis=-1)
+        assert f"{name!r} has shape" in refusal(model, tmp_path)
+        if not name.endswith(".bias"):
+            del model.tensors[name]
+            assert f"{name!r} is missing" in refusal(model, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["f32", "q8_0"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_in_any_tensor_is_reported_not_sampled(isa, family, kind, value, tmp_path):
+    for name in tiny.FAMILIES[family](layers=1).tensors:
+        model = tiny.FAMILIES[family](layers=1)
+        model.tensors[name].flat[3] = value
+        path = model.write(tmp_path / f"{name}.gguf", kind)
+        if value == np.inf and model.tensors[name].ndim == 2 and kind == "f32":
+            continue  # an infinite score or gate can have a finite effect
+        with pytest.raises(atomic.ModelError, match="NaN"):
+            list(atomic.load(path).generate("the", max_tokens=1))

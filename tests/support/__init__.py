@@ -1,0 +1,1 @@
+"""What the tests build: tiny models, checkpoints, and rigs around single kernels."""

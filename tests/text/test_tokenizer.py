@@ -1,0 +1,64 @@
+import pytest
+from tokenizers import Regex
+from tokenizers import pre_tokenizers as pre
+
+import atomic
+from atomic._text.bpe import SPLITTINGS
+from atomic.convert._conversion import convert
+from support import checkpoints, texts, tiny
+
+SETUPS = {
+    "gpt-2": lambda: checkpoints.bpe_tokenizer(),
+    "smollm": lambda: checkpoints.bpe_tokenizer(
+        pre.Sequence([pre.Digits(individual_digits=True), pre.ByteLevel(add_prefix_space=False)])
+    ),
+    "llama-bpe": lambda: checkpoints.bpe_tokenizer(
+        pre.Sequence(
+            [
+                pre.Split(Regex(SPLITTINGS["llama-bpe"].pattern), "isolated"),
+                pre.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        ),
+        ignore_merges=True,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_ids_equal_those_of_the_tokenizer_that_was_converted(name, tmp_path):
+    theirs = SETUPS[name]()
+    theirs.add_tokens(["<think>", "ığ ü"])
+    checkpoints.llama_folder(tmp_path, tokenizer=theirs)
+    convert(str(tmp_path), tmp_path / "m.gguf", "f32")
+    model = atomic.load(tmp_path / "m.gguf")
+    assert model._engine.plan.file.keys["tokenizer.ggml.pre"] == name
+    for text in [*texts.SAMPLES, *texts.shuffled(300), "a <|im_end|> <think>ığ ü<|im_end"]:
+        ids = model.tokenizer.encode(text, special=True)
+        assert ids == theirs.encode(text).ids
+        assert model.tokenizer.decode(ids) == text
+
+
+def test_control_tokens_are_text_unless_asked_for(tiny_file):
+    tokenizer = atomic.load(tiny_file()).tokenizer
+    assert tokenizer.encode("<|im_end|><think>") == [*b"<|im_end|>", 258]
+    assert tokenizer.encode("<|im_end|><think>", special=True) == [257, 258]
+    with pytest.raises(atomic.InputError, match="token id 262 is out of range"):
+        tokenizer.decode([262])
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        ("60km/h then", ["6", "0", "km/h", " then"]),
+        ("km/ thx", ["km", "/", " ", "t", "h", "x"]),
+        ("sixteen letters!", ["sixteen letters!"]),
+        ("seventeen letters", list("seventeen letters")),
+        ("<think>é\n</think><eos>", ["<think>", "é", "\n", "</think>", "<eos>"]),
+        ("aş👍", ["a", "<unk>", "<unk>"]),
+    ],
+)
+def test_atomic_takes_special_tokens_then_the_longest_entry(tiny_file, text, pieces):
+    tokenizer = atomic.load(tiny_file("atomic")).tokenizer
+    ids = tokenizer.encode(text, special=True)
+    assert ids == [tiny.ATOMIC_TOKENS.index(piece) for piece in pieces]
+    assert tokenizer.decode(ids) == "".join(pieces)
