@@ -1,10 +1,10 @@
 """Tokens a second, measured as llama-bench does: random tokens, and no sampling."""
 
 import random
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import NamedTuple
 
 from atomic._model import Model
@@ -34,15 +34,23 @@ class Peer(NamedTuple):
     timers: Callable[[Test], dict[str, Timer]]  # one for each of its settings
 
 
+def summary(runs: list[float]) -> dict[str, float]:
+    return {"tok_s": median(runs), "tok_s_min": min(runs), "tok_s_max": max(runs)}
+
+
 @dataclass
 class PeerResult:
     name: str
     runs: dict[str, list[float]] = field(default_factory=dict)  # by setting
     error: str = ""
 
-    @property
-    def best(self) -> tuple[str, list[float]]:
-        return max(self.runs.items(), key=lambda setting: statistics.median(setting[1]))
+    def beside(self, ours: list[float]) -> dict[str, object]:
+        """Its best setting, and the median ratio of each of our runs to its run beside it."""
+        if self.error:
+            return {"name": self.name, "error": self.error}
+        setting, theirs = max(self.runs.items(), key=lambda item: median(item[1]))
+        ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
+        return {"name": self.name, "setting": setting, **summary(theirs), "ratio": ratio}
 
 
 def _timer(model: Model, test: Test) -> Timer:

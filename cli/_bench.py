@@ -2,15 +2,11 @@
 
 import argparse
 import json
-from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from atomic._errors import InputError
 from atomic.cli import _loading, _terminal
 from atomic.cli._loading import at_least
-
-if TYPE_CHECKING:
-    from atomic.bench._speed import PeerResult
 
 
 def _counts(text: str) -> list[int]:
@@ -32,18 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also time a llama-bench program, or `llama-cpp-python`, in alternation",
     )
     add("--json", action="store_true")
-
-
-def _speeds(runs: list[float]) -> dict[str, float]:
-    return {"tok_s": median(runs), "tok_s_min": min(runs), "tok_s_max": max(runs)}
-
-
-def _beside(runs: list[float], peer: "PeerResult") -> dict[str, Any]:
-    if peer.error:
-        return {"name": peer.name, "error": peer.error}
-    setting, theirs = peer.best
-    ratio = median(ours / other for ours, other in zip(runs, theirs, strict=True))
-    return {"name": peer.name, "setting": setting, **_speeds(theirs), "ratio": ratio}
 
 
 def _print_table(results: list[dict[str, Any]]) -> None:
@@ -94,11 +78,11 @@ def main(arguments: argparse.Namespace) -> None:
                     "tokens": test.tokens,
                     "depth": test.depth,
                     "threads": engine.threads,
-                    **_speeds(runs),
+                    **_speed.summary(runs),
                     "isa": engine.isa.name,
                     "cpu": cpu,
                     "peak_rss_bytes": _os.peak_rss(),
-                    "peers": [_beside(runs, other) for other in others],
+                    "peers": [other.beside(runs) for other in others],
                 }
             )
             for other in others:

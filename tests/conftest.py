@@ -75,3 +75,15 @@ def llama_cpp():
     """Gives the path of one of llama.cpp's programs."""
     folder = os.environ.get("LLAMA_CPP_BIN") or pytest.fail("LLAMA_CPP_BIN is not set")
     return lambda program: f"{folder}/{program}"
+
+
+@pytest.fixture(scope="session")
+def smollm2(tmp_path_factory):
+    """Gives a model by size. The files are large, so they do not outlive the tests."""
+    from support.smollm2 import SmolLM2
+
+    made = {}
+    yield lambda size: made.setdefault(size, SmolLM2(size, tmp_path_factory.mktemp(size)))
+    for model in made.values():
+        for path in model.folder.iterdir():
+            path.unlink()

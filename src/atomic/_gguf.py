@@ -3,7 +3,6 @@
 The `gguf` package takes seconds to read a vocabulary, so this reader is our own.
 """
 
-import hashlib
 import math
 import mmap
 import struct
@@ -16,6 +15,7 @@ import numpy as np
 from atomic import _files, _os
 from atomic._checks import INT32_MAX
 from atomic._errors import ModelError
+from atomic._kernels import native
 
 T = TypeVar("T")
 
@@ -35,7 +35,6 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _MAX_DIMENSIONS = 4
 _MAX_NESTING = 8
-_LENGTH = struct.Struct("<Q")
 _DAMAGED = "the file is damaged; download or convert it again"
 
 
@@ -100,14 +99,9 @@ class _Cursor:
         return count
 
     def strings(self, count: int) -> list[str]:
-        data, at, length_at, found = self.data, self.at, _LENGTH.unpack_from, []
-        end = len(data)
-        for _ in range(count):  # a vocabulary makes this loop most of the time spent here
-            start = at + 8
-            if start > end or (at := start + length_at(data, at)[0]) > end:
-                raise self.cut_short()
-            found.append(data[start:at].decode("utf-8", "replace"))
-        self.at = at
+        found, self.at = native.read_strings(self.data, self.at, count)
+        if len(found) < count:
+            raise self.cut_short()
         return found
 
     def value(self, kind: int, depth: int = 0) -> Any:
@@ -229,6 +223,8 @@ class GGUF:
     @cached_property
     def digest(self) -> str:
         """The SHA-256 of the whole file, read without keeping it in memory."""
+        import hashlib
+
         digest, step = hashlib.sha256(), 16 << 20
         for start in range(0, len(self.data), step):
             digest.update(memoryview(self.data)[start : start + step])

@@ -23,7 +23,7 @@ def converted(folder, kind, ids=IDS):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_atomic_preset(preset, tmp_path):
-    expected = logits_of(checkpoints.atomic_folder(tmp_path, PRESETS[preset]), IDS)
+    expected = logits_of(checkpoints.atomic_folder(tmp_path, PRESETS[preset]).double(), IDS)
     np.testing.assert_allclose(converted(tmp_path, "f32"), expected, rtol=0, atol=1e-3)
     assert kl(expected, converted(tmp_path, "f16")) <= 1e-4
     (tmp_path / "model.safetensors").unlink()

@@ -15,7 +15,7 @@ enum {
     BLOCK = 32,         // columns that share a scale; float rows are zero-padded to whole blocks
     STRIP = 32,         // output rows that one call of `multiply` computes
     GROUP_TOKENS = 132, // most tokens in one call of `multiply`; a multiple of every tile
-    CHUNK_BLOCKS = 20,  // most blocks of a panel that are worked on at once, to stay in L1
+    CHUNK_BLOCKS = 32,  // most blocks of a panel that are worked on at once, to stay in L1
     PAGE_TOKENS = 64,   // positions in a KV page
     SPAN_TOKENS = 256,  // positions under one partial softmax; part of the order of sums
     SPAN_QUERIES = 24,  // most queries in one call of `attend`

@@ -53,3 +53,8 @@ def sample(
     keys: NDArray[np.uint64],
     weights: NDArray[np.float32],
 ) -> int: ...
+def read_strings(data: mmap, at: int, count: int) -> tuple[list[str], int]:
+    """GGUF strings from offset `at`, and where they end; fewer if they run past the data.
+
+    Compiled because a vocabulary has hundreds of thousands of them.
+    """

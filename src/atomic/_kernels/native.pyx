@@ -1,8 +1,10 @@
 # cython: boundscheck=False, wraparound=False, auto_pickle=False
-"""The binding to the C kernels. It checks nothing: its callers have. See native.pyi."""
+"""The binding to the C kernels. Its callers check what they pass. See native.pyi."""
 
+from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
 
 
 cdef extern from "plan.h" nogil:
@@ -217,3 +219,18 @@ def sample(int kernels, const float[::1] logits, filters_t filters, double unifo
            uint64_t[::1] keys, float[::1] weights):
     return _sample(table(kernels), &logits[0], logits.shape[0], &filters, uniform,
                    &keys[0], &weights[0])
+
+
+def read_strings(const uint8_t[::1] data, size_t at, size_t count):
+    cdef size_t size = data.shape[0]
+    cdef uint64_t length = 0
+    cdef list found = []
+    for _ in range(count):
+        if size - at < 8:
+            break
+        memcpy(&length, &data[at], 8)
+        if length > size - at - 8:
+            break
+        found.append(PyUnicode_DecodeUTF8(<const char *>&data[at] + 8, length, "replace"))
+        at += 8 + length
+    return found, at

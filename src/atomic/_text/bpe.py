@@ -1,6 +1,11 @@
-"""Byte-level BPE, as in GPT-2, on the `tokenizers` library."""
+"""Byte-level BPE, as in GPT-2.
+
+`tokenizers` cuts the text into words. The merging is done here, because building that library's
+BPE model would take a quarter of the time to the first token.
+"""
 
 from functools import cached_property
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from atomic._gguf import GGUF
@@ -43,34 +48,57 @@ class BytePairs:
             )
         self._file = file
         self._splitting = SPLITTINGS[name]
-        self._merges: list[str] = file.get("tokenizer.ggml.merges", list, [])
         self.vocabulary = Vocabulary(file, rows, self._splitting.adds_bos)
+        tokens, merges = self.vocabulary.tokens, file.get("tokenizer.ggml.merges", list, [])
+        self._ids = dict(zip(tokens, range(len(tokens)), strict=True))
+        self._ranks = dict(zip(merges, range(len(merges)), strict=True))  # by "left right"
 
     @cached_property
-    def _encoder(self) -> Any:
-        from tokenizers import Regex, Tokenizer, models
+    def _splitter(self) -> Any:
+        from tokenizers import Regex
         from tokenizers import pre_tokenizers as pre
 
-        tokens, splitting = self.vocabulary.tokens, self._splitting
-        ids = dict(zip(tokens, range(len(tokens)), strict=True))
-        merges = [tuple(merge.split(" ")) for merge in self._merges]
+        pattern = self._splitting.pattern
+        steps = [pre.Digits(individual_digits=True)] if self._splitting.single_digits else []
+        if pattern:
+            steps.append(pre.Split(Regex(pattern), "isolated"))
+        return pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not pattern)])
+
+    def _merged(self, word: str) -> list[int]:
+        """Joins the best-ranked pair, the leftmost among equals, until no pair has a rank."""
+        ids, ranks = self._ids, self._ranks
+        if self._splitting.whole_words and word in ids:
+            return [ids[word]]
+        # A joined pair lives at its left index, and leaves "" at its right one.
+        # As in `tokenizers`, a byte that has no token is dropped.
+        parts = [character for character in word if character in ids] + [""]
+        before = list(range(-1, len(parts)))
+        queue: list[tuple[int, int, int, str]] = []
+
+        def offer(left: int, right: int) -> None:
+            pair = f"{parts[left]} {parts[right]}"
+            if pair in ranks and parts[left] and parts[right]:
+                heappush(queue, (ranks[pair], left, right, pair))
+
+        for left in range(len(parts) - 2):
+            offer(left, left + 1)
+        while queue:
+            _, left, right, pair = heappop(queue)
+            if pair == f"{parts[left]} {parts[right]}":
+                parts[left], parts[right] = parts[left] + parts[right], ""
+                after = left + len(parts[left])
+                before[after] = left
+                offer(before[left], left)
+                offer(left, after)
         try:
-            encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException:  # the library panics on some bad merges, which is no Exception
+            return [ids[part] for part in parts if part]
+        except KeyError:
             raise self._file.damaged("its BPE merges do not fit its vocabulary") from None
 
-        steps = [pre.Digits(individual_digits=True)] if splitting.single_digits else []
-        if splitting.pattern:
-            steps.append(pre.Split(Regex(splitting.pattern), "isolated"))
-        steps.append(pre.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
-        encoder.pre_tokenizer = pre.Sequence(steps)
-        return encoder
-
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._encoder.encode(text).ids
-        return ids
+        words = [word for word, _ in self._splitter.pre_tokenize_str(text)]
+        merged = {word: self._merged(word) for word in set(words)}
+        return [token for word in words for token in merged[word]]
 
     def bytes_of(self, token: str) -> bytes:
         try:

@@ -59,9 +59,12 @@ INLINE void f16_tile(int queries, int vectors, const f16_product_t *p, int query
             sum[q][v] = p->add ? vf_load(out + q * p->out_stride + v * LANES) : vf_set(0);
     for (int i = 0; i < p->depth; i++, halves += p->halves_stride) {
         prefetch(halves, p->ahead, vectors * LANES * sizeof *halves);
-        UNROLLED (v, vectors) {
-            vf w = vf_load_f16(halves + v * LANES);
-            UNROLLED (q, queries) sum[q][v] = vf_fma(w, vf_set(x[q * p->x_stride + i]), sum[q][v]);
+        // The inner loop is the shorter one, as its operands are held in registers.
+        UNROLLED (step, queries * vectors) {
+            int q = vectors < queries ? step / vectors : step % queries;
+            int v = vectors < queries ? step % vectors : step / queries;
+            vf factor = vf_set(x[q * p->x_stride + i]);
+            sum[q][v] = vf_fma(vf_load_f16(halves + v * LANES), factor, sum[q][v]);
         }
     }
     UNROLLED (q, queries)

@@ -6,7 +6,11 @@
 // staged first: unpacked once into L1, as the dots want it.
 #pragma once
 
-enum { STREAM_AHEAD = 1536 }; // bytes; how far reading runs ahead of a streamed panel
+enum {
+    STREAM_AHEAD = 1536,      // bytes; how far reading runs ahead of a streamed panel
+    STAGED_BYTES = 20 << 10,  // leaves room in L1 for the tokens
+    UNPACKED_CHUNK_BLOCKS = 3 // so few that memory stays busy while they are multiplied
+};
 
 typedef struct {
     vf scale[SIDES], minimum[SIDES];
@@ -61,13 +65,14 @@ INLINE void float_block(format_t format, int tokens, const uint8_t *block, const
     vf sum[FLOAT_TILE_TOKENS][SIDES];
     UNROLLED (t, tokens)
         UNROLLED (s, SIDES) sum[t][s] = vf_set(0);
+    const int step = format == BF16 ? 2 : 1; // columns; more, and the compiler spills the sums
 #pragma GCC unroll 1
-    for (int quad = 0; quad < QUADS; quad++, x += 4, block += PANEL * block_bytes(format) / QUADS)
-        UNROLLED (c, 4)
+    for (int i = 0; i < BLOCK; i += step, block += step * PANEL * block_bytes(format) / BLOCK)
+        UNROLLED (c, step)
             UNROLLED (t, tokens)
                 UNROLLED (s, SIDES)
                     sum[t][s] = vf_fma(unpack_column(format, block, c, s),
-                                       vf_set(x[t * stride + c]), sum[t][s]);
+                                       vf_set(x[t * stride + i + c]), sum[t][s]);
     UNROLLED (t, tokens)
         UNROLLED (s, SIDES) total[t][s] += sum[t][s];
 }
@@ -168,7 +173,8 @@ EACH_FORMAT(DEFINE)
 static void multiply(const weights_t *w, int row, const tokens_t *x, float (*out)[STRIP],
                      panel_scratch_t *scratch) {
     const int blocks = CEIL_DIV(w->cols, BLOCK);
-    const int most = is_float(w->format) ? CHUNK_BLOCKS / 2 : CHUNK_BLOCKS;
+    int most = MIN(CHUNK_BLOCKS, STAGED_BYTES / staged_bytes(w->format));
+    if (x->tokens < TILE_TOKENS) most = w->packed ? blocks : UNPACKED_CHUNK_BLOCKS;
     const int chunk = CEIL_DIV(blocks, CEIL_DIV(blocks, most));
     tile_t tile = {.x = x, .out = out, .row_blocks = blocks};
     for (tile.row = 0; tile.row < STRIP; tile.row += PANEL)

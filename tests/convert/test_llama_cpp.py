@@ -1,0 +1,73 @@
+"""Each engine opens the other's files, and computes the same from them."""
+
+import json
+import re
+import subprocess
+
+import gguf
+import pytest
+
+import atomic
+from atomic.convert._conversion import convert
+from support import checkpoints, commands, corpus, tiny
+
+pytestmark = pytest.mark.peer
+
+
+def run(*words):
+    done = subprocess.run(list(map(str, words)), capture_output=True, errors="replace")
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(corpus.text("prose")[:3000].replace("\\", "") + ".")
+    return path
+
+
+def assert_same_perplexity(llama_cpp, path, text, tolerance):
+    shared = ("-f", text, "-c", 64, "--chunks", 4)
+    log = "".join(run(llama_cpp("llama-perplexity"), "-m", path, "-b", 64, *shared))
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
+    ours = json.loads(commands.output("eval", "perplexity", path, *shared, "--json"))
+    assert ours["perplexity"] == pytest.approx(theirs, rel=tolerance)
+
+
+@pytest.mark.parametrize("kind", tiny.TYPES)
+def test_it_opens_ours(llama_cpp, text, kind, tmp_path):
+    checkpoints.llama_folder(tmp_path, tie_word_embeddings=kind.endswith("0"))
+    convert(str(tmp_path), tmp_path / "m.gguf", kind)
+    assert_same_perplexity(llama_cpp, tmp_path / "m.gguf", text, 1e-3 if kind[0] == "f" else 5e-3)
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0", "q4_1"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_we_quantize_as_it_does(llama_cpp, kind, tied, tmp_path):
+    checkpoints.llama_folder(tmp_path, tie_word_embeddings=tied)
+    for name in ("f32", kind):
+        convert(str(tmp_path), tmp_path / f"{name}.gguf", name)
+    run(llama_cpp("llama-quantize"), tmp_path / "f32.gguf", tmp_path / "theirs.gguf", kind)
+    ours, theirs = (
+        {t.name: (t.tensor_type, t.data.tobytes()) for t in gguf.GGUFReader(path).tensors}
+        for path in (tmp_path / f"{kind}.gguf", tmp_path / "theirs.gguf")
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0", "q4_1"])
+@pytest.mark.parametrize("width", [64, 256])
+def test_we_open_its(llama_cpp, text, kind, width, tmp_path):
+    checkpoints.llama_folder(tmp_path, hidden_size=width, tie_word_embeddings=kind.endswith("0"))
+    convert(str(tmp_path), tmp_path / "f16.gguf", "f16")
+    run(llama_cpp("llama-quantize"), tmp_path / "f16.gguf", tmp_path / "theirs.gguf", kind)
+    assert_same_perplexity(llama_cpp, tmp_path / "theirs.gguf", text, 5e-3)
+
+
+@pytest.mark.published
+def test_smollm2_both_ways(llama_cpp, smollm2, text):
+    path = smollm2("135M").quantized_by(llama_cpp("llama-quantize"), "q4_0")
+    ids, _ = run(llama_cpp("llama-tokenize"), "-m", path, "-f", text, "--ids", "--log-disable")
+    assert json.loads(ids) == atomic.load(path).tokenizer.encode(text.read_text())
+    assert_same_perplexity(llama_cpp, path, text, 0.02)

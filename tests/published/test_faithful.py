@@ -1,0 +1,40 @@
+"""On a quantized file, we lie no further from PyTorch than llama.cpp does."""
+
+import numpy as np
+import pytest
+
+import atomic
+from atomic.bench._perplexity import chunks_of
+from support import corpus
+from support.checkpoints import kl, logits_of
+
+pytestmark = pytest.mark.native_peer
+
+CONTEXT, CHUNKS = 256, 16  # of each text
+
+
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_divergence_beside_llama_cpp(smollm2, llama_cpp, size):
+    from llama_cpp import Llama
+
+    smol, engines = smollm2(size), {}
+    for kind in ("q8_0", "q4_0", "q4_1"):
+        path = smol.quantized_by(llama_cpp("llama-quantize"), kind)
+        peer = Llama(str(path), n_ctx=CONTEXT, logits_all=True, n_threads=2, verbose=False)
+        engines[kind] = atomic.load(path), peer
+
+    divergences = {kind: [] for kind in engines}
+    for name in corpus.NAMES:
+        chunks = chunks_of(engines["q8_0"][0], corpus.text(name), CONTEXT)
+        for ids in chunks[:: len(chunks) // CHUNKS][:CHUNKS]:
+            expected = logits_of(smol.pytorch, ids)
+            for kind, (model, peer) in engines.items():
+                peer.reset()
+                peer.eval(ids)
+                ours = model.session().feed(ids, all_logits=True)
+                divergences[kind].append([kl(expected, ours), kl(expected, peer.scores[:CONTEXT])])
+
+    means = {kind: np.mean(pairs, axis=0) for kind, pairs in divergences.items()}
+    for kind, (ours, theirs) in means.items():
+        print(f"{size} {kind}: KL {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}")
+    assert all(ours <= 1.05 * theirs for ours, theirs in means.values())

@@ -1,0 +1,38 @@
+"""The published SmolLM2 models, in every form that the tests compare."""
+
+import functools
+import subprocess
+
+from atomic.convert._conversion import convert
+
+
+class SmolLM2:
+    def __init__(self, size, folder):
+        self.name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        self.folder = folder
+
+    def file(self, kind):
+        path = self.folder / f"{kind}.gguf"
+        if not path.exists():
+            convert(self.name, path, kind)
+        return path
+
+    def quantized_by(self, llama_quantize, kind):
+        path = self.folder / f"llama-quantize-{kind}.gguf"
+        if not path.exists():
+            command = [llama_quantize, self.file("f16"), path, kind]
+            subprocess.run(command, check=True, capture_output=True)
+        return path
+
+    @functools.cached_property
+    def pytorch(self):
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
+
+    @functools.cached_property
+    def tokenizer(self):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.name)
