@@ -54,6 +54,7 @@ TYPES = {
         TensorType("Q8_0", 8, 32, 34),
         TensorType("Q4_0", 2, 32, 18),
         TensorType("Q4_1", 3, 32, 20),
+        TensorType("Q6_K", 14, 256, 210),  # the output matrix of most Q4_0 and Q4_1 files
     )
 }
 

@@ -5,10 +5,17 @@ import pytest
 
 from atomic.models._plan import Linear
 from support.rig import Rig, encode, floats
-from support.tiny import TYPES
+from support import tiny
+
+TYPES = [*tiny.TYPES, "q6_k"]
 
 # One, odd, one past a panel, a strip and a chunk.
 SHAPES = [(1, 32), (7, 96), (17, 64), (33, 672), (70, 1312)]
+
+
+def fitted(shape, kind):
+    """With columns that fill the type's units."""
+    return shape[0], shape[1] + (-shape[1] % 256 if kind == "q6_k" else 0)
 
 
 def as_int8(x):
@@ -35,7 +42,7 @@ def assert_product(actual, x, weights, kind):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", TYPES)
 def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
-    rng = np.random.default_rng(1)
+    rng, shape = np.random.default_rng(1), fitted(shape, kind)
     stored, weights = encode(rng.normal(size=shape), kind)
     x = rng.normal(size=(27, shape[1])).astype(np.float32)
     packed, mapped = (product(stored, kind, shape, pack) for pack in (True, False))
@@ -50,11 +57,11 @@ def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
 @pytest.mark.parametrize("kind", TYPES)
 def test_product_agrees_with_the_scalar_twin(isa, kind, monkeypatch):
     rng = np.random.default_rng(2)
-    stored, _ = encode(rng.normal(size=(37, 96)), kind)
-    x = rng.normal(size=(256, 96))
-    actual = product(stored, kind, (37, 96))(x)
+    stored, _ = encode(rng.normal(size=(37, 256)), kind)
+    x = rng.normal(size=(256, 256))
+    actual = product(stored, kind, (37, 256))(x)
     monkeypatch.setenv("ATOMIC_ISA", "scalar")
-    np.testing.assert_allclose(actual, product(stored, kind, (37, 96))(x), rtol=0, atol=2e-5)
+    np.testing.assert_allclose(actual, product(stored, kind, (37, 256))(x), rtol=0, atol=2e-6 * np.abs(actual).max())
 
 
 @pytest.mark.parametrize("cols", [1, 31, 33, 345])
@@ -88,11 +95,11 @@ def test_extreme_codes_do_not_saturate(isa, kind, header, code, weight, tokens):
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("pack", [True, False])
 def test_embedding_rows_decode_as_the_gguf_package_does(isa, kind, pack):
-    values = np.random.default_rng(4).normal(size=(41, 64))
+    values = np.random.default_rng(4).normal(size=(41, 512))
     values[3] *= 1e-6  # F16's subnormals
     stored, table = encode(values, kind)
-    rig = Rig({"token_embd.weight": (stored, kind, (41, 64))}, pack)
-    assert (rig.run([], rig.plan.embed(64), tokens=list(range(41))) == table).all()
+    rig = Rig({"token_embd.weight": (stored, kind, (41, 512))}, pack)
+    assert (rig.run([], rig.plan.embed(512), tokens=list(range(41))) == table).all()
 
 
 def test_norm_bias_gate_and_residual(isa):

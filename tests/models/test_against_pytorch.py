@@ -23,9 +23,15 @@ def converted(folder, kind, ids=IDS):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_atomic_preset(preset, tmp_path):
-    expected = logits_of(checkpoints.atomic_folder(tmp_path, PRESETS[preset]).double(), IDS)
+    model = checkpoints.atomic_folder(tmp_path, PRESETS[preset]).double()
+    expected = logits_of(model, IDS)
     np.testing.assert_allclose(converted(tmp_path, "f32"), expected, rtol=0, atol=1e-3)
-    assert kl(expected, converted(tmp_path, "f16")) <= 1e-4
+
+    # At the first token a head gives the sign of q·k, which rounding random weights to F16 can
+    # flip, in PyTorch too. So the reference takes the weights that the file holds.
+    for values in model.parameters():
+        values.data = values.data.half().double() if values.ndim == 2 else values.data
+    assert kl(logits_of(model, IDS), converted(tmp_path, "f16")) <= 1e-7
     (tmp_path / "model.safetensors").unlink()
 
 

@@ -26,7 +26,14 @@ def guarded(data):
 
 def encode(values, kind):
     """The stored bytes, and the floats that they stand for by the `gguf` package."""
-    stored = gguf.quantize(np.asarray(values, np.float32), Type[kind.upper()])
+    values = np.asarray(values, np.float32)
+    if kind == "q6_k":  # which it cannot write: any bytes will do, with a fitting scale
+        shape = (len(values), values.shape[1] // 256)
+        codes = np.random.default_rng(0).integers(256, size=(*shape, 208), dtype=np.uint8)
+        scales = np.float16(values.reshape(*shape, 256)[..., :1] / 1000).view(np.uint8)
+        stored = np.concatenate([codes, scales], axis=-1).reshape(len(values), -1)
+    else:
+        stored = gguf.quantize(values, Type[kind.upper()])
     return stored, gguf.dequantize(stored, Type[kind.upper()])
 
 

@@ -24,26 +24,40 @@ enum {
 };
 
 // The values are GGUF's type numbers.
-typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q8_0 = 8, BF16 = 30 } format_t;
+typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q8_0 = 8, Q6_K = 14, BF16 = 30 } format_t;
 
-// Every format, as GGUF stores BLOCK columns of a row: so many 16-bit halves, then 32-bit words.
-#define EACH_FORMAT(X)                                                                             \
-    X(F32, 0, 32) X(F16, 32, 0) X(BF16, 0, 16) X(Q8_0, 1, 8) X(Q4_0, 1, 4) X(Q4_1, 2, 4)
+// GGUF stores a row as units, each of so many blocks of columns, in 16-bit halves and 32-bit words.
+// clang-format off
+#define EACH_FORMAT(X)                 \
+    /* name, blocks, halves, words */  \
+    X(F32,   1,  0, 32)                \
+    X(F16,   1, 32,  0)                \
+    X(BF16,  1,  0, 16)                \
+    X(Q8_0,  1,  1,  8)                \
+    X(Q4_0,  1,  1,  4)                \
+    X(Q4_1,  1,  2,  4)                \
+    X(Q6_K,  8,  1, 52)
+// clang-format on
 
-INLINE int block_halves(format_t format) {
-#define CASE(name, halves, words) format == name ? halves:
-    return EACH_FORMAT(CASE) 0;
+typedef struct {
+    int blocks, halves, words;
+} unit_t;
+
+INLINE unit_t unit_of(format_t format) {
+#define CASE(name, ...)                                                                            \
+    if (format == name) return (unit_t){__VA_ARGS__};
+    EACH_FORMAT(CASE)
 #undef CASE
+    __builtin_unreachable();
 }
 
-INLINE int block_words(format_t format) {
-#define CASE(name, halves, words) format == name ? words:
-    return EACH_FORMAT(CASE) 0;
-#undef CASE
+INLINE size_t unit_bytes(format_t format) {
+    return 2 * unit_of(format).halves + 4 * unit_of(format).words;
 }
 
-INLINE size_t block_bytes(format_t format) {
-    return 2 * block_halves(format) + 4 * block_words(format);
+// The size of one row's first `blocks` blocks, which make whole units.
+INLINE size_t row_bytes(format_t format, size_t blocks) {
+    return blocks / unit_of(format).blocks * unit_bytes(format);
 }
 
 INLINE bool is_float(format_t format) { return format == F32 || format == F16 || format == BF16; }
@@ -59,9 +73,10 @@ typedef struct {
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
-    float total;        // scale * Σ codes
-    int32_t offset_8;   // -8 * Σ codes: undoes the bias of 4-bit weights
-    int32_t offset_128; // -128 * Σ codes: likewise where 8-bit weights are made unsigned
+    float total;             // scale * Σ codes
+    int32_t offset_8;        // -8 * Σ codes: undoes the bias of 4-bit weights
+    int32_t offset_128;      // -128 * Σ codes: likewise where 8-bit weights are made unsigned
+    int32_t half_offset_128; // the same over the first 16 codes, for formats with a scale per 16
 } quantized_t;
 
 // The right-hand side of a product; the weights' format decides which form is read.

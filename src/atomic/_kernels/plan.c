@@ -45,8 +45,8 @@ static void pack_strip(const void *argument, int task, int thread) {
     (void)thread;
     const pack_job_t *job = argument;
     int row = job->row + task * STRIP;
-    size_t row_bytes = CEIL_DIV(job->source.cols, BLOCK) * block_bytes(job->source.format);
-    job->kernels->pack(&job->source, row, job->panels + row * row_bytes);
+    size_t size = row_bytes(job->source.format, CEIL_DIV(job->source.cols, BLOCK));
+    job->kernels->pack(&job->source, row, job->panels + row * size);
 }
 
 void plan_pack(const plan_t *plan, const matrix_t *source, size_t destination, int row, int rows) {

@@ -37,8 +37,8 @@ INLINE vbytes bytes_prepare(vi weights) {
     return (vbytes){_mm256_abs_epi8((__m256i)weights), (__m256i)weights};
 }
 
-INLINE vi bytes_start(const quantized_t *x) {
-    (void)x;
+INLINE vi bytes_start(int32_t offset_128) {
+    (void)offset_128;
     return vi_set(0);
 }
 

@@ -15,8 +15,8 @@ INLINE vi nibbles_total(vi sum, int32_t offset) {
 typedef vi vbytes;
 INLINE vbytes bytes_prepare(vi weights) { return weights; }
 
-INLINE vi bytes_start(const quantized_t *x) {
-    (void)x;
+INLINE vi bytes_start(int32_t offset_128) {
+    (void)offset_128;
     return vi_set(0);
 }
 

@@ -14,7 +14,7 @@ INLINE vi nibbles_total(vi sum, int32_t offset) {
 
 typedef vi vbytes; // weights + 128
 INLINE vbytes bytes_prepare(vi weights) { return weights ^ (int32_t)0x80808080; }
-INLINE vi bytes_start(const quantized_t *x) { return vi_set(x->offset_128); }
+INLINE vi bytes_start(int32_t offset_128) { return vi_set(offset_128); }
 
 INLINE vi bytes_dot(vi sum, vbytes weights, const quantized_t *x, int quad) {
     return nibbles_dot(sum, weights, x, quad);

@@ -1,49 +1,55 @@
 // Turns GGUF's rows into panels (see formats.h): once at load, or piece by piece on every use.
-// A packed matrix is [panels][blocks], zero-padded to whole strips and whole blocks.
+// A packed matrix is [panels][units], zero-padded to whole strips and whole blocks.
 #pragma once
 
-INLINE void transpose_block(format_t format, const uint8_t *rows, size_t stride, uint8_t *block) {
-    const int halves = block_halves(format), in_vectors = halves / 8 * 8;
+INLINE void transpose_unit(format_t format, const uint8_t *rows, size_t stride, uint8_t *out) {
+    const unit_t unit = unit_of(format);
+    const int in_vectors = unit.halves / 8 * 8;
     UNROLLED (side, SIDES) {
-        const uint8_t *from = rows + side * LANES * stride;
+        const uint8_t *halves = rows + side * LANES * stride, *words = halves;
+        if (stores_words_first(format))
+            halves += 4 * unit.words;
+        else
+            words += 2 * unit.halves;
         vi columns[4];
         UNROLLED (group, in_vectors / 8) {
-            vi_load_columns(from + 16 * group, stride, columns);
+            vi_load_columns(halves + 16 * group, stride, columns);
             UNROLLED (i, 4) {
-                uint8_t *low = block + half_at(8 * group + 2 * i, side);
+                uint8_t *low = out + half_at(8 * group + 2 * i, side);
                 vi_store_halves(low, low + half_at(1, 0), columns[i]);
             }
         }
-        UNROLLED (i, halves - in_vectors)
+        UNROLLED (i, unit.halves - in_vectors)
             UNROLLED (lane, LANES)
-                memcpy(block + half_at(in_vectors + i, side) + 2 * lane,
-                       from + lane * stride + 2 * (in_vectors + i), 2);
-        UNROLLED (group, block_words(format) / 4) {
-            vi_load_columns(from + 2 * halves + 16 * group, stride, columns);
-            UNROLLED (i, 4) vi_store(block + word_at(format, 4 * group + i, side), columns[i]);
+                memcpy(out + half_at(in_vectors + i, side) + 2 * lane,
+                       halves + lane * stride + 2 * (in_vectors + i), 2);
+        UNROLLED (group, unit.words / 4) {
+            vi_load_columns(words + 16 * group, stride, columns);
+            UNROLLED (i, 4) vi_store(out + word_at(format, 4 * group + i, side), columns[i]);
         }
     }
 }
 
 INLINE void pack_blocks_as(format_t format, const weights_t *w, int row, int first, int count,
                            uint8_t *out) {
-    const size_t size = block_bytes(format), stride = w->cols * size / BLOCK;
-    for (int b = first; b < first + count; b++, out += PANEL * size) {
-        uint8_t edge[PANEL][BLOCK * sizeof(float)];
+    const size_t size = unit_bytes(format),
+                 stride = w->cols * size / (BLOCK * unit_of(format).blocks);
+    const size_t end = row_bytes(format, first + count);
+    for (size_t at = row_bytes(format, first); at < end; at += size, out += PANEL * size) {
+        uint8_t edge[PANEL][256]; // a unit at the matrix's edge, padded; no unit is larger
         const uint8_t *from = edge[0];
         size_t from_stride = sizeof edge[0];
-        if (row + PANEL <= w->rows && (b + 1) * size <= stride) {
-            from = w->data + row * stride + b * size;
+        if (row + PANEL <= w->rows && at + size <= stride) {
+            from = w->data + row * stride + at;
             from_stride = stride;
             // The rows of a panel lie end to end, so this walks through the next panel in order.
-            prefetch(w->data, (row + PANEL) * stride + b * PANEL * size, PANEL * size);
+            prefetch(w->data, (row + PANEL) * stride + PANEL * at, PANEL * size);
         } else {
             memset(edge, 0, sizeof edge);
             for (int r = 0; r < MIN(PANEL, w->rows - row); r++)
-                memcpy(edge[r], w->data + (row + r) * stride + b * size,
-                       MIN(size, stride - b * size));
+                memcpy(edge[r], w->data + (row + r) * stride + at, MIN(size, stride - at));
         }
-        transpose_block(format, from, from_stride, out);
+        transpose_unit(format, from, from_stride, out);
     }
 }
 
@@ -56,30 +62,35 @@ static void pack_blocks(const weights_t *w, int row, int first, int count, uint8
 static void pack(const weights_t *w, int row, uint8_t *panels) {
     int blocks = CEIL_DIV(w->cols, BLOCK);
     for (int r = 0; r < STRIP; r += PANEL)
-        pack_blocks(w, row + r, 0, blocks, panels + (size_t)r * blocks * block_bytes(w->format));
+        pack_blocks(w, row + r, 0, blocks, panels + r * row_bytes(w->format, blocks));
 }
 
-// Up to CHUNK_BLOCKS blocks of the panel that starts at `row`, wherever the matrix is kept.
-INLINE const uint8_t *panel_blocks(const weights_t *w, int row, int first, int count,
-                                   panel_scratch_t *scratch) {
-    size_t blocks = CEIL_DIV(w->cols, BLOCK);
-    if (w->packed) return w->data + (row * blocks + first * PANEL) * block_bytes(w->format);
+// Whole units of the panel that starts at `row`; at most CHUNK_BLOCKS unless the matrix is packed.
+INLINE const uint8_t *panel_blocks(format_t format, const weights_t *w, int row, int first,
+                                   int count, panel_scratch_t *scratch) {
+    if (w->packed)
+        return w->data + row * row_bytes(format, CEIL_DIV(w->cols, BLOCK)) +
+               PANEL * row_bytes(format, first);
     pack_blocks(w, row, first, count, scratch->packed);
     return scratch->packed;
 }
 
-INLINE void decode_block(format_t format, const uint8_t *block, int row, float *out) {
-    float columns[BLOCK][LANES];
-    for (int c = 0; c < BLOCK; c++)
-        vf_store(columns[c], unpack_column(format, block, c, row / LANES));
-    for (int c = 0; c < BLOCK; c++) out[c] = columns[c][row % LANES];
+INLINE void decode_row_as(format_t format, const weights_t *w, int row, float *out,
+                          panel_scratch_t *scratch) {
+    const int blocks = unit_of(format).blocks, side = row % PANEL / LANES;
+    block_t block = {0};
+    for (int b = 0; b < CEIL_DIV(w->cols, BLOCK); b++, out += BLOCK) {
+        block.index = b % blocks;
+        if (!block.index)
+            block.unit = panel_blocks(format, w, row - row % PANEL, b, blocks, scratch);
+        float columns[BLOCK][LANES];
+        for (int c = 0; c < BLOCK; c++) vf_store(columns[c], unpack_column(format, block, c, side));
+        for (int c = 0; c < BLOCK; c++) out[c] = columns[c][row % LANES];
+    }
 }
 
 static void decode_row(const weights_t *w, int row, float *out, panel_scratch_t *scratch) {
-    for (int b = 0; b < CEIL_DIV(w->cols, BLOCK); b++) {
-        const uint8_t *block = panel_blocks(w, row - row % PANEL, b, 1, scratch);
-#define CALL(format) decode_block(format, block, row % PANEL, out + b * BLOCK)
-        WITH_CONSTANT(w->format)
+#define CALL(format) decode_row_as(format, w, row, out, scratch)
+    WITH_CONSTANT(w->format)
 #undef CALL
-    }
 }

@@ -39,17 +39,18 @@ static void quantize(const float *x, const float *weight, int width, float epsil
         }
         faults += added - added;
         float top = vf_largest(magnitude), inverse = top > 1e-30f ? 127 / top : 0;
-        vi sums = vi_set(0);
+        vi sums[2] = {0};
         UNROLLED (j, BLOCK_VECTORS) {
             vi codes = vf_round(v[j] * inverse);
             vi_store_i8(out->codes + j * LANES, codes);
-            sums += codes;
+            sums[2 * j / BLOCK_VECTORS] += codes;
         }
-        int32_t sum = vi_sum(sums);
+        int32_t sum = vi_sum(sums[0] + sums[1]);
         out->scale = top * (1.f / 127);
         out->total = out->scale * sum;
         out->offset_8 = (int32_t)(-8u * sum); // unsigned, because NaN rounds to any integer
         out->offset_128 = (int32_t)(-128u * sum);
+        out->half_offset_128 = (int32_t)(-128u * vi_sum(sums[0]));
     }
     first->scale += vf_sum(faults);
 }
