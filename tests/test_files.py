@@ -14,7 +14,9 @@ def test_text_as_people_save_it(encoding, newline):
     assert _files.decode_text(TEXT.replace("\n", newline).encode(encoding), "file") == TEXT
 
 
-@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", bytes(64), bytes(range(1, 256))])
+@pytest.mark.parametrize(
+    "data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", bytes(64), bytes(range(1, 256))]
+)
 def test_binary_is_refused(data):
     with pytest.raises(atomic.InputError, match="not a text file"):
         _files.decode_text(data, "file")

@@ -23,7 +23,9 @@ def saying(tmp_path):
 
     def load(*tokens, **options):
         script = [ord(">"), *tokens]
-        return atomic.load(tiny.scripted(tiny.llama(), script).write(tmp_path / "m.gguf"), **options)
+        return atomic.load(
+            tiny.scripted(tiny.llama(), script).write(tmp_path / "m.gguf"), **options
+        )
 
     return load
 
@@ -82,7 +84,12 @@ def test_spare_embedding_rows_are_never_sampled(tmp_path):
 
 @pytest.mark.parametrize(
     ("asked", "prompt", "expected"),
-    [(True, "a", [256, 97]), (True, "<|im_start|>a", [256, 97]), (True, "", [256]), (False, "a", [97])],
+    [
+        (True, "a", [256, 97]),
+        (True, "<|im_start|>a", [256, 97]),
+        (True, "", [256]),
+        (False, "a", [97]),
+    ],
 )
 def test_one_bos_where_the_file_asks(tmp_path, asked, prompt, expected):
     blueprint = tiny.llama()
@@ -149,6 +156,11 @@ def test_bad_options_are_refused_before_the_first_piece(model, options):
 
 def test_bad_prompts(tiny_file):
     model = atomic.load(tiny_file(), context=8)
-    for prompt, cause in [("", "empty"), (None, "string"), ("a\udc80", "UTF-8"), ("a" * 9, "holds 8")]:
+    for prompt, cause in [
+        ("", "empty"),
+        (None, "string"),
+        ("a\udc80", "UTF-8"),
+        ("a" * 9, "holds 8"),
+    ]:
         with pytest.raises(atomic.InputError, match=cause):
             model.generate(prompt)

@@ -57,7 +57,9 @@ def test_attention_is_right_and_the_same_for_any_split(
     actual = attention(heads, kv_heads, head_dim, frequencies)(q, k, v, batches)
     # A key on the edge between two F16 values may round either way.
     np.testing.assert_allclose(actual, reference(q, k, v, frequencies), rtol=0, atol=3e-4)
-    assert (attention(heads, kv_heads, head_dim, frequencies)(q, k, v, batches[::-1]) == actual).all()
+    assert (
+        attention(heads, kv_heads, head_dim, frequencies)(q, k, v, batches[::-1]) == actual
+    ).all()
 
 
 def test_values_beyond_f16_do_not_reach_earlier_tokens(isa):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from atomic.models._plan import Linear
-from support.rig import Rig, encode, floats
 from support import tiny
+from support.rig import Rig, encode, floats
 
 TYPES = [*tiny.TYPES, "q6_k"]
 
@@ -61,7 +61,9 @@ def test_product_agrees_with_the_scalar_twin(isa, kind, monkeypatch):
     x = rng.normal(size=(256, 256))
     actual = product(stored, kind, (37, 256))(x)
     monkeypatch.setenv("ATOMIC_ISA", "scalar")
-    np.testing.assert_allclose(actual, product(stored, kind, (37, 256))(x), rtol=0, atol=2e-6 * np.abs(actual).max())
+    np.testing.assert_allclose(
+        actual, product(stored, kind, (37, 256))(x), rtol=0, atol=2e-6 * np.abs(actual).max()
+    )
 
 
 @pytest.mark.parametrize("cols", [1, 31, 33, 345])

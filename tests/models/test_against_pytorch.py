@@ -48,7 +48,9 @@ def test_micro_has_the_published_size():
 def test_atomic_with_odd_sizes_biases_and_its_own_output(isa, kind, bound, tmp_path):
     config = replace(SMALL, bias=True, tie_word_embeddings=False)
     expected = logits_of(checkpoints.atomic_folder(tmp_path, config), IDS)
-    assert kl(expected, converted(tmp_path, kind)) <= bound < kl(expected, expected[::-1].copy()) / 5
+    assert (
+        kl(expected, converted(tmp_path, kind)) <= bound < kl(expected, expected[::-1].copy()) / 5
+    )
 
 
 LLAMA_3 = {

@@ -67,7 +67,9 @@ def test_exact_on_real_weights(smollm2):
 def test_the_main_job(tmp_path):
     path = tmp_path / "smol.gguf"
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    report = commands.output(source, "-o", path, "--type", "q8_0", "--verify", program="atomic-convert")
+    report = commands.output(
+        source, "-o", path, "--type", "q8_0", "--verify", program="atomic-convert"
+    )
     assert 0 < float(report.split("KL divergence ")[1].split(",")[0]) < 0.01
     question = QUESTION[0]["content"]
     assert "Paris" in commands.output(path, "-p", question, "--temp", 0, program="atomic-run")

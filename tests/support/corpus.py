@@ -23,7 +23,12 @@ def _manual(path):
 
 def text(name):
     folder, pattern, read, package = {
-        "prose": ("/usr/share/doc/debian-handbook/html/en-US", "sect.*.html", _paragraphs, "debian-handbook"),
+        "prose": (
+            "/usr/share/doc/debian-handbook/html/en-US",
+            "sect.*.html",
+            _paragraphs,
+            "debian-handbook",
+        ),
         "code": (sysconfig.get_path("stdlib"), "[a-z]*.py", Path.read_text, "python"),
         "turkish": ("/usr/share/man/tr", "man1/*.gz", _manual, "manpages-tr"),
     }[name]

@@ -1,0 +1,57 @@
+PYTHON ?= python3
+PROMPT ?= What is the capital of France?
+
+BIN := .venv/bin
+KERNELS := $(shell find src -name '*.c' -o -name '*.h')
+DEMO := .cache/smollm2-135m-q8_0.gguf
+
+.PHONY: help run test lint format check check-full clean
+
+help: ## list these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
+
+run: .venv/built $(DEMO) ## answer PROMPT with SmolLM2-135M, downloaded and converted once
+	$(BIN)/atomic-run $(DEMO) -p "$$PROMPT"
+export PROMPT
+
+test: .venv/dev ## the tests that need no model download
+	$(BIN)/pytest -q
+
+lint: .venv/dev ## ruff and clang-format
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+format: .venv/dev ## reformat Python and C
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(KERNELS)
+
+check: ## all that CI runs: also packaging, types, emulators, llama.cpp and published weights
+	bash .ci/run
+
+check-full: check ## also divergence and speed beside a native llama.cpp
+	bash .ci/native-peer
+
+clean: ## remove the environment, the build and the cache
+	rm -rf .venv .cache build dist src/*.egg-info *.egg-info src/atomic/_kernels/*.so
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/built: pyproject.toml setup.py src/atomic/_kernels/native.pyx $(KERNELS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+LIST_DEV_EXTRA := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["optional-dependencies"]["dev"], sep="\n")
+
+# The extra's packages alone, since installing `.[dev]` would compile the kernels again.
+.venv/dev: .venv/built
+	$(BIN)/python -c '$(LIST_DEV_EXTRA)' > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	@touch $@
+
+$(DEMO): | .venv/built
+	@mkdir -p $(@D)
+	$(BIN)/atomic-convert HuggingFaceTB/SmolLM2-135M-Instruct -o $@ --type q8_0

@@ -1,0 +1,248 @@
+"""Checkpoints as people hold them, and as they go wrong."""
+
+import json
+import os
+from dataclasses import replace
+
+import gguf
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import normalizers, pre_tokenizers, processors
+
+import atomic
+from atomic.convert._conversion import convert
+from support import checkpoints
+from support.checkpoints import edit_json
+
+
+@pytest.fixture
+def folder(tmp_path):
+    checkpoints.atomic_folder(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def llama(tmp_path):
+    checkpoints.llama_folder(tmp_path / "model", shard_size="100KB")
+    return tmp_path / "model"
+
+
+def converted(folder, kind="q8_0", source=None):
+    convert(str(source or folder), folder.parent / "out.gguf", kind)
+    return (folder.parent / "out.gguf").read_bytes()
+
+
+def refusal(folder, kind="q8_0"):
+    (folder.parent / "out.gguf").write_text("earlier")
+    with pytest.raises(atomic.AtomicError) as caught:
+        converted(folder, kind)
+    assert sorted(path.name for path in folder.parent.iterdir()) == ["model", "out.gguf"]
+    assert (folder.parent / "out.gguf").read_text() == "earlier"
+    assert "\n" not in str(caught.value) and ".part" not in str(caught.value)
+    return str(caught.value)
+
+
+def take_weights(folder):
+    weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return weights
+
+
+def without(weights, name):
+    return {key: values for key, values in weights.items() if key != name}
+
+
+FORMS = {
+    "best_model.pt": lambda w: w,
+    "wrapped.pt": lambda w: {"model_state_dict": w, "step": 225, "loss": 0.5},
+    "compiled.pth": lambda w: {f"module._orig_mod.{k}": v for k, v in w.items()},
+    "no-head.safetensors": lambda w: without(w, "lm_head.weight"),
+    "head-only.safetensors": lambda w: without(w, "model.embeddings.weight"),
+    "MODEL.SAFETENSORS": lambda w: {k: v[None, None] if ".mu_" in k else v for k, v in w.items()},
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_the_weights_gives_the_same_file(folder, name):
+    expected = converted(folder)
+    (torch.save if ".pt" in name else save_file)(FORMS[name](take_weights(folder)), folder / name)
+    assert converted(folder) == converted(folder, source=folder / name) == expected
+    assert convert(str(folder), folder.parent / "out.gguf", "f32", verify=True).kl < 1e-8
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(folder, encoding):
+    expected = converted(folder)
+    for name in ("config.json", "tokenizer.json"):
+        text = json.dumps(json.loads((folder / name).read_text()), indent=1, ensure_ascii=False)
+        (folder / name).unlink()
+        (folder / name.title()).write_text(f"\n{text}\n\n", encoding, newline="\r\n")
+    assert converted(folder) == expected
+
+
+def test_every_atomic_matrix_is_quantized_and_the_output_keeps_8_bits(folder):
+    converted(folder, "q4_0")
+    tensors = gguf.GGUFReader(folder.parent / "out.gguf").tensors
+    kinds = {t.name: t.tensor_type.name for t in tensors if len(t.shape) == 2}
+    assert kinds.pop("token_embd.weight") == "Q8_0"
+    assert list(kinds.values()) == ["Q4_0"] * 18
+
+
+def test_the_atomic_template_renders_the_last_question_alone(folder):
+    converted(folder)
+    model = atomic.load(folder.parent / "out.gguf")
+    turns = [("system", "s"), ("user", "old"), ("assistant", "a"), ("user", " How\r\n\nfar? ")]
+    ids, thinking = model._chat_format.prompt([{"role": r, "content": c} for r, c in turns])
+    assert (model.tokenizer.decode(ids), thinking) == ("Question: How far?\n<think>\n", True)
+    assert ids[-2] == 4
+
+
+def test_verify_tells_types_apart(llama):
+    exact, rough = (convert(str(llama), llama / "m.gguf", t, verify=True) for t in ("f32", "q4_0"))
+    assert exact.kl < 1e-5 and exact.top1 > 0.98
+    assert rough.kl > 1e-3 and rough.top1 < 0.95
+
+
+def test_verify_with_a_bias_that_the_config_does_not_mention(folder):
+    weights = take_weights(folder) | {"model.blocks.0.ffn.w_up.bias": torch.ones(56)}
+    save_file(weights, folder / "model.safetensors")
+    assert convert(str(folder), folder.parent / "out.gguf", "f32", verify=True).kl < 1e-8
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda w: w["model.ln_f.weight"].fill_(torch.nan), "'model.ln_f.weight' holds NaN"),
+        (lambda w: w["model.blocks.1.ffn.w_up.weight"][3].fill_(torch.inf), "NaN or infinity"),
+        (lambda w: w["model.blocks.1.ffn.w_up.weight"][3].fill_(1e9), "too large for Q8_0"),
+        (lambda w: w.pop("model.blocks.1.glra.w_g.bias"), "'model.blocks.1.glra.w_g.bias' is miss"),
+        (lambda w: w.update({"model.ln_f.weight": torch.ones(2, 20)}), "shape [2, 20] where [40]"),
+        (lambda w: w.update({"model.ln_f.weight": torch.ones(40).int()}), "is I32"),
+        (lambda w: w.update({"model.ln_f.bias": torch.ones(40)}), "'model.ln_f.bias' has no place"),
+    ],
+)
+def test_bad_tensors(folder, change, cause):
+    weights = take_weights(folder)
+    change(weights)
+    save_file(weights, folder / "model.safetensors")
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", b"", "is empty"),
+        ("config.json", b'{"d_model": 4,', "not valid JSON"),
+        ("config.json", b"[]", "JSON object"),
+        ("config.json", b'{"model_type": "bert"}', "model type 'bert'"),
+        ("config.json", b'{"vocab_size": "many"}', "'vocab_size' is 'many'"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", b'{"vocab": {"<unk>": 0, "<eos>": 300}}', "has id 300"),
+        ("tokenizer.json", b'{"vocab": {"<unk>": 0, "<eos>": 0}}', "share id 0"),
+        ("model.safetensors", None, "has no weights"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("model.safetensors", b"\xff" * 40, "truncated or damaged"),
+    ],
+)
+def test_bad_files(folder, name, content, cause):
+    (folder / name).unlink()
+    if content is not None:
+        (folder / name).write_bytes(content)
+    assert cause in refusal(folder)
+
+
+def test_a_truncated_weights_file(folder):
+    os.truncate(folder / "model.safetensors", 50_000)
+    assert "truncated or damaged" in refusal(folder)
+
+
+def test_a_pickle_is_not_run(folder):
+    class Program:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    torch.save({"model": take_weights(folder), "extra": Program()}, folder / "best_model.pt")
+    assert "unsafe to load" in refusal(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_several_candidates_are_not_guessed_among(folder):
+    weights = take_weights(folder)
+    for name in ("step_1.pt", "step_2.pt"):
+        torch.save(weights, folder / name)
+    assert "(step_1.pt, step_2.pt); name the one" in refusal(folder)
+
+
+def test_what_the_engine_would_refuse_is_not_written(tmp_path):
+    checkpoints.atomic_folder(tmp_path / "model", replace(checkpoints.SMALL, d_head=300))
+    assert "heads of 300 channels" in refusal(tmp_path / "model")
+
+
+def test_the_checkpoint_is_not_written_over(folder):
+    with pytest.raises(atomic.InputError, match="part of the checkpoint"):
+        convert(str(folder), folder / "model.safetensors", "f16")
+    assert load_file(folder / "model.safetensors")
+
+
+def test_a_missing_shard(llama):
+    shard = sorted(llama.glob("*.safetensors"))[1]
+    shard.unlink()
+    assert f"{shard.name} does not exist" in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "RoPE scaling 'yarn'"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"quantization_config": {"bits": 4}}, "already quantized"),
+        ({"num_hidden_layers": 1}, "has no place"),
+        ({"num_key_value_heads": 4}, "k_proj.weight' has shape"),
+    ],
+)
+def test_llama_variants_that_would_be_computed_wrongly(llama, changes, cause):
+    edit_json(llama / "config.json", **changes)
+    assert cause in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "cause"),
+    [
+        ("pre_tokenizer", pre_tokenizers.Metaspace(), "pre-tokenizer (Metaspace)"),
+        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "(ByteLevel)"),
+        ("normalizer", normalizers.NFC(), "normalizer 'NFC'"),
+    ],
+)
+def test_tokenizers_that_would_cut_text_otherwise(llama, part, value, cause):
+    tokenizer = checkpoints.bpe_tokenizer()
+    setattr(tokenizer, part, value)
+    tokenizer.save(str(llama / "tokenizer.json"))
+    assert cause in refusal(llama)
+
+
+def test_bos_endings_and_the_template_file(llama):
+    tokenizer = checkpoints.bpe_tokenizer()
+    with_bos = processors.TemplateProcessing(
+        "<|im_start|> $A", special_tokens=[("<|im_start|>", 0)]
+    )
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), with_bos])
+    tokenizer.save(str(llama / "tokenizer.json"))
+    edit_json(llama / "generation_config.json", eos_token_id=[1, 7])
+    (llama / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\n{{ messages[0].content }}")
+    converted(llama)
+    model = atomic.load(llama.parent / "out.gguf")
+    ids, _ = model._chat_format.prompt([{"role": "user", "content": "b"}])
+    assert ids == tokenizer.encode("a\nb").ids and ids[0] == 0
+    assert model.tokenizer._vocabulary.endings == {1, 7}
+
+
+def test_without_a_tokenizer_the_model_takes_ids(llama):
+    (llama / "tokenizer.json").unlink()
+    with pytest.warns(UserWarning, match="has no tokenizer"):
+        converted(llama)
+    model = atomic.load(llama.parent / "out.gguf")
+    assert model.session().feed([1]).shape == (509,)
+    with pytest.raises(atomic.ModelError, match="no tokenizer"):
+        model.generate("a")
