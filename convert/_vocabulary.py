@@ -15,6 +15,13 @@ from atomic.convert._settings import Settings
 
 _SUPPORTED = "use a model with byte-level BPE as in GPT-2, SmolLM or Llama 3"
 
+# The options of a pre-tokenizer's steps that change where it cuts, with their defaults.
+_STEP_OPTIONS: dict[str, dict[str, object]] = {
+    "Digits": {"individual_digits": False},
+    "Split": {"pattern": None, "behavior": None, "invert": False},
+    "ByteLevel": {"add_prefix_space": True, "use_regex": True},
+}
+
 
 def token_keys(
     source: Settings, tokens: Iterable[tuple[Any, str, Kind]], size: int
@@ -41,6 +48,18 @@ def _steps(tokenizer: Settings, stage: str, plural: str) -> list[Settings]:
     return first.sections(plural) or ([first] if first.values else [])
 
 
+def _described(step: Settings) -> tuple[object, ...]:
+    kind = step.get("type", str)
+    return (kind, *(step.values.get(k, usual) for k, usual in _STEP_OPTIONS.get(kind, {}).items()))
+
+
+def _steps_of(splitting: Splitting) -> list[tuple[object, ...]]:
+    steps: list[tuple[object, ...]] = [("Digits", True)] if splitting.single_digits else []
+    if splitting.pattern:
+        steps.append(("Split", {"Regex": splitting.pattern}, "Isolated", False))
+    return [*steps, ("ByteLevel", False, not splitting.pattern)]
+
+
 def _splitting_name(tokenizer: Settings) -> str:
     """The value of `tokenizer.ggml.pre` that cuts text as this tokenizer does."""
     model = tokenizer.section("model")
@@ -52,27 +71,10 @@ def _splitting_name(tokenizer: Settings) -> str:
         if (kind := step.values.get("type")) != "Sequence":
             raise tokenizer.error(f"normalizer {kind!r} is not supported; {_SUPPORTED}")
 
-    def described(step: Settings) -> tuple[object, ...]:
-        keys = {
-            "Digits": {"individual_digits": False},
-            "Split": {"pattern": None, "behavior": None, "invert": False},
-            "ByteLevel": {"add_prefix_space": True, "use_regex": True},
-        }.get(kind := step.get("type", str), {})
-        return (kind, *(step.values.get(key, default) for key, default in keys.items()))
-
-    def expected(splitting: Splitting) -> list[tuple[object, ...]]:
-        digits = [("Digits", True)] * splitting.single_digits
-        split = [("Split", {"Regex": splitting.pattern}, "Isolated", False)]
-        return [
-            *digits,
-            *split * bool(splitting.pattern),
-            ("ByteLevel", False, not splitting.pattern),
-        ]
-
-    steps = [described(step) for step in _steps(tokenizer, "pre_tokenizer", "pretokenizers")]
+    steps = [_described(step) for step in _steps(tokenizer, "pre_tokenizer", "pretokenizers")]
     whole_words = model.get("ignore_merges", bool, False)
     for name, splitting in SPLITTINGS.items():
-        if (steps, whole_words) == (expected(splitting), splitting.whole_words):
+        if (steps, whole_words) == (_steps_of(splitting), splitting.whole_words):
             return name
     kinds = " + ".join(str(step[0]) for step in steps) or "none"
     raise tokenizer.error(f"its pre-tokenizer ({kinds}) is not supported as set up; {_SUPPORTED}")

@@ -21,7 +21,8 @@ def whole_number(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
 
 
 def real_number(name: str, value: Any, low: float = -1e30, high: float = 1e30) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real or value != value:
         raise InputError(f"{name} must be a number, not {value!r}")
     if value < low or high < value:
         limit = f"at least {low:g}" if value < low else f"at most {high:g}"

@@ -99,8 +99,8 @@ class Sequence:
             return self.pages[index]
         page = self.pages[index].copy()
         for kv in self.plan.kv_heads:
-            heads = page[kv.offset :][: kv.count * kv.head_bytes].view(np.float16)
-            for head in heads.reshape(kv.count, -1):
+            heads = page[kv.offset :][: kv.heads * kv.head_bytes].view(np.float16)
+            for head in heads.reshape(kv.heads, -1):
                 keys, values = np.split(head, [kv.head_dim * PAGE_TOKENS])
                 keys.reshape(-1, PAGE_TOKENS)[:, filled:] = 0
                 values.reshape(PAGE_TOKENS, -1)[filled:] = 0

@@ -59,7 +59,9 @@ class BytePairs:
         from tokenizers import pre_tokenizers as pre
 
         pattern = self._splitting.pattern
-        steps = [pre.Digits(individual_digits=True)] if self._splitting.single_digits else []
+        steps: list[pre.PreTokenizer] = []
+        if self._splitting.single_digits:
+            steps.append(pre.Digits(individual_digits=True))
         if pattern:
             steps.append(pre.Split(Regex(pattern), "isolated"))
         return pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not pattern)])

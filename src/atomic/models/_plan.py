@@ -41,7 +41,7 @@ class KVHeads(NamedTuple):
     """Where one layer's keys and values lie in a page; see `kv_head_t` in kernels.h."""
 
     offset: int
-    count: int
+    heads: int
     head_dim: int
 
     @property
@@ -224,10 +224,10 @@ class Plan:
     def attention(self, q: Buffer, k: Buffer, v: Buffer, turns: Buffer, heads: int) -> Buffer:
         head_dim = self._head_dim(q, heads)
         kv = KVHeads(self.page_bytes, k["width"] // head_dim, head_dim)
-        if heads % kv.count or turns["width"] > head_dim:
+        if heads % kv.heads or turns["width"] > head_dim:
             raise self.file.damaged("its head counts or rotary dimensions do not fit together")
         self.kv_heads.append(kv)
-        self.page_bytes += kv.count * kv.head_bytes
+        self.page_bytes += kv.heads * kv.head_bytes
         self.position_work += 2 * q["width"]
         out = self.arena.buffer("attention", q["width"])
         self._add(
@@ -241,7 +241,7 @@ class Plan:
             head_bytes=kv.head_bytes,
             partials=self.arena.workspace("partials", native.PARTIALS_BYTES),
             heads=heads,
-            kv_heads=kv.count,
+            kv_heads=kv.heads,
             head_dim=head_dim,
             scale=head_dim**-0.5,
         )
