@@ -1,16 +1,20 @@
 """Byte-level BPE, as in GPT-2.
 
-`tokenizers` cuts the text into words. The merging is done here, because building that library's
-BPE model would take a quarter of the time to the first token.
+Written out here because building the `tokenizers` library's model from a vocabulary would take
+a quarter of the time to the first token.
 """
 
-from functools import cached_property
 from heapq import heappop, heappush
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import regex
 
 from atomic._gguf import GGUF
 from atomic._text.vocabulary import Vocabulary
 
+# Each matches any text from end to end.
+_GPT_2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DIGITS_PATTERN = r"\p{N}|\P{N}+"
 _LLAMA_3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -36,6 +40,7 @@ SPLITTINGS = {
 # A token spells each visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _AS_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
+_AS_SPELLED = {byte: spelled for spelled, byte in _AS_LATIN_1.items()}
 
 
 class BytePairs:
@@ -52,23 +57,13 @@ class BytePairs:
         tokens, merges = self.vocabulary.tokens, file.get("tokenizer.ggml.merges", list, [])
         self._ids = dict(zip(tokens, range(len(tokens)), strict=True))
         self._ranks = dict(zip(merges, range(len(merges)), strict=True))  # by "left right"
-
-    @cached_property
-    def _splitter(self) -> Any:
-        from tokenizers import Regex
-        from tokenizers import pre_tokenizers as pre
-
-        pattern = self._splitting.pattern
-        steps: list[pre.PreTokenizer] = []
-        if self._splitting.single_digits:
-            steps.append(pre.Digits(individual_digits=True))
-        if pattern:
-            steps.append(pre.Split(Regex(pattern), "isolated"))
-        return pre.Sequence([*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not pattern)])
+        self._patterns = [_DIGITS_PATTERN] if self._splitting.single_digits else []
+        self._patterns.append(self._splitting.pattern or _GPT_2_PATTERN)
 
     def _merged(self, word: str) -> list[int]:
         """Joins the best-ranked pair, the leftmost among equals, until no pair has a rank."""
         ids, ranks = self._ids, self._ranks
+        word = word.encode().decode("latin-1").translate(_AS_SPELLED)
         if self._splitting.whole_words and word in ids:
             return [ids[word]]
         # A joined pair lives at its left index, and leaves "" at its right one.
@@ -98,7 +93,9 @@ class BytePairs:
             raise self._file.damaged("its BPE merges do not fit its vocabulary") from None
 
     def encode(self, text: str) -> list[int]:
-        words = [word for word, _ in self._splitter.pre_tokenize_str(text)]
+        words = [text]
+        for cut in (regex.compile(pattern).findall for pattern in self._patterns):
+            words = [piece for word in words for piece in cut(word)]
         merged = {word: self._merged(word) for word in set(words)}
         return [token for word in words for token in merged[word]]
 
