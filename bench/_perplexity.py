@@ -7,6 +7,7 @@ predictions made in its second half are scored.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +16,12 @@ from atomic._divergence import Divergence, log_softmax
 from atomic._errors import InputError, ModelError
 from atomic._model import Model
 
-_ROWS_AT_ONCE = 64  # of logits, which are large
+_LOGITS_AT_ONCE = 3 << 20  # rows times vocabulary; this bounds the memory
 
 
-def chunks_of(model: Model, text: str, context: int) -> list[list[int]]:
+def chunks_of(model: Model, text: str, context: int, most: int | None = None) -> list[list[int]]:
     vocabulary = model.tokenizer._vocabulary
-    ids = vocabulary.with_bos(model.tokenizer.encode(text))
+    ids = vocabulary.with_bos(list(islice(model.tokenizer._stream(text), most and most * context)))
     if len(ids) < context:
         raise InputError(
             f"the text has {len(ids):,} tokens, fewer than one chunk of {context:,}; "
@@ -31,16 +32,17 @@ def chunks_of(model: Model, text: str, context: int) -> list[list[int]]:
     return [bos + ids[start + len(bos) : start + context] for start in starts]
 
 
-def _predictions(model: Model, chunk: list[int]) -> Iterator[tuple[NDArray[np.float64], list[int]]]:
-    """Log-probabilities, with the tokens that really came next."""
+def _predictions(model: Model, chunk: list[int]) -> Iterator[tuple[NDArray[np.float64], int]]:
+    """Log-probabilities, each with the token that really came next."""
     session, half = model.session(), len(chunk) // 2
     session.feed(chunk[:half])
-    for start in range(half, len(chunk) - 1, _ROWS_AT_ONCE):
-        following = chunk[start + 1 : start + 1 + _ROWS_AT_ONCE]
+    rows = max(1, _LOGITS_AT_ONCE // model._engine.plan.vocabulary)
+    for start in range(half, len(chunk) - 1, rows):
+        following = chunk[start + 1 : start + 1 + rows]
         logits = session.feed(chunk[start : start + len(following)], all_logits=True)
         if not np.isfinite(logits).all():
             raise model._engine.plan.file.damaged("the model computed NaN")
-        yield log_softmax(logits), following
+        yield from zip(map(log_softmax, logits), following, strict=True)
 
 
 @dataclass
@@ -48,9 +50,9 @@ class Loss:
     tokens: int = 0
     total: float = 0.0
 
-    def add(self, predicted: NDArray[np.float64], following: list[int]) -> None:
-        self.tokens += len(following)
-        self.total -= float(predicted[np.arange(len(following)), following].sum())
+    def add(self, predicted: NDArray[np.float64], following: int) -> None:
+        self.tokens += 1
+        self.total -= float(predicted[following])
 
     @property
     def perplexity(self) -> float:

@@ -5,6 +5,7 @@ import os
 import sys
 
 from atomic import _files
+from atomic._errors import InputError
 from atomic.cli import _terminal
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1")
@@ -25,6 +26,8 @@ def main(arguments: argparse.Namespace) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from atomic.convert._conversion import convert
 
+    if arguments.outfile.endswith(os.sep):
+        raise InputError(f"{arguments.outfile} names a folder; give -o the name of a file")
     output = _files.as_path(arguments.outfile)
     with _terminal.progress_bar() as progress:
         divergence = convert(arguments.source, output, arguments.type, arguments.verify, progress)

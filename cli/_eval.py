@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> None:
     model = _loading.load(arguments.model, arguments, context)
     base = None if arguments.base is None else _loading.load(arguments.base, arguments, context)
     evaluation = Evaluation(model, base)
-    chunks = chunks_of(model, text, context)[: arguments.chunks]
+    chunks = chunks_of(model, text, context, arguments.chunks)
     with _terminal.progress_bar() as progress:
         for done, chunk in enumerate(chunks):
             so_far = f"perplexity {evaluation.loss.perplexity:,.3f}" if done else ""

@@ -5,12 +5,12 @@ import math
 from collections import Counter
 
 from atomic import __version__, _files
-from atomic.cli import _terminal
+from atomic.cli import _loading, _terminal
 from atomic.cli._terminal import megabytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a GGUF file")
+    _loading.add_model(parser)
 
 
 def _machine() -> list[tuple[str, str]]:

@@ -22,8 +22,14 @@ def at_least(low: int) -> Callable[[str], int]:
     return parse
 
 
+def add_model(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="a GGUF file")
+    either("-m", "--model", metavar="MODEL", help="the same, as in llama.cpp")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a GGUF file")
+    add_model(parser)
     parser.add_argument(
         "-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores"
     )

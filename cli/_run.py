@@ -63,13 +63,12 @@ def _prompt(arguments: argparse.Namespace) -> str | None:
         text: str = arguments.prompt
     elif arguments.file is not None:
         text = _files.read_text(_files.as_path(arguments.file)).removesuffix("\n")
-    elif sys.stdin and sys.stdin.isatty():
+    elif sys.stdin.isatty():
         if not arguments.raw:
             return None
         text = ""
     else:
-        data = sys.stdin.buffer.read() if sys.stdin else b""
-        text = _files.decode_text(data, "the input").removesuffix("\n")
+        text = _files.decode_text(sys.stdin.buffer.read(), "the input").removesuffix("\n")
     if not (text if arguments.raw else text.strip()):
         raise InputError("the prompt is empty; give one with -p TEXT or -f FILE")
     return text
@@ -94,8 +93,10 @@ def _show(pieces: Iterable["Reply"], shown: list["Reply"]) -> None:
 
 
 def _report(generation: "Generation") -> None:
+    from atomic._generation import CONTEXT_FULL
+
     if generation.filled_context:
-        _terminal.say("note: the reply ends here because the context is full; raise it with -c")
+        _terminal.say(f"note: {CONTEXT_FULL}")
     if generation.tokens:
         reading = generation.prompt_tokens / generation.prompt_seconds
         line = f"prompt: {generation.prompt_tokens:,} tokens, {reading:,.0f} tok/s"

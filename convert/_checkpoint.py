@@ -34,9 +34,15 @@ class Checkpoint:
         path = _files.as_path(source)
         self._hub_name = ""
         self._named_weights: Path | None = None
-        if path.is_dir():
+        try:
+            is_folder, is_file = path.is_dir(), path.is_file()
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}; check the path") from None
+        if is_folder:
             self.folder = path
-        elif path.is_file():
+        elif is_file and re.search(r"-\d+-of-\d+\.\w+$|\.index\.json$", path.name):
+            self.folder = path.parent  # one shard, or their index, stands for them all
+        elif is_file:
             if path.suffix.lower() not in (".safetensors", *_PICKLE_SUFFIXES):
                 raise ModelError(
                     f"{path} is not a checkpoint; name a folder, a .safetensors or .pt file, "

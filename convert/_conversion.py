@@ -1,5 +1,6 @@
 """From a checkpoint to a GGUF file that is known to load."""
 
+import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from atomic import _files
 from atomic._divergence import Divergence
-from atomic._errors import InputError, ModelError
+from atomic._errors import AtomicError, InputError, ModelError, Notice
 from atomic._model import Model, load
 from atomic.convert import _atomic, _llama, _verify, _writer
 from atomic.convert._checkpoint import Checkpoint
@@ -42,12 +43,16 @@ def _family_of(checkpoint: Checkpoint) -> Family:
 def _try_out(path: Path, checkpoint: Checkpoint) -> Model:
     try:
         model = load(path, pack=False)
-        if model._tokenizer:
-            model.tokenizer.encode("a")
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), str(checkpoint.folder))) from None
     if not np.isfinite(model.session().feed([0])).all():
         raise ModelError(f"{checkpoint.folder}: the model's sums overflow; use another checkpoint")
+    if "tokenizer.chat_template" in model._engine.plan.file.keys:
+        try:
+            model._chat_format.prompt([{"role": "user", "content": "Hello"}])
+        except AtomicError as error:
+            problem = str(error).replace(str(path), str(checkpoint.folder))
+            warnings.warn(problem, Notice, stacklevel=2)
     return model
 
 
@@ -72,4 +77,13 @@ def convert(
             raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
         _writer.write(recipe, temporary, type_name, progress)
         model = _try_out(temporary, checkpoint)
-    return _verify.compare(model, family.reference_for(checkpoint)) if verify else None
+    if not verify:
+        return None
+    try:
+        return _verify.compare(model, family.reference_for(checkpoint))
+    except Exception as error:  # transformers has checks of its own, and many kinds of error
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise ModelError(
+            f"wrote {output}, but PyTorch cannot run the checkpoint to verify it ({reason}); "
+            "repair its config.json, or leave out --verify"
+        ) from None

@@ -24,9 +24,10 @@ class Settings:
             data = file.read()
         if problem := _files.impostor(data[:256]):
             raise ModelError(f"{path} {problem}")
+        text = _files.decode_text(data, path, guess=False)
         try:
-            values = json.loads(_files.decode_text(data, path))
-        except (json.JSONDecodeError, RecursionError) as error:
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise ModelError(f"{path} is not valid JSON ({error}); repair or replace it") from None
         if not isinstance(values, dict):
             raise ModelError(f"{path} does not hold a JSON object; repair or replace it")

@@ -45,5 +45,6 @@ def compare(model: Model, reference: Reference) -> Divergence:
     with torch.inference_mode():
         expected = reference(torch.tensor([ids]))[0].numpy()
     divergence = Divergence()
-    divergence.add(log_softmax(expected), log_softmax(model.session().feed(ids, all_logits=True)))
+    for theirs, ours in zip(expected, model.session().feed(ids, all_logits=True), strict=True):
+        divergence.add(log_softmax(theirs), log_softmax(ours))
     return divergence

@@ -29,7 +29,9 @@ def token_keys(
     """Lists (id, text, kind) by id. Spare rows of the embedding table get unused tokens."""
     texts, kinds = [f"[PAD{token}]" for token in range(size)], [int(Kind.UNUSED)] * size
     for token, text, kind in tokens:
-        if type(token) is not int or not 0 <= token < size:
+        if type(token) is not int:
+            raise source.error(f"token {text!r} has id {token!r}; make it a whole number")
+        if not 0 <= token < size:
             raise source.error(
                 f"token {text!r} has id {token!r}, but the model has {size:,} embeddings; "
                 "use the tokenizer that belongs to these weights"
@@ -67,6 +69,9 @@ def _splitting_name(tokenizer: Settings) -> str:
         raise tokenizer.error(
             f"a SentencePiece or non-BPE tokenizer is not supported; {_SUPPORTED}"
         )
+    for option in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.values.get(option):
+            raise tokenizer.error(f"BPE with {option} is not supported; {_SUPPORTED}")
     for step in _steps(tokenizer, "normalizer", "normalizers"):
         if (kind := step.values.get("type")) != "Sequence":
             raise tokenizer.error(f"normalizer {kind!r} is not supported; {_SUPPORTED}")
@@ -99,6 +104,8 @@ class HuggingFaceTokenizer:
 
     def _tokens(self) -> list[tuple[Any, str, Kind]]:
         vocabulary = self._file.section("model").get("vocab", dict)
+        if not vocabulary:
+            raise self._file.error("its vocabulary is empty; use the checkpoint's own file")
         tokens = [(token, text, Kind.NORMAL) for text, token in vocabulary.items()]
         for added in self._file.sections("added_tokens"):
             text = added.get("content", str)
@@ -108,15 +115,18 @@ class HuggingFaceTokenizer:
             tokens.append((added.get("id", int), text, kind))
         return tokens
 
-    def _merges(self) -> list[str]:
+    def _merges(self, ids: dict[str, int]) -> list[str]:
         merges = self._file.section("model").get("merges", list)
         try:
             joined = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
         except TypeError:
             raise self._file.error("its merges are not pairs of strings; replace it") from None
-        return [checked_text(merge, f"a merge of {self._file.path}") for merge in joined]
+        for merge in joined:
+            if merge.count(" ") != 1 or merge.replace(" ", "") not in ids:
+                raise self._file.error(f"merge {merge!r} makes no token; replace the file")
+        return joined
 
-    def _named_ids(self, ids: dict[str, int], size: int) -> dict[str, int]:
+    def _named_ids(self, ids: dict[str, int], size: int) -> dict[str, Key]:
         model = self._checkpoint.config.values
         generation = self._checkpoint.settings("generation_config.json", required=False).values
 
@@ -135,11 +145,14 @@ class HuggingFaceTokenizer:
             "pad": ["padding"],
             "unk": ["unknown"],
         }
-        return {
+        keys: dict[str, Key] = {
             f"tokenizer.ggml.{name}_token_id": token
             for role, names in roles.items()
             for name, token in zip(names, candidates(role), strict=False)
         }
+        if len(endings := candidates("eos")) > len(roles["eos"]):  # llama.cpp has no key for more
+            keys["tokenizer.ggml.eos_token_ids"] = endings
+        return keys
 
     def _adds_bos(self) -> bool:
         starts = [
@@ -151,7 +164,7 @@ class HuggingFaceTokenizer:
 
     def _chat_template(self) -> str:
         if path := self._checkpoint.find("chat_template.jinja"):
-            return _files.read_text(path)
+            return _files.read_text(path, guess=False)
         if not isinstance(self._config.values.get("chat_template"), list):
             return self._config.get("chat_template", str, "")
         named = {t.get("name", str): t for t in self._config.sections("chat_template")}
@@ -163,12 +176,13 @@ class HuggingFaceTokenizer:
             warnings.warn(warning, Notice, stacklevel=2)
             return {"tokenizer.ggml.model": "none"}
         tokens = self._tokens()
+        ids = {text: token for token, text, _ in tokens}
         return {
             "tokenizer.ggml.model": "gpt2",
             "tokenizer.ggml.pre": self._splitting,
             **token_keys(self._file, tokens, size),
-            "tokenizer.ggml.merges": self._merges(),
-            **self._named_ids({text: token for token, text, _ in tokens}, size),
+            "tokenizer.ggml.merges": self._merges(ids),
+            **self._named_ids(ids, size),
             "tokenizer.ggml.add_bos_token": self._adds_bos(),
             "tokenizer.chat_template": checked_text(self._chat_template(), "the chat template"),
         }

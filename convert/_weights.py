@@ -58,6 +58,13 @@ def _safetensors(path: Path) -> dict[str, Stored]:
     }
 
 
+def _numpy_scalars() -> list[Any]:
+    """What it takes to unpickle a NumPy number, such as a loss saved beside the weights."""
+    rebuild = np.float64().__reduce__()[0]
+    names = [(rebuild, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    return [*names, np.dtype, *{type(np.dtype(code)) for code in "efdilq?"}]
+
+
 def _pickled(path: Path) -> dict[str, Stored]:
     try:
         import torch
@@ -66,7 +73,8 @@ def _pickled(path: Path) -> dict[str, Stored]:
             f"{path} is a pickled file, which takes PyTorch to read; run `pip install torch`"
         ) from None
     try:
-        held = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with torch.serialization.safe_globals(_numpy_scalars()):
+            held = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception:  # unpickling fails in many ways, with advice to turn its safety off
         raise ModelError(
             f"{path} is damaged, or holds more than tensors and plain values, which is unsafe to "
@@ -74,10 +82,16 @@ def _pickled(path: Path) -> dict[str, Stored]:
         ) from None
     if isinstance(held, dict):
         held = next((held[key] for key in _WRAPPERS if isinstance(held.get(key), dict)), held)
-    if not isinstance(held, dict):
-        raise ModelError(f"{path} holds no state_dict; save the model's state_dict() in it")
+    if not isinstance(held, dict) or not any(map(torch.is_tensor, held.values())):
+        raise ModelError(
+            f"{path} holds no state_dict; save one alone, or under the key 'state_dict'"
+        )
 
     def read(name: str) -> Floats:
+        if held[name].is_meta or held[name].layout != torch.strided:
+            raise ModelError(
+                f"{path}: tensor {name!r} is sparse or has no data; save dense weights"
+            )
         if not held[name].is_floating_point() or held[name].element_size() < 2:
             raise _not_float(path, name, held[name].dtype)
         values: Floats = held[name].detach().float().numpy()

@@ -70,7 +70,8 @@ def test_stop_strings_span_tokens(saying):
 def test_limits(saying):
     assert text(saying(*b"abcdef", END), ">", max_tokens=0) == ""
     assert text(saying(*b"abcdef", END), ">", max_tokens=3) == "abc"
-    assert text(saying(*b"abcdef", END, context=4), ">") == "abcd"
+    with pytest.warns(UserWarning, match="context is full"):
+        assert text(saying(*b"abcdef", END, context=4), ">") == "abcd"
 
 
 def test_spare_embedding_rows_are_never_sampled(tmp_path):

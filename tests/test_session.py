@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -106,6 +107,27 @@ def test_an_interrupted_feed_leaves_a_whole_session(model, monkeypatch):
     assert (session.feed(ids[done:]) == model.session().feed(ids)).all()
 
 
+def test_an_interrupted_rewind_loses_nothing(tiny_file, monkeypatch):
+    model, ids = atomic.load(tiny_file("atomic")), tiny.ids(600)
+    session = model.session()
+    session.feed(ids)
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model._engine, "_run_batch", interrupted)
+        session.rewind(599)
+    assert (session.feed([1]) == model.session().feed([*ids, 1])).all()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_fork(model, duplicate):
+    session = model.session()
+    session.feed([1])
+    assert (duplicate(session).feed([2]) == session.feed([2])).all()
+
+
 def test_batches_shrink_on_a_slow_machine_so_that_ctrl_c_is_seen(model, monkeypatch):
     sizes, clock, runner = [], [0.0], model._engine._runner
 
@@ -159,6 +181,7 @@ def test_a_forked_process_can_use_and_drop_the_model(tiny_file):
 import os, atomic
 model = atomic.load({str(tiny_file())!r}, threads=3)
 expected = model.session().feed(range(50))
+model._engine._locks[os.getpid()].acquire()  # as if another thread were feeding
 if os.fork() == 0:
     same = (model.session().feed(range(50)) == expected).all()
     del model

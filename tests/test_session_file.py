@@ -92,3 +92,20 @@ def test_bad_paths(saved, tmp_path):
         model.session().save(tmp_path)
     with pytest.raises(atomic.InputError, match="the model itself"):
         model.session().save(model._engine.plan.file.path)
+
+
+@pytest.mark.parametrize("how", ["renamed over", "written over", "cut"])
+def test_a_session_names_the_weights_that_were_loaded(tmp_path, how):
+    path, other = (tiny.atomic(seed).write(tmp_path / f"{seed}.gguf") for seed in (0, 1))
+    os.utime(path, (0, 0))
+    session = atomic.load(path).session()
+    session.feed([1, 2])
+    if how == "renamed over":
+        other.replace(path)
+        session.save(tmp_path / "saved")
+        with pytest.raises(atomic.InputError, match="another model"):
+            atomic.load(path).session(tmp_path / "saved")
+    else:
+        path.write_bytes(other.read_bytes()[: 100 if how == "cut" else None])
+        with pytest.raises(atomic.ModelError, match="written over"):
+            session.save(tmp_path / "saved")

@@ -1,15 +1,15 @@
 """How far one model's predictions lie from another's."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-def log_softmax(logits: NDArray[np.floating]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    result: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return result
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
+    return shifted - math.log(np.exp(shifted).sum())
 
 
 @dataclass
@@ -19,10 +19,10 @@ class Divergence:
     _agreed: int = 0
 
     def add(self, base: NDArray[np.float64], other: NDArray[np.float64]) -> None:
-        """Takes log-probabilities, [rows, vocabulary]."""
-        self.rows += len(base)
+        """Takes the log-probabilities of one prediction."""
+        self.rows += 1
         self._total += float((np.exp(base) * (base - other)).sum())
-        self._agreed += int((base.argmax(axis=-1) == other.argmax(axis=-1)).sum())
+        self._agreed += int(base.argmax() == other.argmax())
 
     @property
     def kl(self) -> float:

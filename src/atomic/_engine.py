@@ -1,5 +1,6 @@
 """A plan made ready to run, and the batch-of-rows call that everything else is built on."""
 
+import os
 import threading
 import time
 from array import array
@@ -57,7 +58,7 @@ class Engine:
                 f"the system refused to start {threads} threads; use fewer"
             ) from None
         self._pack()
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
         one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
         self._speed = one_thread * min(threads, 4)
 
@@ -93,7 +94,7 @@ class Engine:
         waiting = deque((feed, 0) for feed in feeds if feed.tokens)
         written = 0
         while waiting:
-            with self._lock:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
                 written += self._run_batch(waiting, logits[written:])
         return logits
 

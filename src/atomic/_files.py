@@ -4,12 +4,13 @@ import codecs
 import errno
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from atomic._errors import AtomicError, InputError, StorageError
+from atomic._errors import AtomicError, InputError, Notice, StorageError
 
 _BYTE_ORDER_MARKS = (  # UTF-32's first, since one begins like UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -21,9 +22,12 @@ _BYTE_ORDER_MARKS = (  # UTF-32's first, since one begins like UTF-16's
 
 
 def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path) or not str(path):
-        raise InputError(f"expected the path of a file, not {path!r}")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for a bad user)
+    try:
+        if not isinstance(path, str | os.PathLike) or not (name := os.fsencode(path)) or 0 in name:
+            raise ValueError
+    except ValueError:
+        raise InputError(f"expected the path of a file, not {path!r}") from None
+    return Path(os.path.expanduser(os.fsdecode(name)))  # noqa: PTH111 (Path's can raise)
 
 
 @contextmanager
@@ -51,33 +55,42 @@ def impostor(start: bytes) -> str | None:
     return None
 
 
-def _encodings(data: bytes) -> tuple[str, ...]:
+def _unicode_encoding(data: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
-            return (encoding,)
+            return encoding
     even, odd = data[0::2].count(0), data[1::2].count(0)
     if max(even, odd) > len(data) / 4:  # mostly ASCII, in UTF-16 without its mark
-        return ("utf-16-be" if even > odd else "utf-16-le",)
-    return ("utf-8", "cp1252", "latin-1")
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
 
 
-def decode_text(data: bytes, name: object) -> str:
-    """Text in UTF-8, UTF-16, UTF-32 or Latin-1, with `\\n` between its lines."""
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        controls = len(re.findall("[\x01-\x07\x0e-\x1a\x1c-\x1f]", text))
-        if "\0" in text or (encoding != "utf-8" and controls > len(text) / 50):
-            break
-        return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{name} is not a text file; save it as UTF-8 text")
+def decode_text(data: bytes, name: object, guess: bool = True) -> str:
+    """Unicode text, with `\\n` between its lines. `guess` allows Latin-1 too, with a notice."""
+    encoding = _unicode_encoding(data)
+    binary = InputError(f"{name} is not a text file; save it as UTF-8 text")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = data.decode("cp1252", "replace")  # Latin-1 as Windows writes it
+        if encoding == "utf-8" and len(re.findall("[\0-\7\x0e-\x1a]", text)) > len(text) / 50:
+            raise binary from None
+        # Text with some real UTF-8 in it is damaged or mixed, and a guess would garble that part.
+        if not guess or encoding != "utf-8" or not data.decode("utf-8", "ignore").isascii():
+            raise InputError(
+                f"{name} is not valid {error.encoding.upper()} at byte {error.start:,}; "
+                "repair it, or save it as UTF-8"
+            ) from None
+        warning = f"{name} is not UTF-8 and is read as Latin-1; if that is wrong, save it as UTF-8"
+        warnings.warn(warning, Notice, stacklevel=2)
+    if "\0" in text:
+        raise binary
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, guess: bool = True) -> str:
     with reading(path) as file:
-        return decode_text(file.read(), path)
+        return decode_text(file.read(), path, guess)
 
 
 @contextmanager

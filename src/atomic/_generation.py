@@ -2,13 +2,19 @@
 
 import codecs
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
-from atomic._errors import InputError
+from atomic._errors import InputError, Notice
 from atomic._sampling import Sampler, Settings
 from atomic._session import Session
 from atomic._text.stops import cut_at_stop
 from atomic._text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+CONTEXT_FULL = "the reply ends here because the context is full; raise it with -c (`context=`)"
 
 
 class Generation:
@@ -75,3 +81,9 @@ class Generation:
 
     def __iter__(self) -> Iterator[str]:
         return cut_at_stop(self._decode(), self._settings.stop)
+
+    def with_notice(self, pieces: Iterable[T]) -> Iterator[T]:
+        """Passes on pieces of this text, then warns if a full context cut it short."""
+        yield from pieces
+        if self.filled_context:
+            warnings.warn(CONTEXT_FULL, Notice, stacklevel=2)

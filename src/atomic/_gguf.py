@@ -5,16 +5,19 @@ The `gguf` package takes seconds to read a vocabulary, so this reader is our own
 
 import math
 import mmap
+import os
 import struct
+import weakref
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from atomic import _files, _os
+from atomic import _files
 from atomic._checks import INT32_MAX
-from atomic._errors import ModelError
+from atomic._errors import ModelError, StorageError
 from atomic._kernels import native
 
 T = TypeVar("T")
@@ -121,17 +124,24 @@ class _Cursor:
         return tuple(self.value(kind, depth + 1) for _ in range(self.count(12)))
 
 
-def _map(path: Path) -> mmap.mmap:
-    if path.is_dir():
-        raise ModelError(f"{path} is a folder, not a GGUF file; `atomic convert` makes one from it")
-    if path.is_fifo():
-        raise ModelError(f"{path} is a pipe, which cannot be mapped; save the model as a file")
+def _open(path: Path) -> int:
+    """The descriptor of a file that starts as GGUF does."""
+    with suppress(OSError):  # opening it says why
+        if path.is_dir():
+            raise ModelError(f"{path} is a folder, not a GGUF file; `atomic convert` makes one")
+        if path.is_fifo():
+            raise ModelError(f"{path} is a pipe, which cannot be mapped; save the model as a file")
     with _files.reading(path, ModelError) as file:
         start = file.read(256)
         if not start.startswith(b"GGUF"):
             problem = "is not a GGUF file; if it is a checkpoint, `atomic convert` makes one"
             raise ModelError(f"{path} {_files.impostor(start) or problem}")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return os.dup(file.fileno())
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 def _type_name(number: int) -> str:
@@ -145,7 +155,15 @@ class GGUF:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.data = _map(path)
+        self._descriptor = _open(path)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = _stamp(self._descriptor)
+        try:
+            self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise StorageError(
+                f"cannot map {path}: {error.strerror}; raise the memory limit, or use a local disk"
+            ) from None
         cursor = _Cursor(self.data, path)
         cursor.take(len(b"GGUF"))
         if (version := cursor.number("I")) not in (2, 3):
@@ -223,11 +241,12 @@ class GGUF:
 
     @cached_property
     def digest(self) -> str:
-        """The SHA-256 of the whole file, read without keeping it in memory."""
+        """The SHA-256 of the whole file, as it was when it was opened."""
         import hashlib
 
-        digest, step = hashlib.sha256(), 16 << 20
+        digest, step = hashlib.sha256(), 1 << 20
         for start in range(0, len(self.data), step):
-            digest.update(memoryview(self.data)[start : start + step])
-            _os.let_go(self.data, start, step)
+            digest.update(os.pread(self._descriptor, step, start))
+        if _stamp(self._descriptor) != self._stamp:
+            raise self.error("it has been written over since it was loaded; load it again")
         return digest.hexdigest()

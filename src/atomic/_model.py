@@ -60,7 +60,8 @@ class Model:
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
         """Continues `prompt` as it is, in pieces of whole characters."""
-        return iter(self._continue(prompt, Settings.of(options)))
+        generation = self._continue(prompt, Settings.of(options))
+        return generation.with_notice(generation)
 
     @overload
     def chat(
@@ -76,7 +77,8 @@ class Model:
         self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
     ) -> Reply | Iterator[Reply]:
         """Answers `[{"role": "user", "content": ...}, ...]` through the file's chat template."""
-        _, pieces = self._answer(messages, Settings.of(options), self.session())
+        generation, pieces = self._answer(messages, Settings.of(options), self.session())
+        pieces = generation.with_notice(pieces)
         return pieces if stream else reply.join(pieces)
 
 

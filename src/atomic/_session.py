@@ -39,13 +39,20 @@ class Session:
         """An independent session that holds the same tokens."""
         return Session(self._engine, self._sequence.fork())
 
+    def __copy__(self) -> "Session":
+        return self.fork()
+
+    def __deepcopy__(self, _memo: object) -> "Session":
+        return self.fork()
+
     def rewind(self, n: int) -> None:
         """Keeps the first `n` tokens. Recurrent state is replayed from a snapshot."""
         tokens = self._sequence.tokens
         n = _checks.whole_number("the number of tokens to keep", n, 0, len(tokens))
         if n < len(tokens):
-            self._sequence = self._sequence.rewound(n)
-            self._engine.run([Feed(self._sequence, tokens[len(self._sequence.tokens) : n], 0)])
+            earlier = self._sequence.rewound(n)
+            self._engine.run([Feed(earlier, tokens[len(earlier.tokens) : n], 0)])
+            self._sequence = earlier  # last, so that Ctrl-C in the replay loses nothing
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Writes the session to a file, which `Model.session` opens."""

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -91,6 +92,12 @@ def test_stopping_is_quiet(endless, how, status):
             process.send_signal(signal.SIGINT)
             process.stdout.read()
         assert (process.wait(60), process.stderr.read()) == (status, b"")
+
+
+@pytest.mark.parametrize("descriptor", [0, 1, 2])
+def test_a_closed_stream_is_no_error(reasoner, descriptor):
+    done = run("run", "-m", reasoner, "-p", "q", preexec_fn=lambda: os.close(descriptor))
+    assert (done.returncode, done.stdout) == (0, "" if descriptor == 1 else "42\n")
 
 
 def test_a_full_context_is_said(endless):

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -55,7 +56,7 @@ def without(weights, name):
 
 FORMS = {
     "best_model.pt": lambda w: w,
-    "wrapped.pt": lambda w: {"model_state_dict": w, "step": 225, "loss": 0.5},
+    "wrapped.pt": lambda w: {"model_state_dict": w, "step": 225, "loss": np.float64(0.5)},
     "compiled.pth": lambda w: {f"module._orig_mod.{k}": v for k, v in w.items()},
     "no-head.safetensors": lambda w: without(w, "lm_head.weight"),
     "head-only.safetensors": lambda w: without(w, "model.embeddings.weight"),
@@ -138,6 +139,8 @@ def test_bad_tensors(folder, change, cause):
         ("config.json", b"[]", "JSON object"),
         ("config.json", b'{"model_type": "bert"}', "model type 'bert'"),
         ("config.json", b'{"vocab_size": "many"}', "'vocab_size' is 'many'"),
+        ("config.json", b'{"vocab_size": %s}' % (b"9" * 5000), "not valid JSON"),
+        ("tokenizer.json", b'{"vocab": {"<unk>": 0, "<eos>": "1"}}', "make it a whole number"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer.json", b'{"vocab": {"<unk>": 0, "<eos>": 300}}', "has id 300"),
         ("tokenizer.json", b'{"vocab": {"<unk>": 0, "<eos>": 0}}', "share id 0"),
@@ -186,6 +189,51 @@ def test_the_checkpoint_is_not_written_over(folder):
     assert load_file(folder / "model.safetensors")
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda w: {"unheard_of": w}, "holds no state_dict"),
+        (lambda w: {name: values.to("meta") for name, values in w.items()}, "has no data"),
+    ],
+)
+def test_pickles_without_weights(folder, change, cause):
+    torch.save(change(take_weights(folder)), folder / "best_model.pt")
+    assert cause in refusal(folder)
+
+
+def test_a_shard_or_the_index_stands_for_the_checkpoint(llama):
+    for source in (next(llama.glob("*.safetensors")), next(llama.glob("*.index.json"))):
+        assert converted(llama, source=source) == converted(llama)
+
+
+def test_verify_says_when_transformers_refuses_the_checkpoint(llama):
+    edit_json(llama / "config.json", pad_token_id=99999)
+    with pytest.raises(atomic.ModelError, match=r"wrote .* but PyTorch cannot run"):
+        convert(str(llama), llama / "m.gguf", "f16", verify=True)
+    assert atomic.load(llama / "m.gguf")
+
+
+def test_a_broken_chat_template_is_noted(llama):
+    edit_json(llama / "tokenizer_config.json", chat_template="{% for")
+    with pytest.warns(UserWarning, match="chat template failed"):
+        converted(llama)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"merges": [["q", "z"]]}, "merge 'q z' makes no token"),
+        ({"vocab": {}, "merges": []}, "vocabulary is empty"),
+        ({"end_of_word_suffix": "</w>"}, "end_of_word_suffix"),
+        ({"byte_fallback": True}, "SentencePiece"),
+    ],
+)
+def test_bpe_models_that_would_not_work(llama, changes, cause):
+    path = llama / "tokenizer.json"
+    edit_json(path, model=json.loads(path.read_text())["model"] | changes)
+    assert cause in refusal(llama)
+
+
 def test_a_missing_shard(llama):
     shard = sorted(llama.glob("*.safetensors"))[1]
     shard.unlink()
@@ -229,13 +277,13 @@ def test_bos_endings_and_the_template_file(llama):
     )
     tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), with_bos])
     tokenizer.save(str(llama / "tokenizer.json"))
-    edit_json(llama / "generation_config.json", eos_token_id=[1, 7])
+    edit_json(llama / "generation_config.json", eos_token_id=[1, 7, 8, 9])
     (llama / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\n{{ messages[0].content }}")
     converted(llama)
     model = atomic.load(llama.parent / "out.gguf")
     ids, _ = model._chat_format.prompt([{"role": "user", "content": "b"}])
     assert ids == tokenizer.encode("a\nb").ids and ids[0] == 0
-    assert model.tokenizer._vocabulary.endings == {1, 7}
+    assert model.tokenizer._vocabulary.endings == {1, 7, 8, 9}
 
 
 def test_without_a_tokenizer_the_model_takes_ids(llama):

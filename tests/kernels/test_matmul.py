@@ -104,6 +104,14 @@ def test_embedding_rows_decode_as_the_gguf_package_does(isa, kind, pack):
     assert (rig.run([], rig.plan.embed(512), tokens=list(range(41))) == table).all()
 
 
+def test_an_embeddings_padding_stays_out_of_the_norm(isa):
+    stored, table = encode(np.pad(np.linspace(-1, 2.3, 20), (0, 12))[None], "q4_1")
+    rig = Rig({"token_embd.weight": (stored, "q4_1", (1, 32))})
+    rig.plan.padded_columns = True
+    row = rig.run([], {**rig.plan.embed(20), "width": 32}, tokens=[0])
+    assert table[0, 20:].all() and not row[0, 20:].any()
+
+
 def test_norm_bias_gate_and_residual(isa):
     rng = np.random.default_rng(5)
     shapes = {"norm.weight": 45, "gate.weight": (37, 45), "up.weight": (37, 45)}

@@ -4,7 +4,10 @@ Written out here because building the `tokenizers` library's model from a vocabu
 a quarter of the time to the first token.
 """
 
+from collections.abc import Iterator
+from functools import lru_cache
 from heapq import heappop, heappush
+from itertools import chain
 from typing import NamedTuple
 
 import regex
@@ -41,6 +44,8 @@ SPLITTINGS = {
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _AS_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
 _AS_SPELLED = {byte: spelled for spelled, byte in _AS_LATIN_1.items()}
+
+_REMEMBERED_WORDS = 1 << 15  # within one text
 
 
 class BytePairs:
@@ -92,12 +97,12 @@ class BytePairs:
         except KeyError:
             raise self._file.damaged("its BPE merges do not fit its vocabulary") from None
 
-    def encode(self, text: str) -> list[int]:
-        words = [text]
-        for cut in (regex.compile(pattern).findall for pattern in self._patterns):
-            words = [piece for word in words for piece in cut(word)]
-        merged = {word: self._merged(word) for word in set(words)}
-        return [token for word in words for token in merged[word]]
+    def encode(self, text: str) -> Iterator[int]:
+        words: Iterator[str] = iter([text])
+        for pattern in self._patterns:
+            matches = chain.from_iterable(map(regex.compile(pattern).finditer, words))
+            words = (match[0] for match in matches)
+        return chain.from_iterable(map(lru_cache(_REMEMBERED_WORDS)(self._merged), words))
 
     def bytes_of(self, token: str) -> bytes:
         try:

@@ -1,5 +1,7 @@
 """ATOMIC's tokenizer: the longest entry that fits, character by character."""
 
+from collections.abc import Iterator
+
 from atomic._gguf import GGUF
 from atomic._text.vocabulary import Kind, Vocabulary
 
@@ -18,15 +20,14 @@ class LongestMatch:
             if vocabulary.kinds[token] == Kind.NORMAL
         }
 
-    def encode(self, text: str) -> list[int]:
-        ids, start = [], 0
+    def encode(self, text: str) -> Iterator[int]:
+        start = 0
         while start < len(text):
             end = min(start + _LONGEST, len(text))
             while end > start + 1 and text[start:end] not in self._ids:
                 end -= 1
-            ids.append(self._ids.get(text[start:end], self._unknown))
+            yield self._ids.get(text[start:end], self._unknown)
             start = end
-        return ids
 
     def bytes_of(self, token: str) -> bytes:
         return token.encode()

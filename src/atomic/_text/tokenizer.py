@@ -1,7 +1,7 @@
 """The tokenizer that a file describes."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from atomic import _checks
@@ -17,7 +17,7 @@ class Method(Protocol):
 
     vocabulary: Vocabulary
 
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> Iterator[int]: ...
     def bytes_of(self, token: str) -> bytes: ...
 
 
@@ -53,11 +53,12 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """The ids of `text`, with no BOS. With `special`, `<|im_end|>` reads as one token."""
+        return list(self._stream(text, special))
+
+    def _stream(self, text: str, special: bool = False) -> Iterator[int]:
         pattern = self._special_pattern if special else self._plain_pattern
-        ids = []
         for index, part in enumerate(pattern.split(checked_text(text, "the text"))):
-            ids += [self._whole[part]] if index % 2 else self._method.encode(part)
-        return ids
+            yield from [self._whole[part]] if index % 2 else self._method.encode(part)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included."""

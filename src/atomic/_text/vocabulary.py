@@ -43,6 +43,9 @@ class Vocabulary:
         )
         self.adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
         self.endings = {self.eos, eot, eom, *(self.control.get(text) for text in _ENDINGS)} - {None}
+        self.endings.update(
+            file.get("tokenizer.ggml.eos_token_ids", np.ndarray, np.empty(0)).tolist()
+        )
 
     def _spelled(self, kind: Kind) -> dict[str, int]:
         ids = np.flatnonzero(self.kinds == kind).tolist()

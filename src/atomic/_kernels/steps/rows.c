@@ -27,7 +27,9 @@ static void embed_row(const pass_t *pass, int row, scratch_t *scratch) {
     const embed_t *step = &pass->step->embed;
     weights_t table = weights_of(pass->plan, &step->table);
     int token = segment_of(pass, row)->tokens[index_of(pass, row)];
-    pass->kernels->decode_row(&table, token, row_of(pass, step->out, row), &scratch->panel);
+    float *out = row_of(pass, step->out, row);
+    pass->kernels->decode_row(&table, token, out, &scratch->panel);
+    for (int i = step->out.width; i % BLOCK; i++) out[i] = 0; // Q4_1 does not keep padding at zero
 }
 
 void run_embed(const pass_t *pass) { each_row(pass, embed_row); }
