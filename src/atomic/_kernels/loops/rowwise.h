@@ -78,9 +78,15 @@ static void swiglu(float (*up)[STRIP], float (*gate)[STRIP], int tokens) {
 
 static void write_strip(float (*strip)[STRIP], int tokens, int width, bool add, float *out,
                         size_t stride) {
-    for (int t = 0; t < tokens; t++, out += stride)
-        for (int i = 0; i < width; i += LANES) {
-            vf v = vf_load(strip[t] + i);
-            vf_store_first(out + i, add ? v + vf_load_first(out + i, width - i, 0) : v, width - i);
+    for (int t = 0; t < tokens; t++, out += stride) {
+        prefetch(out, STRIP * sizeof *out, STRIP * sizeof *out); // where the next strip will go
+        if (width == STRIP) {
+            UNROLLED (j, STRIP / LANES) {
+                vf v = vf_load(strip[t] + j * LANES);
+                vf_store(out + j * LANES, add ? v + vf_load(out + j * LANES) : v);
+            }
+        } else {
+            for (int i = 0; i < width; i++) out[i] = add ? strip[t][i] + out[i] : strip[t][i];
         }
+    }
 }
