@@ -1,5 +1,6 @@
 import os
 import platform
+from collections import Counter
 
 import pytest
 
@@ -36,8 +37,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_terminal_summary(terminalreporter, config):
     passed = [report.nodeid for report in terminalreporter.stats.get("passed", [])]
+    parameters = Counter(p for test in passed for p in test.partition("[")[2].strip("]").split("-"))
+    if not parameters.keys() & INSTRUCTION_SETS:
+        return
     for name in tested(config):
-        count = sum(name in test.partition("[")[2].strip("]").split("-") for test in passed)
+        count = parameters[name]
         state = f"{count} tests ran" if name in AVAILABLE else "SKIPPED, as this CPU lacks it"
         terminalreporter.write_line(f"{name} on {platform.machine()}: {state}")
 

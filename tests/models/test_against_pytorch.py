@@ -11,7 +11,9 @@ from atomic.convert._conversion import convert
 from support import checkpoints, tiny
 from support.checkpoints import PRESETS, SMALL, kl, logits_of
 
-IDS = tiny.ids(90)
+# At the first token an ATOMIC head gives the sign of q·k, and magnifies rounding where that is
+# near zero. With these ids no head of the test's models is.
+IDS = tiny.ids(90, seed=2)
 
 
 def converted(folder, kind, ids=IDS):
@@ -25,10 +27,9 @@ def converted(folder, kind, ids=IDS):
 def test_every_atomic_preset(preset, tmp_path):
     model = checkpoints.atomic_folder(tmp_path, PRESETS[preset]).double()
     expected = logits_of(model, IDS)
-    np.testing.assert_allclose(converted(tmp_path, "f32"), expected, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(converted(tmp_path, "f32"), expected, rtol=0, atol=2e-4)
 
-    # At the first token a head gives the sign of q·k, which rounding random weights to F16 can
-    # flip, in PyTorch too. So the reference takes the weights that the file holds.
+    # Rounding random weights to F16 can flip such a sign, so the reference takes the file's.
     for values in model.parameters():
         values.data = values.data.half().double() if values.ndim == 2 else values.data
     assert kl(logits_of(model, IDS), converted(tmp_path, "f16")) <= 1e-7
