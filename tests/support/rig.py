@@ -56,6 +56,7 @@ class Rig:
     def __init__(self, tensors=None, pack=True):
         tensors = {"token_embd.weight": floats([[0]]), **(tensors or {})}
         self.plan = Plan(MemoryFile(tensors), pack)
+        self.plan.token_work = 1  # the engine divides by it, and a rig may have no product
         self.engine = self.sequence = None
 
     def buffer(self, role, width):

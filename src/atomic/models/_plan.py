@@ -74,7 +74,7 @@ class Plan:
         self.page_bytes = 0
 
         # Multiply-adds for one token, and more for each position that it attends to.
-        self.token_work = 1
+        self.token_work = 0
         self.position_work = 0
 
         self._place = self.arena.panels if pack else self.arena.mapped
