@@ -30,6 +30,8 @@ native = Extension(
         "-fno-math-errno",
         # Exactness: the compiler may not fuse a multiply and an add in one tile and not another.
         "-ffp-contract=off",
+        # Python's default, which CFLAGS would replace. Without it GCC 12 fuses `rotate` regardless.
+        "-fwrapv",
     ],
 )
 
