@@ -3,6 +3,7 @@ PROMPT ?= What is the capital of France?
 
 BIN := .venv/bin
 KERNELS := $(shell find src -name '*.c' -o -name '*.h')
+BINDING := $(wildcard src/atomic/_kernels/*.pyx src/atomic/_kernels/*.pxi)
 DEMO := .cache/smollm2-135m-q8_0.gguf
 
 .PHONY: help run test lint format check check-full clean
@@ -39,7 +40,7 @@ clean: ## remove the environment, the build and the cache
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/built: pyproject.toml setup.py src/atomic/_kernels/native.pyx $(KERNELS) | $(BIN)/pip
+.venv/built: pyproject.toml setup.py $(BINDING) $(KERNELS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from atomic._atomic_config import AtomicConfig
+from atomic._text.tokenizer import checked_text
 from atomic._text.vocabulary import Kind
 from atomic.convert import _vocabulary
 from atomic.convert._checkpoint import Checkpoint
@@ -48,6 +49,7 @@ def _tokenizer_keys(checkpoint: Checkpoint, size: int) -> dict[str, Key]:
     tokenizer = checkpoint.settings("tokenizer.json")
     ids = tokenizer.get("vocab", dict)
     special = tokenizer.get("special_tokens", list, [])
+    byte_level = tokenizer.get("byte_level", bool, False)
     for needed in ("<unk>", "<eos>"):
         if needed not in ids:
             raise tokenizer.error(f"its vocabulary lacks {needed}; use the checkpoint's own file")
@@ -56,11 +58,13 @@ def _tokenizer_keys(checkpoint: Checkpoint, size: int) -> dict[str, Key]:
         for text, token in ids.items()
     ]
     return {
-        "tokenizer.ggml.model": "atomic",
+        "tokenizer.ggml.model": "atomic-bytes" if byte_level else "atomic",
         **_vocabulary.token_keys(tokenizer, tokens, size),
         **{f"tokenizer.ggml.{k}_token_id": ids[text] for k, text in _ROLES.items() if text in ids},
         "tokenizer.ggml.add_bos_token": False,
-        "tokenizer.chat_template": _CHAT_TEMPLATE,
+        "tokenizer.chat_template": checked_text(
+            tokenizer.get("chat_template", str, _CHAT_TEMPLATE), "the chat template"
+        ),
     }
 
 
@@ -100,6 +104,8 @@ def recipe_for(checkpoint: Checkpoint) -> Recipe:
     recipe.tensor("output_norm.weight", "model.ln_f.weight", (width,))
     recipe.refuse_leftovers()
     recipe.keys |= _tokenizer_keys(checkpoint, config.vocab_size)
+    if not checkpoint.settings("generation_config.json", required=False).get("do_sample", bool, True):
+        recipe.keys["general.sampling.temp"] = 0.0
     return recipe
 
 

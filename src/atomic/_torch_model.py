@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from atomic import _torch_glra
 from atomic._atomic_config import AtomicConfig
 
 
@@ -21,7 +22,9 @@ def _mu(config: AtomicConfig) -> nn.Parameter:
 
 
 class GLRA(nn.Module):
-    """Gated linear recurrent attention, one token at a time."""
+    """Gated linear recurrent attention."""
+
+    recurrence = staticmethod(_torch_glra.chunked)
 
     def __init__(self, config: AtomicConfig) -> None:
         super().__init__()
@@ -40,15 +43,7 @@ class GLRA(nn.Module):
         k = self.w_k(_shift(self.mu_k, n)).unflatten(-1, self.heads)
         v = self.w_v(_shift(self.mu_v, n)).unflatten(-1, self.heads)
         z = self.w_g(_shift(self.mu_g, n)).unflatten(-1, self.heads)
-        decay = torch.exp(-functional.softplus(z))
-
-        state = n.new_zeros(len(n), *self.heads, self.heads[1])  # [batch, head, key, value]
-        recalled = []
-        for t in range(n.shape[1]):
-            state = decay[:, t, :, :, None] * state + k[:, t, :, :, None] * v[:, t, :, None, :]
-            recalled.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state))
-
-        u = self.head_norm(torch.stack(recalled, dim=1)).flatten(-2)
+        u = self.head_norm(self.recurrence(q, k, v, -functional.softplus(z))).flatten(-2)
         out: Tensor = self.w_o(u * torch.sigmoid(self.w_r(_shift(self.mu_r, n))))
         return out
 

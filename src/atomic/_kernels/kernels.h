@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "training.h"
+
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -159,6 +161,8 @@ typedef struct {
     int (*find_at_least)(const float *x, int from, int n, float floor);
     // out[i] = exp((x[i] - top) * scale); returns their sum.
     float (*exp_sum)(const float *x, int n, float top, float scale, float *out);
+
+    training_kernels_t training;
 } kernels_t;
 
 // The instruction sets in this build, best first; NULL past the end.

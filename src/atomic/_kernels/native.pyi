@@ -18,6 +18,7 @@ LOGITS: int
 QUANTIZED_BLOCK_BYTES: int
 PARTIALS_BYTES: int
 SCRATCH_BYTES: int
+RECALL_PLANES: int
 
 def tables() -> list[tuple[str, bool]]:
     """Each table of kernels in this build, best first, and whether it runs on this CPU."""
@@ -44,6 +45,17 @@ class Runner:
 
         Each history is extended here, where Ctrl-C cannot come between it and the state.
         """
+
+class Packing:
+    """The training kernels (see training.h), over sequences laid end to end.
+
+    Each takes the addresses of its arrays by name, and runs backward if they include `d_out`.
+    """
+
+    def __init__(self, kernels: int, bounds: NDArray[np.int32], half: bool) -> None: ...
+    def mix(self, arrays: dict[str, int], width: int, branches: int, epsilon: float) -> None: ...
+    def recall(self, arrays: dict[str, int], heads: int, head_dim: int, epsilon: float) -> None: ...
+    def gate(self, arrays: dict[str, int], width: int) -> None: ...
 
 def sample(
     kernels: int,

@@ -6,6 +6,8 @@ from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
+include "training.pxi"
+
 
 cdef extern from "plan.h" nogil:
     const char *_SOURCE_DIGEST "SOURCE_DIGEST"
@@ -33,6 +35,7 @@ cdef extern from "plan.h" nogil:
     ctypedef struct pool_t
     ctypedef struct kernels_t:
         const char *name
+        training_kernels_t training
 
     # Cython fills these from dicts with the same keys.
     ctypedef struct buffer_t:

@@ -9,6 +9,8 @@ _THINK, _ANSWER = "<think>", "<answer>"
 _CLOSING = {_THINK: "</think>", _ANSWER: "</answer>"}
 TAGS = {*_CLOSING, *_CLOSING.values()}
 
+DECLINED = "I cannot answer that"  # what models trained on the built-in tasks answer beyond them
+
 
 @dataclass(frozen=True)
 class Reply:

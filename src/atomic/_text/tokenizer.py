@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Protocol
 
 from atomic import _checks
@@ -22,7 +23,11 @@ class Method(Protocol):
 
 
 # By the value of `tokenizer.ggml.model`.
-_METHODS: dict[str, Callable[[GGUF, int], Method]] = {"gpt2": BytePairs, "atomic": LongestMatch}
+_METHODS: dict[str, Callable[[GGUF, int], Method]] = {
+    "gpt2": BytePairs,
+    "atomic": LongestMatch,
+    "atomic-bytes": partial(LongestMatch, byte_level=True),
+}
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

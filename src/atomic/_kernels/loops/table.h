@@ -12,6 +12,11 @@
 #include "attention.h"
 #include "glra.h"
 
+#include "training/precision.h"
+#include "training/mix.h"
+#include "training/recall.h"
+#include "training/gate.h"
+
 #define KERNEL_TABLE(isa)                                                                          \
     {                                                                                              \
         .name = isa,                                                                               \
@@ -31,5 +36,6 @@
         .glra = glra,                                                                              \
         .largest = largest,                                                                        \
         .find_at_least = find_at_least,                                                            \
-        .exp_sum = exp_sum,                                                                        \
+        .exp_sum = exp_sum, \
+        .training = {train_mix, train_recall, train_gate},                                                                        \
     }

@@ -1,0 +1,1 @@
+"""Training on a CPU. Needs the `train` extra; nothing that runs a model imports it."""

@@ -1,0 +1,38 @@
+"""Sets PyTorch up for training on this machine."""
+
+import ctypes
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import torch
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for mallopt
+
+
+def activations_type(precision: str) -> torch.dtype:
+    """`auto` is BF16 where the CPU has instructions for it; emulated, it is slower than F32."""
+    if precision == "auto":
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+        precision = "bf16" if native else "f32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def _single_threaded() -> None:
+    torch.set_num_threads(1)
+
+
+@contextmanager
+def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads that each run whole operations. At these sizes that beats splitting each one."""
+    with suppress(AttributeError):  # keep freed memory: page faults cost more than the arithmetic
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_MMAP_THRESHOLD, 1 << 25)
+    before = torch.get_num_threads()
+    _single_threaded()
+    try:
+        with ThreadPoolExecutor(threads, initializer=_single_threaded) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,48 @@
+"""Multi-query associative recall: key-value pairs, then each key again among filler tokens.
+
+After each repeated key comes its value, which is the only thing that is scored.
+"""
+
+from collections.abc import Iterator
+from random import Random
+from typing import Any
+
+from atomic.train import _vocabulary
+from atomic.train._sources import Sample
+
+PAIRS, LENGTH, FAR = 64, 512, 4096
+SYMBOLS = 256  # of each sort
+TOKENS = [f" {sort}{index:03}" for sort in "kvx" for index in range(SYMBOLS)]
+
+
+def sequence(ids: list[int], random: Random, pairs: int, length: int, gap: int = 0) -> Sample:
+    """`ids` are those of TOKENS. `gap` more fillers stand between the pairs and the queries."""
+    keys, values, fillers = (ids[start : start + SYMBOLS] for start in range(0, len(ids), SYMBOLS))
+    table = list(zip(random.sample(keys, pairs), random.choices(values, k=pairs), strict=True))
+    tokens = [token for pair in table for token in pair]
+    tokens += random.choices(fillers, k=length + gap - len(tokens))
+    places = random.sample(range(2 * pairs + gap, length + gap - 1, 2), pairs)
+    for place, pair in zip(places, table, strict=True):
+        tokens[place : place + 2] = pair
+    return Sample(tokens, sorted(place + 1 for place in places))
+
+
+class RecallSource:
+    """A curriculum: from 4 pairs to 64, then ever longer gaps. Without it recall stays at chance."""
+
+    identity = "mqar"
+    chat_template: str | None = ""
+
+    def tokenizer(self, size: int) -> dict[str, Any]:
+        return _vocabulary.learn([], _vocabulary.SMALLEST + len(TOKENS), TOKENS)
+
+    def prepare(self, tokenizer: dict[str, Any]) -> None:
+        self._ids = _vocabulary.Encoder(tokenizer)("".join(TOKENS))
+
+    def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
+        pairs = min(PAIRS, round(4 * 16 ** (max(0, progress - 0.05) / 0.3)))
+        longest_gap = int(64 * (FAR / 64) ** min(1, (progress - 0.4) / 0.45) * 1.1)
+        while True:
+            far = progress > 0.4 and random.random() < 0.12 and not held_out
+            length = LENGTH if held_out else 2 * pairs * random.choice([2, 2, 3, 4])
+            yield sequence(self._ids, random, pairs, length, random.randint(0, longest_gap) * far)

@@ -1,0 +1,47 @@
+"""What a run is asked to do: presets, recipes and their settings. Needs no torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Shape(NamedTuple):
+    vocab_size: int  # at most; a small text gives fewer tokens
+    d_model: int
+    n_layers: int
+    n_heads: int
+    d_head: int
+    d_ffn: int
+
+
+PRESETS = {
+    "nano": Shape(2048, 128, 4, 4, 32, 344),
+    "micro": Shape(4096, 256, 6, 8, 32, 688),
+    "reasoning": Shape(4096, 384, 8, 8, 48, 1024),
+    "base": Shape(8192, 768, 12, 12, 64, 2048),
+}
+TASKS = ("reasoning", "published", "mqar")
+
+
+@dataclass(frozen=True)
+class Settings:
+    shape: Shape = PRESETS["nano"]
+    task: str = "reasoning"  # unless there are data files
+    seed: int = 0
+    batch_tokens: int = 4096
+    context: int = 512  # the longest sequence taken from data files
+    teacher_weight: float = 0.5
+    # A resumed run may change these.
+    steps: int | None = field(default=None, compare=False)
+    seconds: float | None = field(default=None, compare=False)
+    learning_rate: float = field(default=3e-3, compare=False)
+    precision: str = field(default="auto", compare=False)
+    checkpoint_seconds: float = field(default=60, compare=False)
+
+
+DEFAULT_STEPS = 2000
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "bundled": {"shape": Shape(2048, 160, 6, 5, 32, 384), "steps": 20_000},
+    "quick": {"shape": Shape(1024, 128, 4, 4, 32, 256), "task": "published", "seconds": 745},
+    "mqar": {"shape": Shape(1024, 128, 2, 2, 64, 128), "task": "mqar", "steps": 2000},
+}

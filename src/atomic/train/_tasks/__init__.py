@@ -1,0 +1,1 @@
+"""The built-in tasks: questions, scratchpads and answers, made from a seed. Needs no torch."""

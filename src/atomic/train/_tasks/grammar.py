@@ -1,0 +1,111 @@
+r"""Expands the rules in `wordings/*.txt`, which share one namespace.
+
+    [rule]          each line below is one alternative
+    [rule] split    of every 12 lines the 6th is for validation and the 12th for the test
+    3* text         three times as likely
+    <rule>          another rule
+    (x|y|)          one of these
+    [x; y; z]       all of these, in random order
+    {slot}          left for the caller to fill
+    \(              a literal
+
+Add lines to a split rule at its end only: one put earlier would move test lines into training.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from importlib import resources
+from itertools import accumulate
+from random import Random
+from typing import Literal, NamedTuple
+
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+
+_HELD_OUT: dict[int, Split] = {5: "validation", 11: "test"}  # by a line's index, modulo 12
+_HEADER = re.compile(r"\[(\w+)\]( split)?")
+_LEXEME = re.compile(r"\\.|<\w+>|[()|\[\];]|[^\\<()|\[\];]+|.")
+
+
+class _Reference(NamedTuple):
+    rule: str
+
+
+class _Group(NamedTuple):
+    shuffled: bool  # all the parts, as opposed to one
+    parts: list["_Phrase"]
+
+
+_Phrase = list[str | _Reference | _Group]
+
+
+def _parse(lexemes: Iterator[str], closing: str = "") -> list[_Phrase]:
+    separator = {")": "|", "]": ";"}.get(closing)
+    parts: list[_Phrase] = [[]]
+    for lexeme in lexemes:
+        if lexeme == closing:
+            return parts
+        if lexeme == separator:
+            parts.append([])
+        elif lexeme in "([":
+            parts[-1].append(_Group(lexeme == "[", _parse(lexemes, ")" if lexeme == "(" else "]")))
+        elif lexeme in ")]|":
+            raise ValueError(f"a stray {lexeme}")
+        elif lexeme[0] == "<" and len(lexeme) > 1:
+            parts[-1].append(_Reference(lexeme[1:-1]))
+        else:
+            parts[-1].append(lexeme.removeprefix("\\"))
+    if closing:
+        raise ValueError(f"a missing {closing}")
+    return parts
+
+
+def _lines(split: Split) -> Iterator[tuple[str, float, str]]:
+    """Each line that `split` may use, with its rule and its weight."""
+    files = (resources.files("atomic.train") / "wordings").iterdir()
+    for file in sorted(files, key=lambda file: file.name):
+        rule, is_split, index = "", False, 0
+        for line in map(str.strip, file.read_text("utf-8").splitlines()):
+            if header := _HEADER.fullmatch(line):
+                rule, is_split, index = header[1], bool(header[2]), 0
+            elif line and not line.startswith("#"):
+                if not is_split or _HELD_OUT.get(index % 12, "train") == split:
+                    weight = re.match(r"([\d.]+)\* ", line)
+                    yield (rule, float(weight[1]), line[weight.end() :]) if weight else (rule, 1, line)
+                index += 1
+
+
+class Grammar:
+    def __init__(self, split: Split) -> None:
+        self.rules: dict[str, list[_Phrase]] = {}
+        weights: dict[str, list[float]] = {}
+        for rule, weight, line in _lines(split):
+            try:
+                (phrase,) = _parse(iter(_LEXEME.findall(line)))
+            except ValueError as error:
+                raise ValueError(f"rule {rule} has {error}: {line}") from None
+            self.rules.setdefault(rule, []).append(phrase)
+            weights.setdefault(rule, []).append(weight)
+        self._bounds = {rule: list(accumulate(each)) for rule, each in weights.items()}
+
+    def _text(self, phrase: _Phrase, random: Random) -> str:
+        text = ""
+        for part in phrase:
+            if isinstance(part, str):
+                text += part
+            elif isinstance(part, _Reference):
+                text += self.expand(part.rule, random)
+            elif part.shuffled:
+                order = random.sample(part.parts, len(part.parts))
+                text += " ".join(self._text(each, random).strip() for each in order)
+            else:
+                text += self._text(random.choice(part.parts), random)
+        return text
+
+    def expand(self, rule: str, random: Random) -> str:
+        (phrase,) = random.choices(self.rules[rule], cum_weights=self._bounds[rule])
+        return self._text(phrase, random)
+
+
+grammar_for = cache(Grammar)
