@@ -162,7 +162,7 @@ typedef struct {
     // out[i] = exp((x[i] - top) * scale); returns their sum.
     float (*exp_sum)(const float *x, int n, float top, float scale, float *out);
 
-    training_kernels_t training;
+    void (*train_layer)(shard_t *, const layer_t *, bool backward);
 } kernels_t;
 
 // The instruction sets in this build, best first; NULL past the end.

@@ -18,6 +18,8 @@ LOGITS: int
 QUANTIZED_BLOCK_BYTES: int
 PARTIALS_BYTES: int
 SCRATCH_BYTES: int
+TRAINING_TILE: int
+TRAINING_DEPTH: int
 RECALL_PLANES: int
 
 def tables() -> list[tuple[str, bool]]:
@@ -46,16 +48,31 @@ class Runner:
         Each history is extended here, where Ctrl-C cannot come between it and the state.
         """
 
-class Packing:
-    """The training kernels (see training.h), over sequences laid end to end.
+def has_bf16() -> bool:
+    """Whether the CPU has the BF16 instruction that the `avx512` training kernels need for it."""
 
-    Each takes the addresses of its arrays by name, and runs backward if they include `d_out`.
-    """
+class Layers:
+    """A network to train (see training.h). An array is its address and its gradient's."""
 
-    def __init__(self, kernels: int, bounds: NDArray[np.int32], half: bool) -> None: ...
-    def mix(self, arrays: dict[str, int], width: int, branches: int, epsilon: float) -> None: ...
-    def recall(self, arrays: dict[str, int], heads: int, head_dim: int, epsilon: float) -> None: ...
-    def gate(self, arrays: dict[str, int], width: int) -> None: ...
+    def __init__(
+        self,
+        kernels: int,
+        layers: list[tuple[str, dict[str, object]]],
+        capacity: int,
+        half: bool,
+        scratch: int,
+    ) -> None: ...
+    def run(
+        self,
+        ids: array[int],
+        bounds: array[int],
+        wanted: array[int],
+        targets: array[int],
+        taught: NDArray[np.float32] | None,
+        teacher_weight: float,
+        backward: bool,
+    ) -> float:
+        """Returns the loss."""
 
 def sample(
     kernels: int,

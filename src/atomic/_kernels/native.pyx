@@ -35,7 +35,7 @@ cdef extern from "plan.h" nogil:
     ctypedef struct pool_t
     ctypedef struct kernels_t:
         const char *name
-        training_kernels_t training
+        void (*train_layer)(shard_t *, const layer_t *, bint backward) noexcept nogil
 
     # Cython fills these from dicts with the same keys.
     ctypedef struct buffer_t:

@@ -12,7 +12,7 @@
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
 unsigned os_cpu_features(void) {
-    enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6, AVX_VNNI_BIT = 1 << 4 };
+    enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6, AVX_VNNI_BIT = 1 << 4, AVX512_BF16_BIT = 1 << 5 };
     unsigned a, b, c, d, saved, unused;
     if (!__get_cpuid(1, &a, &b, &c, &d)) return 0;
     if (!has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
@@ -24,8 +24,9 @@ unsigned os_cpu_features(void) {
     if (has_all(saved, SAVES_ZMM) && has_all(c, bit_AVX512VNNI) &&
         has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
         features |= CPU_AVX512_VNNI;
-    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has_all(a, AVX_VNNI_BIT))
-        features |= CPU_AVX_VNNI;
+    if (a < 1 || !__get_cpuid_count(7, 1, &a, &b, &c, &d)) return features;
+    if (has_all(a, AVX_VNNI_BIT)) features |= CPU_AVX_VNNI;
+    if (has_all(a, AVX512_BF16_BIT)) features |= CPU_AVX512_BF16;
     return features;
 }
 

@@ -10,6 +10,7 @@ enum {
     CPU_AVX_VNNI = 2,
     CPU_AVX512_VNNI = 4, // with F, BW, DQ and VL
     CPU_NEON_DOT = 8,
+    CPU_AVX512_BF16 = 16,
 };
 
 // What both the processor and the operating system support.

@@ -1,53 +1,54 @@
-// The parts of an ATOMIC block between its matrix products, forward and backward, for training.
+// Training: a list of layers, run in order for the loss and in reverse for the gradients.
 //
-// Rows are the tokens of several sequences end to end; sequence s is rows bounds[s] to bounds[s + 1].
-// A `void *` holds BF16 if `half` is set, else F32. Widths are multiples of 16. A field named d_x is
-// the loss's gradient with respect to x. Those of parameters are added to; the others are stored.
+// Rows are the tokens of several sequences end to end. A `void *` holds BF16 if `half` is set, and
+// otherwise F32. Counts of rows and widths are multiples of 32, and head_dim of 16.
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 typedef struct {
-    const int32_t *bounds;
-    int sequences, rows;
+    const int32_t *ids;    // [rows]
+    const int32_t *bounds; // [sequences + 1]: each sequence's first row, then `rows`
+    const int32_t *wanted; // [scored]: the rows that predict something
+    const int32_t *targets; // [scored]: what they should; negative for padding
+    const float *taught;   // [scored][vocabulary]: a teacher's probabilities, or NULL
+    float teacher_weight;
+    int sequences, rows, scored;
+    size_t capacity; // the rows in each plane of a buffer that has several
     bool half;
-} packing_t;
+    float *scratch; // RECALL_PLANES * (rows + 1) * head_dim, or TRAINING_DEPTH * any two widths
+    double loss;    // the sum over the scored rows
+} shard_t;
 
-// sum = x + update,   n = sum / rms(sum),   out[b] = now[b] n[t] + before[b] n[t - 1]
+// An array and the loss's gradient with respect to it. Parameters' gradients are F32, and are added
+// to. Those of activations are stored, except along the residual stream.
 typedef struct {
-    float *x, *sum, *d_x, *d_sum;             // [rows][width]
-    void *update, *d_update;                  // [rows][width]
-    float *now, *before, *d_now, *d_before;   // [branches][width]
-    void *out, *d_out;                        // [branches][rows][width]
-    float *scratch;                           // [2][width]
-    int width, branches;
+    void *value, *gradient;
+} dual_t;
+
+typedef enum { LOOKUP, MIX, LINEAR, RECALL, GATE, SELECT, LOSS } layer_kind_t;
+
+// LOOKUP  kept = weight[ids], from an F32 table of `width` columns.
+// MIX     kept = previous + in, the residual stream, whose gradient is one buffer for all layers.
+//         With n its norm, out[b] = weight[0][b] n[t] + weight[1][b] n[t - 1] for `count` planes.
+// LINEAR  out = in weightᵀ, with weight [count][width] in the activations' type.
+// RECALL  GLRA (see loops/glra.h) on `count` heads of `width`. `in` has planes for q, k, v, decay
+//         and gate, `bias` rows for the last two; weight is the norm's, and kept is q S.
+// GATE    out = silu(gate) * up, where a row of `in` holds `width` of each.
+// SELECT  out = in[wanted].
+// LOSS    Cross-entropy and the teacher's divergence, on the first `count` of `width` logits.
+typedef struct {
+    layer_kind_t kind;
+    dual_t in, out, weight, bias;
+    dual_t previous, kept; // F32
+    int width, count;
+    bool scored_only; // works on the scored rows
     float epsilon;
-} mixing_t;
+} layer_t;
 
-// GLRA with its norm and gate; see loops/glra.h.
-typedef struct {
-    void *projected, *d_projected; // [q, k, v, decay, gate][rows][heads * head_dim]
-    float *bias, *d_bias;          // [decay, gate][heads * head_dim]
-    float *norm, *d_norm;          // [head_dim]
-    float *recalled;               // q S, kept for the backward pass: rows * heads * head_dim
-    void *out, *d_out;             // [rows][heads * head_dim]
-    float *scratch;                // [RECALL_PLANES][longest sequence + 1][head_dim]
-    int heads, head_dim;
-    float epsilon;
-} recall_t;
-
-enum { RECALL_PLANES = 8 };
-
-// out = silu(gate) * up
-typedef struct {
-    void *projected, *d_projected; // [gate, up][rows][width]
-    void *out, *d_out;             // [rows][width]
-    int width;                     // any, as long as rows * width is a multiple of 16
-} gating_t;
-
-typedef struct {
-    void (*mix)(const packing_t *, const mixing_t *, bool backward);
-    void (*recall)(const packing_t *, const recall_t *, bool backward);
-    void (*gate)(const packing_t *, const gating_t *, bool backward);
-} training_kernels_t;
+enum {
+    TRAINING_TILE = 32, // columns of a product that are worked on at once
+    TRAINING_DEPTH = 128, // 32-bit words that a weight's gradient sums at once
+    RECALL_PLANES = 8,
+};

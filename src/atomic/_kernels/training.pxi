@@ -1,102 +1,97 @@
-# The binding to the training kernels, part of native.pyx. Arrays come as addresses, by field name.
+# The binding to the training kernels, part of native.pyx.
 
 cdef extern from "os.h" nogil:
+    enum:
+        CPU_AVX512_BF16
+    unsigned os_cpu_features()
     uint64_t os_set_float_mode()
     void os_restore_float_mode(uint64_t mode)
 
 
 cdef extern from "kernels.h" nogil:
     enum:
+        _TRAINING_TILE "TRAINING_TILE"
+        _TRAINING_DEPTH "TRAINING_DEPTH"
         _RECALL_PLANES "RECALL_PLANES"
-    ctypedef struct packing_t:
+    ctypedef enum layer_kind_t:
+        LOOKUP, MIX, LINEAR, RECALL, GATE, SELECT, LOSS
+    ctypedef struct shard_t:
+        const int32_t *ids
         const int32_t *bounds
-        int sequences, rows
+        const int32_t *wanted
+        const int32_t *targets
+        const float *taught
+        float teacher_weight
+        int sequences, rows, scored
+        size_t capacity
         bint half
-    ctypedef struct mixing_t:
-        void *x
-        void *sum
-        void *update
-        void *now
-        void *before
-        void *out
-        void *scratch
-        void *d_x
-        void *d_sum
-        void *d_update
-        void *d_now
-        void *d_before
-        void *d_out
-        int width, branches
+        float *scratch
+        double loss
+    ctypedef struct dual_t:
+        void *value
+        void *gradient
+    ctypedef struct layer_t:
+        layer_kind_t kind
+        dual_t source "in"
+        dual_t out, weight, bias, previous, kept
+        int width, count
+        bint scored_only
         float epsilon
-    ctypedef struct recall_t:
-        void *projected
-        void *bias
-        void *norm
-        void *recalled
-        void *out
-        void *scratch
-        void *d_projected
-        void *d_bias
-        void *d_norm
-        void *d_out
-        int heads, head_dim
-        float epsilon
-    ctypedef struct gating_t:
-        void *projected
-        void *out
-        void *d_projected
-        void *d_out
-        int width
-    ctypedef struct training_kernels_t:
-        void (*mix)(const packing_t *, const mixing_t *, bint backward) noexcept nogil
-        void (*recall)(const packing_t *, const recall_t *, bint backward) noexcept nogil
-        void (*gate)(const packing_t *, const gating_t *, bint backward) noexcept nogil
 
 
-RECALL_PLANES = _RECALL_PLANES
+TRAINING_TILE, TRAINING_DEPTH, RECALL_PLANES = _TRAINING_TILE, _TRAINING_DEPTH, _RECALL_PLANES
+cdef dict LAYER_KINDS = dict(
+    lookup=LOOKUP, mix=MIX, linear=LINEAR, recall=RECALL, gate=GATE, select=SELECT, loss=LOSS
+)
 
 
-cdef void *at(dict arrays, str name) except? NULL:
-    return <void *><uintptr_t>arrays.get(name, 0)
+def has_bf16():
+    return bool(os_cpu_features() & CPU_AVX512_BF16)
 
 
-cdef class Packing:
-    cdef packing_t packing
-    cdef const training_kernels_t *kernels
-    cdef const int32_t[::1] bounds
+cdef dual_t dual(dict fields, str name) except *:
+    value, gradient = fields.get(name, (0, 0))
+    return dual_t(<void *><uintptr_t>value, <void *><uintptr_t>gradient)
 
-    def __cinit__(self, int kernels, const int32_t[::1] bounds, bint half):
-        cdef int sequences = bounds.shape[0] - 1
-        self.kernels, self.bounds = &table(kernels).training, bounds
-        self.packing = packing_t(&bounds[0], sequences, bounds[sequences], half)
 
-    def mix(self, dict a, int width, int branches, float epsilon):
-        cdef mixing_t m = mixing_t(
-            at(a, "x"), at(a, "sum"), at(a, "update"), at(a, "now"), at(a, "before"), at(a, "out"),
-            at(a, "scratch"), at(a, "d_x"), at(a, "d_sum"), at(a, "d_update"), at(a, "d_now"),
-            at(a, "d_before"), at(a, "d_out"), width, branches, epsilon,
+cdef class Layers:
+    cdef const kernels_t *kernels
+    cdef layer_t *layers
+    cdef int count
+    cdef size_t capacity, scratch
+    cdef bint half
+
+    def __cinit__(self, int kernels, list layers, size_t capacity, bint half, size_t scratch):
+        self.kernels, self.count = table(kernels), len(layers)
+        self.capacity, self.half, self.scratch = capacity, half, scratch
+        self.layers = <layer_t *>calloc(len(layers), sizeof(layer_t))
+        if not self.layers:
+            raise MemoryError
+        for index, (kind, f) in enumerate(layers):
+            self.layers[<int>index] = layer_t(
+                LAYER_KINDS[kind], dual(f, "source"), dual(f, "out"), dual(f, "weight"),
+                dual(f, "bias"), dual(f, "previous"), dual(f, "kept"), f["width"],
+                f.get("count", 0), f.get("scored_only", False), f.get("epsilon", 0),
+            )
+
+    def __dealloc__(self):
+        free(self.layers)
+
+    def run(self, const int32_t[::1] ids, const int32_t[::1] bounds, const int32_t[::1] wanted,
+            const int32_t[::1] targets, const float[:, ::1] taught, float teacher_weight,
+            bint backward):
+        cdef shard_t shard = shard_t(
+            &ids[0], &bounds[0], &wanted[0], &targets[0], NULL, teacher_weight, len(bounds) - 1,
+            len(ids), len(wanted), self.capacity, self.half, <float *>self.scratch, 0,
         )
+        cdef int i
+        if taught is not None:
+            shard.taught = &taught[0, 0]
         with nogil:
             mode = os_set_float_mode()
-            self.kernels.mix(&self.packing, &m, m.d_out != NULL)
+            for i in range(self.count):
+                self.kernels.train_layer(&shard, &self.layers[i], False)
+            for i in reversed(range(self.count if backward else 0)):
+                self.kernels.train_layer(&shard, &self.layers[i], True)
             os_restore_float_mode(mode)
-
-    def recall(self, dict a, int heads, int head_dim, float epsilon):
-        cdef recall_t r = recall_t(
-            at(a, "projected"), at(a, "bias"), at(a, "norm"), at(a, "recalled"), at(a, "out"),
-            at(a, "scratch"), at(a, "d_projected"), at(a, "d_bias"), at(a, "d_norm"),
-            at(a, "d_out"), heads, head_dim, epsilon,
-        )
-        with nogil:
-            mode = os_set_float_mode()
-            self.kernels.recall(&self.packing, &r, r.d_out != NULL)
-            os_restore_float_mode(mode)
-
-    def gate(self, dict a, int width):
-        cdef gating_t g = gating_t(
-            at(a, "projected"), at(a, "out"), at(a, "d_projected"), at(a, "d_out"), width
-        )
-        with nogil:
-            mode = os_set_float_mode()
-            self.kernels.gate(&self.packing, &g, g.d_out != NULL)
-            os_restore_float_mode(mode)
+        return shard.loss

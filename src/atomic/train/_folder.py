@@ -18,7 +18,7 @@ from atomic import _files
 from atomic._atomic_config import AtomicConfig
 from atomic._errors import InputError, StorageError
 from atomic.convert._conversion import convert
-from atomic.train._network import INITIAL_DEVIATION, INITIAL_FORGETTING
+from atomic.train._parameters import INITIAL_DEVIATION, INITIAL_FORGETTING, by_upstream_name
 
 STATE, GGUF = "training.state", "model.gguf"
 FORMAT_VERSION = 1
@@ -121,6 +121,7 @@ def export(
         ("generation_config.json", {"do_sample": not greedy}),
     ):
         _write(folder / name, (json.dumps(content, indent=1) + "\n").encode())
-    _write(folder / "model.safetensors", safetensors.torch.save(parameters, {"format": "pt"}))
+    tensors = {name: view.contiguous().clone() for name, view in by_upstream_name(parameters, config).items()}
+    _write(folder / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
     convert(str(folder), folder / GGUF, type_name)
     return folder / GGUF

@@ -7,15 +7,19 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from atomic import _kernels
+from atomic._errors import InputError
+from atomic._kernels import native
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for mallopt
 
 
 def activations_type(precision: str) -> torch.dtype:
     """`auto` is BF16 where the CPU has instructions for it; emulated, it is slower than F32."""
-    if precision == "auto":
-        native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-        precision = "bf16" if native else "f32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    native_bf16 = native.has_bf16() and _kernels.choose().name == "avx512"
+    if precision == "bf16" and not native_bf16:
+        raise InputError("BF16 needs a CPU with AVX-512 BF16; use --precision f32")
+    return torch.bfloat16 if native_bf16 and precision != "f32" else torch.float32
 
 
 def _single_threaded() -> None:

@@ -1,95 +1,186 @@
-"""ATOMIC as it is trained: `AtomicLM`'s parameters, run through the fused kernels."""
+"""ATOMIC's forward and backward pass, as a list of the layers in `_kernels/training.h`."""
 
-import math
+import threading
+from array import array
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from atomic import _kernels
 from atomic._atomic_config import AtomicConfig
-from atomic._torch_model import AtomicLM
-from atomic.train._fused import Gate, Mix, Recall, Rows
-
-Weights = dict[str, Tensor]
-
-INITIAL_DEVIATION = 0.02
-INITIAL_FORGETTING = (0.5, 0.001)  # 1 - decay, spaced logarithmically within each head
+from atomic._kernels import native
+from atomic.train._parameters import Parameters, padded
+from atomic.train._sources import Sample
 
 
-def new_model(config: AtomicConfig) -> AtomicLM:
-    """Starts with long memories and decided token shifts, from which recall is learnt far sooner."""
-    model = AtomicLM(config)
-    forgetting = torch.logspace(*map(math.log10, INITIAL_FORGETTING), config.d_head)
-    for name, parameter in model.named_parameters():
-        if ".mu_" in name:
-            nn.init.normal_(parameter, std=2)
-        elif name.endswith("w_g.bias"):
-            parameter.data = torch.logit(forgetting).repeat(config.n_heads)
-        elif name.endswith("bias"):
-            nn.init.zeros_(parameter)
-        elif name.endswith(("w_o.weight", "w_down.weight")):
-            nn.init.normal_(parameter, std=INITIAL_DEVIATION / math.sqrt(2 * config.n_layers))
-        elif parameter.ndim == 2:
-            nn.init.normal_(parameter, std=INITIAL_DEVIATION)
-    return model
+class Lesson(NamedTuple):
+    """What a teacher expects at each scored position."""
+
+    probabilities: Tensor
+    weight: float  # its share of the loss
+
+
+class _Dual(NamedTuple):
+    value: Tensor
+    gradient: Tensor
+
+    def at(self, *index: int) -> "_Dual":
+        return _Dual(self.value[index], self.gradient[index])
+
+
+def _split(flat: Tensor, like: Parameters) -> Parameters:
+    parts = flat.split([tensor.numel() for tensor in like.values()])
+    return {name: part.view(like[name].shape) for name, part in zip(like, parts, strict=True)}
+
+
+class _Pass:
+    """One thread's buffers and layers, for up to `capacity` rows."""
+
+    def __init__(self, network: "Network", capacity: int) -> None:
+        c, dtype = network.config, network.dtype
+        width, inner, hidden = c.d_model, c.n_heads * c.d_head, padded(c.d_ffn)
+        self.capacity = capacity
+        self.gradient = torch.zeros(network.size)
+        gradients = _split(self.gradient, network.arranged)
+        w = {name: _Dual(value, gradients[name]) for name, value in network.arranged.items()}
+        shared: dict[str, Tensor] = {}
+        self._layers: list[tuple[str, dict[str, object]]] = []
+        self._alive: list[_Dual] = []  # C holds their addresses
+
+        def rows(role: str, columns: int, planes: int = 1, kind: torch.dtype = dtype) -> _Dual:
+            """A new buffer. Those with one role share a gradient, which is used up at once."""
+            value = torch.empty(planes, capacity, columns, dtype=kind)
+            return _Dual(value, shared.setdefault(role, torch.empty_like(value)))
+
+        def layer(kind: str, width: int, count: int = 0, scored: bool = False, **arrays: _Dual) -> None:
+            self._alive += arrays.values()
+            fields: dict[str, object] = {
+                name: (value.data_ptr(), gradient.data_ptr()) for name, (value, gradient) in arrays.items()
+            }
+            fields.update(width=width, count=count, scored_only=scored, epsilon=c.rms_norm_eps)
+            self._layers.append((kind, fields))
+
+        def linear(source: _Dual, weight: _Dual, out: _Dual, scored: bool = False) -> _Dual:
+            sizes = source.value.shape[-1], out.value.shape[-1]
+            layer("linear", *sizes, scored, source=source, weight=weight, out=out)
+            return out
+
+        def mix(weight: _Dual, update: _Dual | None) -> _Dual:
+            nonlocal x
+            branches = weight.value.shape[1]
+            previous, x = x, rows("residual", width, kind=torch.float32)
+            out = rows(f"shifted {branches}", width, branches)
+            arrays = {"previous": previous, "kept": x, "weight": weight, "out": out}
+            layer("mix", width, branches, False, **arrays, **({"source": update} if update else {}))
+            return out
+
+        x = rows("residual", width, kind=torch.float32)
+        layer("lookup", width, weight=w["table"], kept=x)
+        update, updates = None, rows("update", width)
+        for i in range(c.n_layers):
+            shifted, projected = mix(w["mix.glra"].at(i), update), rows("projected", inner, 5)
+            for branch in range(5):
+                linear(shifted.at(branch), w["matrix.project"].at(i, branch), projected.at(branch))
+            recalled = rows("recalled", inner)
+            layer(
+                "recall", c.d_head, c.n_heads, source=projected, out=recalled,
+                weight=w["scale.head"].at(i), bias=w["logit.bias"].at(i),
+                kept=rows("read", inner, kind=torch.float32),
+            )  # fmt: skip
+            update = linear(recalled, w["matrix.output"].at(i), updates)
+
+            shifted, gated = mix(w["mix.ffn"].at(i), update), rows("gated", hidden)
+            expanded = linear(shifted, w["matrix.expand"].at(i), rows("expanded", 2 * hidden))
+            layer("gate", hidden, source=expanded, out=gated)
+            update = linear(gated, w["matrix.down"].at(i), updates)
+
+        selected, vocabulary = rows("selected", width), padded(c.vocab_size)
+        layer("select", width, source=mix(w["mix.final"], update), out=selected)
+        logits = linear(selected, w["head"], rows("logits", vocabulary), scored=True)
+        layer("loss", vocabulary, c.vocab_size, source=logits)
+        self.logits = logits.value[0, :, : c.vocab_size]
+
+        widest = max(vocabulary, 2 * hidden, width, inner) + native.TRAINING_TILE
+        floats = max(native.RECALL_PLANES * (capacity + 1) * c.d_head, native.TRAINING_DEPTH * widest)
+        self._scratch = torch.empty(floats)
+        half = dtype == torch.bfloat16
+        self.kernels = native.Layers(
+            _kernels.choose().table, self._layers, capacity, half, self._scratch.data_ptr()
+        )
 
 
 class Network:
-    """`weights` arranges the parameters once a step; `logits` may then run on many threads."""
+    """After each change to `parameters` call `arrange`; `run` may then go on several threads."""
 
-    def __init__(self, model: AtomicLM, config: AtomicConfig, dtype: torch.dtype) -> None:
-        self.model, self.config, self.dtype = model, config, dtype
+    def __init__(self, parameters: Parameters, config: AtomicConfig, dtype: torch.dtype) -> None:
+        assert config.d_head % 16 == 0
+        assert not (config.d_model | config.n_heads * config.d_head) % native.TRAINING_TILE
+        self.parameters, self.config, self.dtype = parameters, config, dtype
+        self._threads = threading.local()
+        self.arranged: Parameters = {}
+        self.arrange()
+        self.size = sum(tensor.numel() for tensor in self.arranged.values())
 
-    def weights(self) -> Weights:
-        named = dict(self.model.named_parameters(remove_duplicate=False))
+    def arrange(self) -> None:
+        p = self.parameters
+        arranged = {name: p[name] for name in p if name.startswith("matrix.")}
+        arranged |= {name: p[name] for name in ("table", "logit.bias", "scale.head")}
+        arranged["head"] = p["table"]
+        arranged["mix.final"] = torch.stack([p["scale.final"], 0 * p["scale.final"]])[:, None]
+        for part in ("glra", "ffn"):
+            share = torch.sigmoid(p[f"logit.{part}"])
+            arranged[f"mix.{part}"] = torch.stack([share, 1 - share], 1) * p[f"scale.{part}"][:, None]
+        for name, tensor in arranged.items():
+            if name in self.arranged:
+                self.arranged[name].copy_(tensor)
+            else:
+                multiplied = name == "head" or name.startswith("matrix.")
+                self.arranged[name] = tensor.to(self.dtype if multiplied else tensor.dtype)
 
-        def stacked(pattern: str, letters: str | tuple[str, ...]) -> Tensor:
-            return torch.stack([named[pattern.format(letter)] for letter in letters])
+    def gradients(self, flat: Tensor) -> Parameters:
+        """From a sum of what `run` gave, back through `arrange`."""
+        p, found = self.parameters, _split(flat, self.arranged)
+        found["table"] += found.pop("head")
+        found["scale.final"] = found.pop("mix.final")[0, 0]
+        for part in ("glra", "ffn"):
+            now, before = found.pop(f"mix.{part}").unbind(1)
+            share = torch.sigmoid(p[f"logit.{part}"])
+            found[f"logit.{part}"] = (now - before) * p[f"scale.{part}"] * share * (1 - share)
+            found[f"scale.{part}"] = before.lerp(now, share).sum(1, keepdim=True)
+        return found
 
-        def matrices(pattern: str, letters: str | tuple[str, ...]) -> Tensor:
-            return stacked(pattern, letters).to(self.dtype)
+    def _run(self, shard: list[Sample], lesson: Lesson | None, backward: bool) -> tuple[float, _Pass]:
+        ids, bounds, wanted, targets = array("i"), array("i", [0]), array("i"), array("i")
+        for sample in shard:
+            wanted.extend([len(ids) + position - 1 for position in sample.scored])
+            targets.extend([sample.ids[position] for position in sample.scored])
+            ids.extend(sample.ids[:-1])
+            bounds.append(len(ids))
+        assert max(ids + targets) < self.config.vocab_size
+        if len(ids) < padded(len(ids)):  # the padding is a sequence of its own
+            bounds.append(padded(len(ids)))
+        for values, filler in ((ids, 0), (wanted, 0), (targets, -1)):
+            values.extend([filler] * (padded(len(values)) - len(values)))
 
-        final = named["model.ln_f.weight"][None]
-        weights = {
-            "embeddings": named["model.embeddings.weight"],
-            "final.now": final,
-            "final.before": final * 0,
-            "head": named["lm_head.weight"].to(self.dtype),
-        }
-        for layer in range(self.config.n_layers):
-            block = f"model.blocks.{layer}"
-            for part, norm, mu in (
-                ("glra", "ln_1", stacked(f"{block}.glra.mu_{{}}", "qkvgr")),
-                ("ffn", "ln_2", named[f"{block}.ffn.mu_ffn"][None]),
-            ):
-                scale = named[f"{block}.{norm}.weight"]
-                weights[f"{layer}.{part}.now"] = scale * torch.sigmoid(mu)
-                weights[f"{layer}.{part}.before"] = scale * torch.sigmoid(-mu)
-            weights |= {
-                f"{layer}.project": matrices(f"{block}.glra.w_{{}}.weight", "qkvgr"),
-                f"{layer}.bias": stacked(f"{block}.glra.w_{{}}.bias", "gr"),
-                f"{layer}.norm": named[f"{block}.glra.head_norm.weight"],
-                f"{layer}.output": named[f"{block}.glra.w_o.weight"].to(self.dtype),
-                f"{layer}.expand": matrices(f"{block}.ffn.w_{{}}.weight", ("gate", "up")),
-                f"{layer}.down": named[f"{block}.ffn.w_down.weight"].to(self.dtype),
-            }
-        return weights
+        if not hasattr(self._threads, "own") or self._threads.own.capacity < len(ids):
+            # An odd number of tiles keeps a buffer's planes out of each other's cache sets.
+            self._threads.own = _Pass(self, padded(len(ids) * 5 // 4) | native.TRAINING_TILE)
+        own: _Pass = self._threads.own
+        if backward:
+            own.gradient.zero_()
+        taught, weight = (lesson.probabilities.contiguous().numpy(), lesson.weight) if lesson else (None, 0)
+        loss = own.kernels.run(ids, bounds, wanted, targets, taught, weight, backward)
+        if lesson:
+            loss -= weight * torch.special.entr(lesson.probabilities).sum().item()
+        return loss, own
 
-    def logits(self, w: Weights, ids: Tensor, lengths: list[int], wanted: Tensor) -> Tensor:
-        """Of the rows `wanted` among `ids`, which are sequences of `lengths` laid end to end."""
-        rows, epsilon = Rows(lengths, self.dtype), self.config.rms_norm_eps
+    def run(self, shard: list[Sample], lesson: Lesson | None = None) -> tuple[float, Tensor]:
+        """The loss, summed over the scored positions, and its gradient in one flat piece."""
+        loss, own = self._run(shard, lesson, backward=True)
+        return loss, own.gradient.clone()
 
-        def mix(x: Tensor, update: Tensor, name: str) -> tuple[Tensor, Tensor]:
-            total, out = Mix.apply(x, update, w[f"{name}.now"], w[f"{name}.before"], rows, epsilon)
-            return total, out
-
-        x = nn.functional.embedding(ids, w["embeddings"])
-        update = torch.zeros_like(x, dtype=self.dtype)
-        for layer in range(self.config.n_layers):
-            x, shifted = mix(x, update, f"{layer}.glra")
-            projected = torch.bmm(shifted, w[f"{layer}.project"].mT)
-            recalled = Recall.apply(projected, w[f"{layer}.bias"], w[f"{layer}.norm"], rows, epsilon)
-            x, shifted = mix(x, recalled @ w[f"{layer}.output"].T, f"{layer}.ffn")
-            expanded = torch.bmm(shifted.expand(2, -1, -1), w[f"{layer}.expand"].mT)
-            update = Gate.apply(expanded, rows) @ w[f"{layer}.down"].T
-        normed = mix(x, update, "final")[1].squeeze(0)
-        return (normed.index_select(0, wanted) @ w["head"].T).float()
+    def logits(self, shard: list[Sample]) -> Tensor:
+        """At each scored position."""
+        scored = sum(len(sample.scored) for sample in shard)
+        return self._run(shard, None, backward=False)[1].logits[:scored].to(torch.float32, copy=True)

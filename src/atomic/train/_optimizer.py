@@ -1,4 +1,4 @@
-"""Muon for the blocks' matrices and AdamW for the rest, as one job per parameter."""
+"""Muon for the stacks of matrices, and AdamW for the rest."""
 
 import math
 from concurrent.futures import Executor
@@ -6,63 +6,62 @@ from concurrent.futures import Executor
 import torch
 from torch import Tensor
 
+from atomic.train._parameters import Parameters
+
 _MOMENTUM, _BETAS, _EPSILON = 0.95, (0.9, 0.98), 1e-9
 _WEIGHT_DECAY = 0.05
-_LOGIT_BOOST = 5  # token shifts and gate biases pass through a sigmoid, and have far to go
-_QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
+_BOOSTS = {"logit": 5, "table": 1}  # of the rate: what passes through a sigmoid has far to go
+_QUINTICS = [(3.4445, -4.7750, 2.0315)] * 5  # Jordan et al., 2024
 
 
-def _orthogonal(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Brings every singular value near to 1, by Newton-Schulz iteration."""
-    tall = len(matrix) > matrix.shape[1]
-    x = (matrix / (matrix.norm() + 1e-20)).to(dtype)
-    x = x.T.contiguous() if tall else x
-    a, b, c = _QUINTIC
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if tall else x
+def _orthogonal(stack: Tensor, dtype: torch.dtype) -> Tensor:
+    """Brings every singular value of each matrix near to 1, by Newton-Schulz iteration."""
+    tall = stack.shape[1] > stack.shape[2]
+    x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-20)).to(dtype)
+    x = x.mT.contiguous() if tall else x
+    for a, b, c in _QUINTICS:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
 
 
 class Optimizer:
-    def __init__(self, parameters: dict[str, Tensor], dtype: torch.dtype) -> None:
+    def __init__(self, parameters: Parameters, dtype: torch.dtype) -> None:
         self._parameters, self._dtype = parameters, dtype
         self.state = {f"mean.{name}": torch.zeros_like(p) for name, p in parameters.items()}
         self.state |= {
             f"square.{name}": torch.zeros_like(p)
             for name, p in parameters.items()
-            if p.ndim != 2 or ".blocks." not in name
+            if not name.startswith("matrix.")
         }
 
-    @torch.no_grad()
-    def _update(self, name: str, gradient: Tensor, rate: float, step: int) -> None:
+    def _muon(self, parameter: Tensor, mean: Tensor, gradient: Tensor, rate: float) -> None:
+        mean.lerp_(gradient, 1 - _MOMENTUM)
+        direction = _orthogonal(gradient.lerp_(mean, _MOMENTUM), self._dtype)
+        size = 0.2 * math.sqrt(max(parameter.shape[1:]))  # AdamW's, so that one rate serves both
+        parameter.mul_(1 - rate * _WEIGHT_DECAY).add_(direction, alpha=-rate * size)
+
+    def _adam(self, name: str, gradient: Tensor, rate: float, step: int) -> None:
         parameter, mean = self._parameters[name], self.state[f"mean.{name}"]
-        if parameter.ndim == 2:
+        if name == "table":
             parameter.mul_(1 - rate * _WEIGHT_DECAY)
-        elif ".mu_" in name or name.endswith(".bias"):
-            rate *= _LOGIT_BOOST
-        if (square := self.state.get(f"square.{name}")) is None:
-            mean.lerp_(gradient, 1 - _MOMENTUM)
-            direction = _orthogonal(gradient.lerp(mean, _MOMENTUM), self._dtype)
-            # This scale makes the update as large as AdamW's, so that one rate serves both.
-            parameter.add_(direction, alpha=-rate * 0.2 * math.sqrt(max(parameter.shape)))
-        else:
-            mean.lerp_(gradient, 1 - _BETAS[0])
-            square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-            spread = (square / (1 - _BETAS[1] ** step)).sqrt_().add_(_EPSILON)
-            parameter.addcdiv_(mean, spread, value=-rate / (1 - _BETAS[0] ** step))
+        rate *= _BOOSTS.get(name.partition(".")[0], 1)
+        mean.lerp_(gradient, 1 - _BETAS[0])
+        square = self.state[f"square.{name}"].lerp_(gradient.square(), 1 - _BETAS[1])
+        spread = (square / (1 - _BETAS[1] ** step)).sqrt_().add_(_EPSILON)
+        parameter.addcdiv_(mean, spread, value=-rate / (1 - _BETAS[0] ** step))
 
-    def step(
-        self, gradients: dict[str, Tensor], scale: float, rate: float, step: int, pool: Executor
-    ) -> None:
-        """`step` counts from 1."""
-
-        def update(name: str) -> None:
-            self._update(name, gradients[name] * scale, rate, step)
-
-        large = [name for name, gradient in gradients.items() if gradient.ndim == 2]
-        jobs = [pool.submit(update, name) for name in large]
-        for name in gradients.keys() - large:
-            update(name)
+    def step(self, gradients: Parameters, rate: float, step: int, pool: Executor) -> None:
+        """`step` counts from 1. Uses up the gradients."""
+        jobs = []
+        for name, gradient in gradients.items():
+            if name.startswith("matrix."):
+                tensors = self._parameters[name], self.state[f"mean.{name}"], gradient
+                stacks = [tensor.view(-1, *tensor.shape[-2:]) for tensor in tensors]
+                each = max(1, 200_000 // stacks[0][0].numel())  # matrices in a job
+                parts = zip(*(stack.split(each) for stack in stacks), strict=True)
+                jobs += [pool.submit(self._muon, p, mean, g, rate) for p, mean, g in parts]
+            else:
+                jobs.append(pool.submit(self._adam, name, gradient, rate, step))
         for job in jobs:
             job.result()

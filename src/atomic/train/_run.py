@@ -14,10 +14,10 @@ from torch import distributed
 
 from atomic._atomic_config import AtomicConfig
 from atomic._errors import AtomicError, InputError
-from atomic.train import _folder, _machine
+from atomic.train import _folder, _machine, _parameters
 from atomic.train._file_source import FileSource
 from atomic.train._mqar import RecallSource
-from atomic.train._network import Network, new_model
+from atomic.train._network import Network
 from atomic.train._settings import DEFAULT_STEPS, Settings
 from atomic.train._sources import Source
 from atomic.train._task_source import TaskSource
@@ -120,7 +120,7 @@ def _optimize(
     """Steps until the budget is spent. Weights are saved only once a batch has shown them sound."""
     hopeless = 2 * math.log(len(state.tokenizer["vocab"]))  # twice the loss of guessing
     saved_step = state.step if state.tensors else None
-    state = state._replace(tensors=trainer.parameters | trainer.optimizer.state)
+    state = state._replace(tensors=trainer.tensors)
     saved_at = time.monotonic()
     started = saved_at - state.seconds
     with _deferred_signals() as caught:
@@ -129,7 +129,7 @@ def _optimize(
             state = state._replace(step=trainer.step, seconds=seconds)
             progress = progress_of(settings, trainer.step, seconds)
             outcome = trainer.measure(min(1, progress))
-            if trainer.step and not (outcome.loss < hopeless and outcome.scale > 0):
+            if trainer.step and not (outcome.loss < hopeless and math.isfinite(outcome.norm)):
                 raise InputError(
                     f"the loss diverged ({outcome.loss:.3g}) at step {trainer.step:,}; the "
                     f"checkpoint of step {saved_step or 0:,} is kept: run again with a lower --lr"
@@ -166,6 +166,7 @@ def train(
     type_name: str = "q8_0",
 ) -> Result | None:
     """Resumes the run in `folder`, if there is one. Processes after the first return None."""
+    dtype = _machine.activations_type(settings.precision)
     source = source_for(settings, data)
     teacher = EngineTeacher(teacher_path) if teacher_path else None
     with ExitStack() as stack:
@@ -186,11 +187,10 @@ def train(
 
         size = max(state.tokenizer["vocab"].values()) + 1
         config = AtomicConfig(**settings.shape._replace(vocab_size=size)._asdict())
-        torch.manual_seed(settings.seed)
-        dtype = _machine.activations_type(settings.precision)
-        trainer = Trainer(Network(new_model(config), config, dtype), source, settings, pool, teacher)
+        parameters = _parameters.initial(config, settings.seed)
+        trainer = Trainer(Network(parameters, config, dtype), source, settings, pool, teacher)
         trainer.restore(state.step, state.tensors)
-        count = sum(parameter.numel() for parameter in trainer.parameters.values())
+        count = sum(map(torch.numel, _parameters.by_upstream_name(parameters, config).values()))
         listener.note(
             f"{'resuming at step ' + format(state.step, ',') if state.step else 'training'}: "
             f"{count:,} parameters, {size:,} tokens in the vocabulary, "
@@ -200,7 +200,7 @@ def train(
         if not first:
             return None
         model = _folder.export(
-            folder, config, trainer.parameters, state.tokenizer, settings.context,
+            folder, config, parameters, state.tokenizer, settings.context,
             source.chat_template is None, type_name,
         )  # fmt: skip
         loss = trainer.held_out_loss()

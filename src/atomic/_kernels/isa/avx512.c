@@ -55,6 +55,15 @@ INLINE vi vnni_dot(vi sum, vi weights, vi x) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
 }
 
+// In assembly, since it is outside this file's target: training checks for it before asking for BF16.
+#ifndef ATOMIC_SIMDE
+#define NATIVE_BF16_DOT
+INLINE vf bf16_dot(vf sum, vi a, vi b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+#endif
+
 #include "x86_vnni.h"
 
 #include "../loops/table.h"

@@ -15,7 +15,8 @@
 #include "training/precision.h"
 #include "training/mix.h"
 #include "training/recall.h"
-#include "training/gate.h"
+#include "training/linear.h"
+#include "training/layers.h"
 
 #define KERNEL_TABLE(isa)                                                                          \
     {                                                                                              \
@@ -37,5 +38,5 @@
         .largest = largest,                                                                        \
         .find_at_least = find_at_least,                                                            \
         .exp_sum = exp_sum, \
-        .training = {train_mix, train_recall, train_gate},                                                                        \
+        .train_layer = train_layer,                                                                        \
     }

@@ -1,4 +1,4 @@
-// GLRA for one head of one sequence at a time. See recall_t.
+// GLRA for one head of one sequence at a time.
 //
 // The backward pass stores no states. With D the gradient of S, which runs backwards in time:
 //   S[t] = diag(keep[t]) S[t - 1] + kᵀv          u = q S        d_q = S d_u
@@ -48,67 +48,67 @@ INLINE void scan(bool transposed, scan_t s, int tokens, int n) {
 
 typedef struct {
     float *q, *k, *v, *keep, *d_u, *d_q, *d_k, *d_v, *u; // [tokens][head_dim]
-    size_t start, stride, plane;                         // within `projected`
+    size_t start, stride, plane;                         // within the input
     int tokens, channel;
 } head_rows_t;
 
-static head_rows_t gather_head(packing_t p, recall_t r, int first, int tokens, int head) {
-    const size_t n = r.head_dim, stride = r.heads * n, size = (tokens + 1) * n;
+static head_rows_t gather_head(shard_t s, layer_t l, int first, int tokens, int head) {
+    const size_t n = l.width, stride = l.count * n, size = (tokens + 1) * n;
     head_rows_t h = {
-        .u = r.recalled + first * stride + head * tokens * n,
+        .u = (float *)l.kept.value + first * stride + head * tokens * n,
         .start = first * stride + head * n,
         .stride = stride,
-        .plane = p.rows * stride,
+        .plane = s.capacity * stride,
         .tokens = tokens,
         .channel = head * n,
     };
     float **planes[RECALL_PLANES] = {&h.q, &h.k, &h.v, &h.keep, &h.d_u, &h.d_q, &h.d_k, &h.d_v};
-    for (int i = 0; i < RECALL_PLANES; i++) *planes[i] = r.scratch + i * size;
+    for (int i = 0; i < RECALL_PLANES; i++) *planes[i] = s.scratch + i * size;
     for (int t = 0; t < tokens; t++)
         for (size_t i = 0; i < n; i += LANES) {
             const size_t at = h.start + t * stride + i;
-            vf_store(h.q + t * n + i, activations_load(p.half, r.projected, at));
-            vf_store(h.k + t * n + i, activations_load(p.half, r.projected, h.plane + at));
-            vf_store(h.v + t * n + i, activations_load(p.half, r.projected, 2 * h.plane + at));
-            vf z = activations_load(p.half, r.projected, 3 * h.plane + at);
-            vf_store(h.keep + t * n + i, vf_sigmoid(-z - vf_load(r.bias + h.channel + i)));
+            vf_store(h.q + t * n + i, activations_load(s.half, l.in.value, at));
+            vf_store(h.k + t * n + i, activations_load(s.half, l.in.value, h.plane + at));
+            vf_store(h.v + t * n + i, activations_load(s.half, l.in.value, 2 * h.plane + at));
+            vf z = activations_load(s.half, l.in.value, 3 * h.plane + at);
+            vf_store(h.keep + t * n + i, vf_sigmoid(-z - vf_load((float *)l.bias.value + h.channel + i)));
         }
     memset(h.keep + tokens * n, 0, n * sizeof(float)); // the backward scans start from this row
     return h;
 }
 
-INLINE vf output_gate(packing_t p, recall_t r, head_rows_t h, size_t at, int i) {
-    vf bias = vf_load(r.bias + h.stride + h.channel + i);
-    return vf_sigmoid(activations_load(p.half, r.projected, 4 * h.plane + at) + bias);
+INLINE vf output_gate(shard_t s, layer_t l, head_rows_t h, size_t at, int i) {
+    vf bias = vf_load((float *)l.bias.value + h.stride + h.channel + i);
+    return vf_sigmoid(activations_load(s.half, l.in.value, 4 * h.plane + at) + bias);
 }
 
-static void recall_forward(packing_t p, recall_t r, head_rows_t h) {
-    const int n = r.head_dim;
+static void recall_forward(shard_t s, layer_t l, head_rows_t h) {
+    const int n = l.width;
     scan(false, (scan_t){h.keep, h.k, h.v, h.q, h.u, false}, h.tokens, n);
     for (size_t t = 0; t < (size_t)h.tokens; t++) {
-        float scale = norm_scale(h.u + t * n, n, r.epsilon);
+        float scale = norm_scale(h.u + t * n, n, l.epsilon);
         for (int i = 0; i < n; i += LANES) {
             const size_t at = h.start + t * h.stride + i;
-            vf normed = vf_load(h.u + t * n + i) * scale * vf_load(r.norm + i);
-            activations_store(p.half, r.out, at, normed * output_gate(p, r, h, at, i));
+            vf normed = vf_load(h.u + t * n + i) * scale * vf_load((float *)l.weight.value + i);
+            activations_store(s.half, l.out.value, at, normed * output_gate(s, l, h, at, i));
         }
     }
 }
 
 // From d_out back through the gate and the norm, to d_u.
-static void recall_backward_output(packing_t p, recall_t r, head_rows_t h) {
-    const int n = r.head_dim;
+static void recall_backward_output(shard_t s, layer_t l, head_rows_t h) {
+    const int n = l.width;
     for (size_t t = 0; t < (size_t)h.tokens; t++) {
-        float *u = h.u + t * n, *d_u = h.d_u + t * n, scale = norm_scale(u, n, r.epsilon);
+        float *u = h.u + t * n, *d_u = h.d_u + t * n, scale = norm_scale(u, n, l.epsilon);
         for (int i = 0; i < n; i += LANES) {
             const size_t at = h.start + t * h.stride + i;
-            vf gate = output_gate(p, r, h, at, i), weight = vf_load(r.norm + i);
-            vf d_weighted = activations_load(p.half, r.d_out, at) * gate;
+            vf gate = output_gate(s, l, h, at, i), weight = vf_load((float *)l.weight.value + i);
+            vf d_weighted = activations_load(s.half, l.out.gradient, at) * gate;
             vf d_weight = d_weighted * vf_load(u + i) * scale;
             vf d_gate = d_weight * weight * (1 - gate);
-            vf_add_to(r.d_norm + i, d_weight);
-            vf_add_to(r.d_bias + h.stride + h.channel + i, d_gate);
-            activations_store(p.half, r.d_projected, 4 * h.plane + at, d_gate);
+            vf_add_to((float *)l.weight.gradient + i, d_weight);
+            vf_add_to((float *)l.bias.gradient + h.stride + h.channel + i, d_gate);
+            activations_store(s.half, l.in.gradient, 4 * h.plane + at, d_gate);
             vf_store(d_u + i, d_weighted * weight);
         }
         float along = mean_product(u, d_u, n) * scale * scale;
@@ -117,9 +117,9 @@ static void recall_backward_output(packing_t p, recall_t r, head_rows_t h) {
     }
 }
 
-static void recall_backward(packing_t p, recall_t r, head_rows_t h) {
-    const int n = r.head_dim;
-    recall_backward_output(p, r, h);
+static void recall_backward(shard_t s, layer_t l, head_rows_t h) {
+    const int n = l.width;
+    recall_backward_output(s, l, h);
     scan(true, (scan_t){h.keep, h.v, h.k, h.d_u, h.d_q, false}, h.tokens, n);
     scan(true, (scan_t){h.keep + n, h.d_u, h.q, h.v, h.d_k, true}, h.tokens, n);
     scan(false, (scan_t){h.keep + n, h.q, h.d_u, h.k, h.d_v, true}, h.tokens, n);
@@ -131,20 +131,19 @@ static void recall_backward(packing_t p, recall_t r, head_rows_t h) {
             d_log_keep += vf_load(h.q + own) * d_q - vf_load(h.k + own) * d_k;
             vf d_z = d_log_keep * (vf_load(h.keep + own) - 1);
             d_bias += d_z;
-            activations_store(p.half, r.d_projected, at, d_q);
-            activations_store(p.half, r.d_projected, h.plane + at, d_k);
-            activations_store(p.half, r.d_projected, 2 * h.plane + at, vf_load(h.d_v + own));
-            activations_store(p.half, r.d_projected, 3 * h.plane + at, d_z);
+            activations_store(s.half, l.in.gradient, at, d_q);
+            activations_store(s.half, l.in.gradient, h.plane + at, d_k);
+            activations_store(s.half, l.in.gradient, 2 * h.plane + at, vf_load(h.d_v + own));
+            activations_store(s.half, l.in.gradient, 3 * h.plane + at, d_z);
         }
-        vf_add_to(r.d_bias + h.channel + i, d_bias);
+        vf_add_to((float *)l.bias.gradient + h.channel + i, d_bias);
     }
 }
 
-static void train_recall(const packing_t *p, const recall_t *r, bool backward) {
-    for (int s = 0; s < p->sequences; s++)
-        for (int head = 0; head < r->heads; head++) {
-            int first = p->bounds[s], tokens = p->bounds[s + 1] - first;
-            head_rows_t rows = gather_head(*p, *r, first, tokens, head);
-            (backward ? recall_backward : recall_forward)(*p, *r, rows);
+static void train_recall(const shard_t *s, layer_t l, bool backward) {
+    for (int i = 0; i < s->sequences; i++)
+        for (int head = 0; head < l.count; head++) {
+            head_rows_t rows = gather_head(*s, l, s->bounds[i], s->bounds[i + 1] - s->bounds[i], head);
+            (backward ? recall_backward : recall_forward)(*s, l, rows);
         }
 }
