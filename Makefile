@@ -1,18 +1,17 @@
 PYTHON ?= python3
-PROMPT ?= What is the capital of France?
+PROMPT ?= A train travels at 60 km/h for 3 hours. What is the distance?
 
 BIN := .venv/bin
 KERNELS := $(shell find src -name '*.c' -o -name '*.h')
 BINDING := $(wildcard src/atomic/_kernels/*.pyx src/atomic/_kernels/*.pxi)
-DEMO := .cache/smollm2-135m-q8_0.gguf
 
 .PHONY: help run test lint format check check-full clean
 
 help: ## list these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
 
-run: .venv/built $(DEMO) ## answer PROMPT with SmolLM2-135M, downloaded and converted once
-	$(BIN)/atomic-run $(DEMO) -p "$$PROMPT"
+run: .venv/built ## answer PROMPT with the bundled reasoning model
+	$(BIN)/atomic-run -p "$$PROMPT"
 export PROMPT
 
 test: .venv/dev ## the tests that need no model download
@@ -52,7 +51,3 @@ LIST_DEV_EXTRA := import tomllib; project = tomllib.load(open("pyproject.toml", 
 	$(BIN)/python -c '$(LIST_DEV_EXTRA)' > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
 	@touch $@
-
-$(DEMO): | .venv/built
-	@mkdir -p $(@D)
-	$(BIN)/atomic-convert HuggingFaceTB/SmolLM2-135M-Instruct -o $@ --type q8_0

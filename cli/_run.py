@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from atomic import _files
 from atomic._errors import InputError
+from atomic._text.reply import DECLINED
 from atomic.cli import _loading, _terminal
 from atomic.cli._loading import at_least
 
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from atomic import Model, Reply
     from atomic._generation import Generation
     from atomic._sampling import Options, Settings
+
+_GENERAL_MODEL = (
+    "note: this model knows only school arithmetic, lists and logic. For a general one, run "
+    "`atomic convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf`, then `atomic run smol.gguf`"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="temperature",
         type=float,
         metavar="T",
-        help="0.8; 0 is greedy",
+        help="0.8, or the file's; 0 is greedy",
     )
     add("--top-k", type=at_least(0), metavar="K", help="40; 0 is off")
     add("--top-p", type=float, metavar="P", help="0.95; 1 is off")
@@ -47,14 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeat-last-n", type=at_least(-1), metavar="N", help="tokens penalized: 64; -1 is all")
 
 
-def _settings(arguments: argparse.Namespace) -> "Settings":
+def _options(arguments: argparse.Namespace) -> "Options":
     from atomic._sampling import Options, Settings
 
     options = {name: getattr(arguments, name) for name in Options.__annotations__}
     for name in ("max_tokens", "seed"):
         if options[name] == -1:  # llama.cpp's spelling of the default
             options[name] = None
-    return Settings.of(cast("Options", options))
+    Settings.of(checked := cast("Options", options))  # before a model is loaded
+    return checked
 
 
 def _prompt(arguments: argparse.Namespace) -> str | None:
@@ -90,6 +97,8 @@ def _show(pieces: Iterable["Reply"], shown: list["Reply"]) -> None:
     finally:
         if shown:
             _terminal.write(scratchpad if thinking else sys.stdout, "\n")
+    if "".join(piece.text for piece in shown if piece._tagged) == DECLINED:
+        _terminal.say(_GENERAL_MODEL)
 
 
 def _report(generation: "Generation") -> None:
@@ -140,8 +149,9 @@ def _chat(model: "Model", settings: "Settings") -> None:
 def main(arguments: argparse.Namespace) -> None:
     from atomic import Reply
 
-    settings, prompt = _settings(arguments), _prompt(arguments)
+    options, prompt = _options(arguments), _prompt(arguments)
     model = _loading.load(arguments.model, arguments, arguments.ctx_size or None)
+    settings = model._settings(options)
     if prompt is None:
         _chat(model, settings)
         return

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", required=True, metavar="FOLDER", help="a run that it holds is resumed")
     add("--recipe", type=str.lower, choices=RECIPES, help="a set of the flags below")
     add("--preset", type=str.lower, choices=PRESETS, help="the model's shape; default: nano")
-    add("--vocab-size", type=at_least(264), metavar="N", help="at most; default: the preset's")
+    add("--vocab-size", type=at_least(512), metavar="N", help="at most; default: the preset's")
     add("--type", type=str.lower, choices=_convert.TYPES, default="q8_0", help="of the GGUF: q8_0")
 
     either = parser.add_argument_group("data").add_mutually_exclusive_group().add_argument
@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("optimization").add_argument
     positive = _number("a positive number", lambda x: 0 < x < 1e30)
     share = _number("a number from 0 to 1", lambda x: 0 <= x <= 1)
-    add("--lr", dest="learning_rate", type=positive, metavar="X", help="the peak rate; 0.003")
+    add("--lr", dest="learning_rate", type=positive, metavar="X", help="the peak rate; 0.005")
     add("--batch-tokens", type=at_least(1), metavar="N", help="in a step, over all processes; 4096")
     add("-c", "--context", type=at_least(2), metavar="N", help="longest sequence from --data; 512")
     add("-s", "--seed", type=at_least(0), metavar="N", help="0")

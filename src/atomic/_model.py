@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
 from atomic import _checks, _files, _os, _sequence, _session_file
@@ -11,13 +12,15 @@ from atomic._engine import Engine
 from atomic._errors import ModelError, Notice
 from atomic._generation import Generation
 from atomic._gguf import GGUF
-from atomic._sampling import Options, Settings
+from atomic._sampling import Options, Settings, defaults_in
 from atomic._session import Session
 from atomic._text import reply
 from atomic._text.chat import ChatFormat
 from atomic._text.reply import Reply
 from atomic._text.tokenizer import Tokenizer, tokenizer_of
 from atomic.models._registry import plan_for
+
+BUNDLED = Path(__file__).with_name("reasoner.gguf")
 
 _MAX_THREADS = 1024
 
@@ -47,6 +50,9 @@ class Model:
             return Session(self._engine, _sequence.Sequence(self._engine.plan))
         return Session(self._engine, _session_file.restore(self._engine, _files.as_path(file)))
 
+    def _settings(self, options: Options) -> Settings:
+        return Settings.of(options, defaults_in(self._engine.plan.file))
+
     def _continue(self, prompt: str, settings: Settings) -> Generation:
         ids = self.tokenizer._vocabulary.with_bos(self.tokenizer.encode(prompt, special=True))
         return Generation(self.session(), self.tokenizer, ids, settings)
@@ -60,7 +66,7 @@ class Model:
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
         """Continues `prompt` as it is, in pieces of whole characters."""
-        generation = self._continue(prompt, Settings.of(options))
+        generation = self._continue(prompt, self._settings(options))
         return generation.with_notice(generation)
 
     @overload
@@ -77,7 +83,7 @@ class Model:
         self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
     ) -> Reply | Iterator[Reply]:
         """Answers `[{"role": "user", "content": ...}, ...]` through the file's chat template."""
-        generation, pieces = self._answer(messages, Settings.of(options), self.session())
+        generation, pieces = self._answer(messages, self._settings(options), self.session())
         pieces = generation.with_notice(pieces)
         return pieces if stream else reply.join(pieces)
 
@@ -89,24 +95,19 @@ def load(
     context: int | None = None,
     pack: bool = True,
 ) -> Model:
-    """Opens a GGUF file.
+    """Opens a GGUF file, by default the bundled reasoning model.
 
     `threads` defaults to the performance cores that this process may use, and `context` to the
     length that the model was trained on. With `pack=False` the weights stay in the mapped file,
     shared between processes: slower, with the same results.
     """
-    if path is None:
-        raise ModelError(
-            "no model was named, and this release bundles none; make one with "
-            "`atomic convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf` and name that"
-        )
     if threads is None:
         threads = _os.default_threads()
     threads = _checks.whole_number("threads", threads, 1, _MAX_THREADS)
     if context is not None:
         context = _checks.whole_number("context", context, 1)
 
-    file = GGUF(_files.as_path(path))
+    file = GGUF(BUNDLED if path is None else _files.as_path(path))
     plan = plan_for(file, pack)
     tokenizer = tokenizer_of(file, plan.vocabulary)
     if context and plan.context and context > plan.context:

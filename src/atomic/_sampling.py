@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from atomic._checks import real_number, whole_number
 from atomic._errors import InputError, ModelError
+from atomic._gguf import GGUF
 from atomic._kernels import InstructionSet, native
 
 
@@ -46,13 +47,13 @@ class Settings:
     repeat_last_n: int = 64
 
     @classmethod
-    def of(cls, options: Options) -> Self:
+    def of(cls, options: Options, defaults: Options | None = None) -> Self:
         known = [field.name for field in fields(cls)]
         for name in options:
             if name not in known:
                 raise InputError(f"there is no option {name!r}; choose from {', '.join(known)}")
         given: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
-        return cls(**given)
+        return cls(**{**(defaults or {}), **given})
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -73,6 +74,14 @@ class Settings:
             "frequency_penalty", self.frequency_penalty, -1000, 1000
         )
         self.repeat_last_n = whole_number("repeat_last_n", self.repeat_last_n, -1)
+
+
+def defaults_in(file: GGUF) -> Options:
+    """The temperature that an ATOMIC file asks for: 0 where questions have one right answer."""
+    temperature = file.keys.get("general.sampling.temp")
+    if file.keys.get("general.architecture") == "atomic" and isinstance(temperature, float):
+        return {"temperature": temperature}
+    return {}
 
 
 class Sampler:

@@ -25,7 +25,7 @@ def shard_of(lengths):
 
 
 def lively_parameters(decay_bias=None):
-    parameters = _parameters.initial(CONFIG, 1)
+    parameters = _parameters.initial(CONFIG, {}, 1)
     torch.manual_seed(0)
     for view in _parameters.by_upstream_name(parameters, CONFIG).values():
         view += torch.randn_like(view) * (0.05 if view.ndim == 2 else 0.2)

@@ -12,7 +12,8 @@ from atomic.train._sources import Sample
 
 PAIRS, LENGTH, FAR = 64, 512, 4096
 SYMBOLS = 256  # of each sort
-TOKENS = [f" {sort}{index:03}" for sort in "kvx" for index in range(SYMBOLS)]
+_NAMES = "abcdefghijklmnop"
+TOKENS = [f" {sort}{a}{b}" for sort in "KVF" for a in _NAMES for b in _NAMES]
 
 
 def sequence(ids: list[int], random: Random, pairs: int, length: int, gap: int = 0) -> Sample:
@@ -37,12 +38,12 @@ class RecallSource:
         return _vocabulary.learn([], _vocabulary.SMALLEST + len(TOKENS), TOKENS)
 
     def prepare(self, tokenizer: dict[str, Any]) -> None:
-        self._ids = _vocabulary.Encoder(tokenizer)("".join(TOKENS))
+        self.ids = _vocabulary.Encoder(tokenizer)("".join(TOKENS))
 
     def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
-        pairs = min(PAIRS, round(4 * 16 ** (max(0, progress - 0.05) / 0.3)))
-        longest_gap = int(64 * (FAR / 64) ** min(1, (progress - 0.4) / 0.45) * 1.1)
+        pairs = min(PAIRS, round(4 * 16 ** (max(0, progress - 0.03) / 0.17)))
+        longest_gap = int(64 * (FAR / 64) ** min(1, (progress - 0.2) / 0.3) * 1.1)
         while True:
-            far = progress > 0.4 and random.random() < 0.12 and not held_out
+            far = progress > 0.2 and random.random() < 0.2 and not held_out
             length = LENGTH if held_out else 2 * pairs * random.choice([2, 2, 3, 4])
-            yield sequence(self._ids, random, pairs, length, random.randint(0, longest_gap) * far)
+            yield sequence(self.ids, random, pairs, length, random.randint(0, longest_gap) * far)

@@ -29,7 +29,7 @@ class _Dual(NamedTuple):
         return _Dual(self.value[index], self.gradient[index])
 
 
-def _split(flat: Tensor, like: Parameters) -> Parameters:
+def split_like(flat: Tensor, like: Parameters) -> Parameters:
     parts = flat.split([tensor.numel() for tensor in like.values()])
     return {name: part.view(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
@@ -42,7 +42,7 @@ class _Pass:
         width, inner, hidden = c.d_model, c.n_heads * c.d_head, padded(c.d_ffn)
         self.capacity = capacity
         self.gradient = torch.zeros(network.size)
-        gradients = _split(self.gradient, network.arranged)
+        gradients = split_like(self.gradient, network.arranged)
         w = {name: _Dual(value, gradients[name]) for name, value in network.arranged.items()}
         shared: dict[str, Tensor] = {}
         self._layers: list[tuple[str, dict[str, object]]] = []
@@ -140,7 +140,7 @@ class Network:
 
     def gradients(self, flat: Tensor) -> Parameters:
         """From a sum of what `run` gave, back through `arrange`."""
-        p, found = self.parameters, _split(flat, self.arranged)
+        p, found = self.parameters, split_like(flat, self.arranged)
         found["table"] += found.pop("head")
         found["scale.final"] = found.pop("mix.final")[0, 0]
         for part in ("glra", "ffn"):

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from atomic.train._parameters import Parameters
 
-_MOMENTUM, _BETAS, _EPSILON = 0.95, (0.9, 0.98), 1e-9
+_MOMENTUM, _BETAS, _EPSILON = 0.9, (0.9, 0.98), 1e-9
 _WEIGHT_DECAY = 0.05
-_BOOSTS = {"logit": 5, "table": 1}  # of the rate: what passes through a sigmoid has far to go
-_QUINTICS = [(3.4445, -4.7750, 2.0315)] * 5  # Jordan et al., 2024
+_BOOSTS = {"logit": 5, "table": 2}  # of the rate: what passes through a sigmoid has far to go
+# Odd polynomials that, one after another, take singular values from 0.01 to 1 towards 1.
+_QUINTICS = (8.2051, -22.9019, 16.4607), (4.0669, -2.8612, 0.5184), (3.9096, -2.8234, 0.525)
 
 
 def _orthogonal(stack: Tensor, dtype: torch.dtype) -> Tensor:

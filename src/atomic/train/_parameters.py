@@ -4,16 +4,20 @@ A name's prefix tells the optimizer how to treat it. Padding has no gradient, so
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from atomic._atomic_config import AtomicConfig
 from atomic._kernels import native
+from atomic.train._vocabulary import traits
 
 Parameters = dict[str, Tensor]
 
 INITIAL_DEVIATION = 0.02
+_TABLE_DEVIATION, _FINAL_SCALE = 0.16, 0.4  # a token outweighs the first updates to the residual
 INITIAL_FORGETTING = (0.5, 0.001)  # 1 - decay, spaced logarithmically within each head
 
 
@@ -48,8 +52,29 @@ def by_upstream_name(p: Parameters, config: AtomicConfig) -> Parameters:
     return views
 
 
-def initial(config: AtomicConfig, seed: int) -> Parameters:
-    """Long memories and decided token shifts, from which recall is learnt far sooner."""
+def _start_copying(p: Parameters, layer: int, head_dim: int, generator: torch.Generator) -> None:
+    """Makes a layer predict what followed the current token before, and remember it for long.
+
+    Keys are the previous token and queries the current one, through the same matrix; the output
+    undoes the values' matrix.
+    """
+    q, k, v, _, _ = p["matrix.project"][layer]
+    k.copy_(torch.nn.init.orthogonal_(q, generator=generator))
+    p["matrix.output"][layer] = 0.3 * torch.nn.init.orthogonal_(v, generator=generator).T
+    p["logit.glra"][layer, :3] = torch.tensor([3, -3, 3])[:, None]
+    p["logit.bias"][layer, 0].view(-1, head_dim)[:] = torch.logit(torch.logspace(-1.5, -3, head_dim))
+
+
+def _start_table(table: Tensor, tokens: Mapping[str, int], generator: torch.Generator) -> None:
+    """Tokens that share a trait start near each other."""
+    shared = defaultdict[str, Tensor](lambda: torch.randn(table.shape[1], generator=generator))
+    for text, token in tokens.items():
+        row = table[token] / INITIAL_DEVIATION + sum(shared[trait] for trait in traits(text))
+        table[token] = row * (_TABLE_DEVIATION / row.std())
+
+
+def initial(config: AtomicConfig, tokens: Mapping[str, int], seed: int, copying: bool = True) -> Parameters:
+    """Long memories, decided token shifts, and later layers that can copy from the start."""
     layers, width, inner = config.n_layers, config.d_model, config.n_heads * config.d_head
     forgetting = torch.logspace(*map(math.log10, INITIAL_FORGETTING), config.d_head)
     parameters = {
@@ -64,7 +89,7 @@ def initial(config: AtomicConfig, seed: int) -> Parameters:
         "scale.glra": torch.ones(layers, 1, width),
         "scale.ffn": torch.ones(layers, 1, width),
         "scale.head": torch.ones(layers, config.d_head),
-        "scale.final": torch.ones(width),
+        "scale.final": torch.full([width], _FINAL_SCALE),
     }
     parameters["logit.bias"][:, 0] = torch.logit(forgetting).repeat(config.n_heads)
     generator = torch.Generator().manual_seed(seed % 2**63)
@@ -75,4 +100,7 @@ def initial(config: AtomicConfig, seed: int) -> Parameters:
             view.normal_(std=INITIAL_DEVIATION / math.sqrt(2 * layers), generator=generator)
         elif view.ndim == 2:
             view.normal_(std=INITIAL_DEVIATION, generator=generator)
+    _start_table(parameters["table"], tokens, generator)
+    for layer in range(layers // 2, layers) if copying else ():
+        _start_copying(parameters, layer, config.d_head, generator)
     return parameters

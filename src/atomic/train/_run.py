@@ -150,7 +150,12 @@ def _optimize(
             listener.step(Status(trainer.step, done, outcome.loss, state.tokens, elapsed))
 
 
-def source_for(settings: Settings, data: Sequence[Path]) -> Source:
+def config_for(settings: Settings, tokenizer: dict[str, Any]) -> AtomicConfig:
+    size = max(tokenizer["vocab"].values()) + 1
+    return AtomicConfig(**settings.shape._replace(vocab_size=size)._asdict())
+
+
+def _source_for(settings: Settings, data: Sequence[Path]) -> Source:
     if data:
         return FileSource(data, settings.context)
     return RecallSource() if settings.task == "mqar" else TaskSource(settings.task)
@@ -167,7 +172,7 @@ def train(
 ) -> Result | None:
     """Resumes the run in `folder`, if there is one. Processes after the first return None."""
     dtype = _machine.activations_type(settings.precision)
-    source = source_for(settings, data)
+    source = _source_for(settings, data)
     teacher = EngineTeacher(teacher_path) if teacher_path else None
     with ExitStack() as stack:
         pool = stack.enter_context(_machine.workers(threads))
@@ -185,15 +190,14 @@ def train(
         assert state is not None
         source.prepare(state.tokenizer)
 
-        size = max(state.tokenizer["vocab"].values()) + 1
-        config = AtomicConfig(**settings.shape._replace(vocab_size=size)._asdict())
-        parameters = _parameters.initial(config, settings.seed)
+        config = config_for(settings, state.tokenizer)
+        parameters = _parameters.initial(config, state.tokenizer["vocab"], settings.seed)
         trainer = Trainer(Network(parameters, config, dtype), source, settings, pool, teacher)
         trainer.restore(state.step, state.tensors)
         count = sum(map(torch.numel, _parameters.by_upstream_name(parameters, config).values()))
         listener.note(
             f"{'resuming at step ' + format(state.step, ',') if state.step else 'training'}: "
-            f"{count:,} parameters, {size:,} tokens in the vocabulary, "
+            f"{count:,} parameters, {config.vocab_size:,} tokens in the vocabulary, "
             f"{'BF16' if dtype == torch.bfloat16 else 'F32'}"
         )
         state = _optimize(trainer, state, settings, folder if first else None, listener)

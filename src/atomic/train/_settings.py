@@ -33,7 +33,7 @@ class Settings:
     # A resumed run may change these.
     steps: int | None = field(default=None, compare=False)
     seconds: float | None = field(default=None, compare=False)
-    learning_rate: float = field(default=3e-3, compare=False)
+    learning_rate: float = field(default=5e-3, compare=False)
     precision: str = field(default="auto", compare=False)
     checkpoint_seconds: float = field(default=60, compare=False)
 
@@ -41,7 +41,11 @@ class Settings:
 DEFAULT_STEPS = 2000
 
 RECIPES: dict[str, dict[str, Any]] = {
-    "bundled": {"shape": Shape(2048, 160, 6, 5, 32, 384), "steps": 20_000},
-    "quick": {"shape": Shape(1024, 128, 4, 4, 32, 256), "task": "published", "seconds": 745},
-    "mqar": {"shape": Shape(1024, 128, 2, 2, 64, 128), "task": "mqar", "steps": 2000},
+    "bundled": {
+        "shape": Shape(2048, 128, 6, 2, 64, 320),
+        "steps": 18_000,
+        "batch_tokens": 6144,
+    },
+    "quick": {"shape": Shape(1024, 128, 4, 2, 64, 256), "task": "published", "seconds": 740},
+    "mqar": {"shape": Shape(2048, 128, 2, 1, 128, 64), "task": "mqar", "steps": 1500},
 }

@@ -7,12 +7,15 @@ from typing import Any
 from atomic.train import _vocabulary
 from atomic.train._sources import Sample, Turn, reasoning_turn, sample_of
 from atomic.train._tasks import generator
+from atomic.train._tasks.word_problems import FORMULAS
 
 # How often each kind is drawn; those not named have weight 1.
 _WEIGHTS = {
     **dict.fromkeys(generator.PUBLISHED_KINDS, 3),
     **dict.fromkeys(["add", "subtract", "multiply", "divide", "out_of_range"], 3),
-    **dict.fromkeys(["comparison", "syllogism", "gain_loss", "price_extra", "expression"], 5),
+    **dict.fromkeys(["comparison", "syllogism", "budget", "discount", "expression"], 4.5),
+    **dict.fromkeys(["gain_loss", "price_extra"], 7),
+    **dict.fromkeys(["reverse", "count_even", "minimum", "progression"], 2),
     "unrelated": 7,
 }
 MIXES = {
@@ -27,12 +30,20 @@ _PHRASES = (
     *(f" ({negation}{letter})" for negation in ("", "not ") for letter in "AB"),
     *(" (C)", " (D)", " Given:", " Asked:", " The order is", " (keep", " (yes,", " (no,", "),"),
     *(f" {letter}=" for letter in "abcdefg"),
-    *(" With the point,", ": move the point", " Each step is", "1. The last", " terms are"),
-    *("1. Distance is", " speed times", "1. Take the", " percentage off:", " Backwards,"),
+    *(" With the point,", ": move the point", " Each step is", "1. The terms are", " Known:", ", asked:", " The rule has", " not A", " not B"),
+    *("1. Distance is", " speed times", "1. Take the", " percentage off:", " Backwards,", " In short,"),
     *("1. This is not a", " kind of", " that I learnt", "1. I only work", " of up to four"),
     *("I cannot answer", "Cannot tell", "Yes", "No"),
 )
-_EXAMPLES_FOR_TOKENIZER = 12_000
+_FOR_TOKENIZER = 12_000  # examples
+
+# The share of word problems that end after their first step, which says what to work out. Reading
+# is harder to learn than the arithmetic that all kinds share, and this way it gets more examples.
+_PLAN_ONLY = 0.5
+
+
+def _turn(example: generator.Example) -> Turn:
+    return reasoning_turn(example.question, example.steps, example.answer)
 
 
 class TaskSource:
@@ -42,18 +53,20 @@ class TaskSource:
         self.identity = name
         self._mix = MIXES[name]
 
-    def _turn(self, random: Random, held_out: bool = False) -> Turn:
-        example = generator.mixed_example(self._mix, random, "validation" if held_out else "train")
-        return reasoning_turn(example.question, example.steps, example.answer)
-
     def tokenizer(self, size: int) -> dict[str, Any]:
         random = Random("tokenizer")
-        texts = (text for _ in range(_EXAMPLES_FOR_TOKENIZER) for text in self._turn(random))
-        return _vocabulary.learn(texts, size, _PHRASES)
+        drawn = (generator.mixed_example(self._mix, random, "train") for _ in range(_FOR_TOKENIZER))
+        return _vocabulary.learn((text for each in drawn for text in _turn(each)), size, _PHRASES)
 
     def prepare(self, tokenizer: dict[str, Any]) -> None:
         self._encode = _vocabulary.Encoder(tokenizer)
 
     def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
         while True:
-            yield sample_of([self._turn(random, held_out)], self._encode)
+            example = generator.mixed_example(self._mix, random, "validation" if held_out else "train")
+            prompt, reply = _turn(example)
+            if example.kind in FORMULAS and not held_out and random.random() < _PLAN_ONLY:
+                ids, scored = sample_of([(prompt, reply.partition("\n")[0] + "\n2.")], self._encode)
+                yield Sample(ids[:-1], scored[:-1])
+            else:
+                yield sample_of([(prompt, reply)], self._encode)

@@ -8,15 +8,18 @@ from typing import Any
 
 import regex
 
-from atomic._text.longest_match import LONGEST, Matcher, as_bytes
+from atomic._text.longest_match import LONGEST, PLACED_DIGITS, Matcher, spelled
 from atomic._text.tokenizer import any_of
 
 SPECIAL = ("<pad>", "<unk>", "<bos>", "<eos>", "<think>", "</think>", "<answer>", "</answer>")
 CONTROL = SPECIAL[:4]  # text that spells one of these stays text
-SMALLEST = len(SPECIAL) + 256
+SMALLEST = len(SPECIAL) + 256 + len(PLACED_DIGITS)
 
 # Tokens grow within these pieces. None holds two digits, so that arithmetic can go by columns.
-_PIECE = regex.compile(r" ?[\p{L}\p{M}]+| ?\d[-+×÷=]?| ?[^\s\p{L}\p{M}\d]+|\s+(?!\S)|\s")
+_PIECE = regex.compile(
+    rf" ?[0-9][-+=]| ?[0-9]Ã[\x97·]| ?[0-9{PLACED_DIGITS}]| ?[A-Za-z\x80-\xff]+"
+    rf"| ?[^\t\n 0-9A-Za-z\x80-{PLACED_DIGITS[-1]}]+|[\t\n ]+(?![^\t\n ])|[\t\n ]"
+)
 
 
 def _merged(word: list[str], left: str, right: str) -> list[str]:
@@ -31,7 +34,7 @@ def _merged(word: list[str], left: str, right: str) -> list[str]:
 
 def _frequent_joins(counts: Counter[str]) -> Iterable[str]:
     """Byte-pair encoding's tokens, most frequent first."""
-    words = [list(as_bytes(piece)[: 4 * LONGEST]) for piece in counts]
+    words = [list(piece[: 4 * LONGEST]) for piece in counts]
     weights = list(counts.values())
     pairs: Counter[tuple[str, str]] = Counter()
     places: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
@@ -62,15 +65,24 @@ def _frequent_joins(counts: Counter[str]) -> Iterable[str]:
 
 def learn(texts: Iterable[str], size: int, phrases: Sequence[str] = ()) -> dict[str, Any]:
     """The content of tokenizer.json, with at most `size` tokens. `phrases` come first."""
-    tokens = dict.fromkeys([*SPECIAL, *map(chr, range(256)), *map(as_bytes, phrases)][:size])
+    tokens = dict.fromkeys([*SPECIAL, *map(chr, range(256)), *PLACED_DIGITS, *map(spelled, phrases)][:size])
     cut = any_of([*SPECIAL, *phrases]).split
-    counts = Counter(p for text in texts for part in cut(text)[::2] for p in _PIECE.findall(part))
+    counts = Counter(p for text in texts for part in cut(text)[::2] for p in _PIECE.findall(spelled(part)))
     for token in _frequent_joins(counts):
         if len(tokens) >= size:
             break
         tokens[token] = None
     vocabulary = {token: index for index, token in enumerate(tokens)}
     return {"vocab": vocabulary, "special_tokens": list(SPECIAL), "byte_level": True}
+
+
+def traits(token: str) -> list[str]:
+    """What a token has in common with others: its digit and that digit's place, or its letters."""
+    bare = token.removeprefix(" ")
+    if bare[:1] and bare[0] in "0123456789" + PLACED_DIGITS and bare[1:2] != ".":
+        place, digit = divmod(("0123456789" + PLACED_DIGITS).index(bare[0]), 10)
+        return [f"digit {digit}", f"digit {digit}", f"place {place} {bare[1:]}"]
+    return [bare.lower()] * 2
 
 
 class Encoder:

@@ -63,19 +63,19 @@ def _draw_irregular(random: Random) -> list[int]:
 
 
 def _next_term(items: list[int]) -> tuple[list[str], str]:
-    """Finds the rule in the last two terms, and checks it against the one before."""
-    a, b, c = map(Decimal, items[-3:])
-    working, rising = Working(), c >= b
-    working.steps.append(f"The last terms are {a}, {b}, {c}")
-    if (a <= b) == rising:
-        first = working.subtract(*((b, a) if rising else (a, b)))
-        step = working.subtract(*((c, b) if rising else (b, c)))
-        if first == step and (rising or c >= step):
+    """Finds the rule in the first two terms, and checks it on the last two."""
+    a, b, y, z = map(Decimal, items[:2] + items[-2:])
+    working, rising = Working(), b >= a
+    working.steps.append(f"The terms are {', '.join(map(str, items))}")
+    if (z >= y) == rising:
+        last = working.subtract(*((z, y) if rising else (y, z)))
+        step = working.subtract(*((b, a) if rising else (a, b)))
+        if step == last and (rising or z >= step):
             working.steps.append(f"Each step is {'+' if rising else '-'}{step}")
-            return working.steps, str(working.add(c, step) if rising else working.subtract(c, step))
-        if a and b % a == 0 and 2 <= b // a <= 10 and c == b * (b // a):
+            return working.steps, str(working.add(z, step) if rising else working.subtract(z, step))
+        if a and b % a == 0 and 2 <= b // a <= 10 and z == y * (b // a):
             working.steps.append(f"Each step is ×{b // a}")
-            return working.steps, str(working.multiply(c, b // a))
+            return working.steps, str(working.multiply(z, b // a))
     return [*working.steps, "I see no constant step or ratio"], DECLINED
 
 

@@ -10,6 +10,7 @@ from atomic.train._tasks.problem import QUOTE_END, QUOTE_START, Problem
 
 YES, NO, UNKNOWN = VERDICTS = "Yes", "No", "Cannot tell"
 
+_SO = {YES: "yes", NO: "no", UNKNOWN: "unknown"}
 _TERM = re.compile(r"\{([pq])(_one|_asked)?\}")
 
 
@@ -48,6 +49,10 @@ class _Puzzle:
     def finish(self, last_step: str, answer: str, terms: list[str]) -> Problem:
         wording, text = " ".join(self._wordings), " ".join(self._sentences)
         return Problem(wording, text, [*self.steps, last_step], answer, tuple(sorted(terms)))
+
+    def conclude(self, found: str, asked: str, verdict: str, terms: list[str]) -> Problem:
+        """Sets what is known beside what is asked, so that the verdict needs only the last words."""
+        return self.finish(f"Known: {found}, asked: {asked}, so {_SO[verdict]}", verdict, terms)
 
 
 def _compared_terms(cast: Cast, count: int) -> list[str]:
@@ -98,6 +103,8 @@ def comparison(cast: Cast) -> Problem:
     orders = [o for o in permutations(range(count)) if all(o.index(a) < o.index(b) for a, b in facts)]
     known = " or ".join(sorted(" > ".join(map(puzzle.letter, order)) for order in orders))
 
+    puzzle.steps.append(f"The order is {known}")
+
     mixed = max(mixed, 0.4)
     sign, slots = direction()
     orders = [order if sign == ">" else order[::-1] for order in orders]
@@ -107,7 +114,9 @@ def comparison(cast: Cast) -> Problem:
     if asks == "ask_compared":
         puzzle.steps.append("Asked: " + state(asks, p, q, sign, slots, sign))
         verdict = _verdict({order.index(p) < order.index(q) for order in orders})
-        return puzzle.finish(f"The order is {known}", verdict, terms)
+        left, asked, right = re.findall(r"(?<=\()[A-D](?=\))|[<>]", puzzle.steps[-1])
+        found = {YES: asked, NO: "<>"[asked == "<"], UNKNOWN: "?"}[verdict]
+        return puzzle.conclude(f"{left} {found} {right}", f"{left} {asked} {right}", verdict, terms)
 
     end = {">": "greatest", "<": "least"}[sign]
     if asks == "ask_which":
@@ -118,10 +127,10 @@ def comparison(cast: Cast) -> Problem:
         puzzle.steps.append(f"Asked: the {end}")
         winners = {order[0] for order in orders}
     if len(winners) > 1:
-        return puzzle.finish(f"The order is {known}", UNKNOWN, terms)
+        return puzzle.finish("That is left open", UNKNOWN, terms)
     letter = puzzle.letter(winners.pop())
     quote = re.findall(rf"(\{{\d+\}}) \({letter}\)", " ".join(puzzle.steps))[0]
-    return puzzle.finish(f"The order is {known}, so {letter}", f" {quote}", terms)
+    return puzzle.finish(f"That is {letter}, {quote}", f" {quote}", terms)
 
 
 class _Clause(NamedTuple):
@@ -218,7 +227,8 @@ def conditional(cast: Cast, about: int) -> Problem:
         f"Given: {notes['fact']} ({literal(about, fact)})",
     ]
     terms, other = [" ".join([c.subject, *c.verb[:1], c.rest]) for c in clauses], 1 - about
-    result = f"From {literal(about, fact)} follows {literal(other, known) if follows else 'nothing'}"
+    found = literal(other, known) if follows else "nothing"
+    result = f"The rule has {literal(about, rule[about])}, so {found} follows"
     if random.random() < 0.08 and (about == 0 or rule[0]):
         puzzle.say("ask_conclusion")
         conclusion = f" {notes['q']}" if about == 0 else f"It is false that {notes['p']}"
@@ -230,8 +240,8 @@ def conditional(cast: Cast, about: int) -> Problem:
         p=text(other, claim, tense, brief=brief),
         p_asked=text(other, claim, tense, True, brief),
     )
-    puzzle.steps.append(f"Asked: {asked['p']} ({literal(other, claim)})")
-    return puzzle.finish(result, wanted, terms)
+    puzzle.steps += [result, f"Asked: {asked['p']} ({literal(other, claim)})"]
+    return puzzle.conclude(found, literal(other, claim), wanted, terms)
 
 
 _Claim = tuple[str, int, int]  # "all", "no" or "some"; the subject; the predicate
@@ -295,9 +305,14 @@ def syllogism(cast: Cast) -> Problem:
     premises = [major, minor] if random.random() < (0.75 if individual else 0.25) else [minor, major]
     puzzle.steps += [f"Given: {state(premise, False)}" for premise in premises]
     puzzle.steps.append(f"Asked: {state(question, True)}")
+
+    def brief(claim: _Claim) -> str:
+        return f"{claim[0]} {puzzle.letter(claim[1])} are {puzzle.letter(claim[2])}"
+
+    puzzle.steps.append(f"In short, {' and '.join(map(brief, premises))}")
     _, p, q = question
     verdicts = {k: _judge((minor, major), (k, p, q), individual) for k in ("all", "no", "some")}
     link = next((k for k, verdict in verdicts.items() if verdict == YES), "")
     link = link or ("not all" if verdicts["all"] == NO else "")
-    found = f"{link} {puzzle.letter(p)} is {puzzle.letter(q)}" if link else "nothing follows"
-    return puzzle.finish(f"Through {puzzle.letter(1)}, {found}", wanted, [one for one, _ in forms])
+    found = brief((link, p, q)) if link else "nothing"
+    return puzzle.conclude(found, question[0], wanted, [one for one, _ in forms])

@@ -1,0 +1,72 @@
+"""Accuracy on multi-query associative recall; `train/_mqar.py` describes the task."""
+
+import time
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from atomic._errors import InputError
+from atomic._model import Model
+from atomic.train import _mqar
+from atomic.train._settings import Settings
+from atomic.train._sources import Sample
+
+if TYPE_CHECKING:
+    from atomic.train._run import Listener
+
+GAPS = {"near": 0, "far": _mqar.FAR}
+
+
+def _recall(predict: Callable[[Sample], Sequence[int]], ids: list[int], count: int) -> dict[str, float]:
+    """The share of queries whose value is the likeliest token of the whole vocabulary."""
+    shares = {}
+    for name, gap in GAPS.items():
+        random, hits = Random(f"test {gap}"), []
+        for _ in range(count):
+            sample = _mqar.sequence(ids, random, _mqar.PAIRS, _mqar.LENGTH, gap)
+            guesses = zip(predict(sample), sample.scored, strict=True)
+            hits += [guess == sample.ids[position] for guess, position in guesses]
+        shares[name] = sum(hits) / len(hits)
+    return shares
+
+
+def of_model(model: Model, count: int) -> dict[str, float]:
+    ids = model.tokenizer.encode("".join(_mqar.TOKENS))
+    if len(ids) != len(_mqar.TOKENS):
+        raise InputError(
+            "this model lacks the recall task's tokens; make one with `atomic train --recipe mqar`"
+        )
+
+    def predict(sample: Sample) -> list[int]:
+        session, ends = model.session(), sample.scored
+        spans = zip([0, *ends], ends, strict=False)
+        return [int(np.argmax(session.feed(sample.ids[start:end]))) for start, end in spans]
+
+    return _recall(predict, ids, count)
+
+
+def of_transformer(
+    settings: Settings, listener: "Listener", threads: int, count: int
+) -> tuple[int, dict[str, float]]:
+    """Trains one on the same batches with the same optimizer. Gives its size and its recall."""
+    from atomic.train import _machine, _parameters, _run
+    from atomic.train._trainer import Trainer
+    from atomic.train._transformer import Transformer
+
+    source = _mqar.RecallSource()
+    tokenizer = source.tokenizer(settings.shape.vocab_size)
+    source.prepare(tokenizer)
+    config = _run.config_for(settings, tokenizer)
+    start = _parameters.initial(config, tokenizer["vocab"], settings.seed, copying=False)
+    network = Transformer(start, config, _machine.activations_type(settings.precision))
+    listener.note(f"training the transformer: {network.size:,} parameters")
+    with _machine.workers(threads) as pool:
+        trainer, tokens, started = Trainer(network, source, settings, pool), 0, time.monotonic()
+        while (progress := _run.progress_of(settings, trainer.step, 0)) < 1:
+            outcome = trainer.measure(progress)
+            trainer.update(outcome, progress)
+            tokens += outcome.tokens
+            listener.step(_run.Status(trainer.step, progress, outcome.loss, tokens, time.monotonic() - started))
+    return network.size, _recall(lambda s: network.logits([s]).argmax(-1).tolist(), source.ids, count)
