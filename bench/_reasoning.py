@@ -35,14 +35,16 @@ class Graded(NamedTuple):
 def questions_in(path: Path) -> list[Question]:
     questions = [
         Question(
-            "all" if record.fields.get("kind") is None else record.text("kind"),
+            "other" if record.fields.get("kind") is None else record.text("kind"),
             record.text("question"),
             record.text("answer"),
         )
         for record in records(_files.read_text(path), path)
     ]
     if not questions:
-        raise InputError(f'{path} holds no questions; add lines of {{"question": ..., "answer": ...}}')
+        raise InputError(
+            f'{path} holds no questions; add lines of {{"question": ..., "answer": ...}}'
+        )
     return questions
 
 

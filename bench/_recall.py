@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 GAPS = {"near": 0, "far": _mqar.FAR}
 
 
-def _recall(predict: Callable[[Sample], Sequence[int]], ids: list[int], count: int) -> dict[str, float]:
+def _recall(
+    predict: Callable[[Sample], Sequence[int]], ids: list[int], count: int
+) -> dict[str, float]:
     """The share of queries whose value is the likeliest token of the whole vocabulary."""
     shares = {}
     for name, gap in GAPS.items():
@@ -68,5 +70,11 @@ def of_transformer(
             outcome = trainer.measure(progress)
             trainer.update(outcome, progress)
             tokens += outcome.tokens
-            listener.step(_run.Status(trainer.step, progress, outcome.loss, tokens, time.monotonic() - started))
-    return network.size, _recall(lambda s: network.logits([s]).argmax(-1).tolist(), source.ids, count)
+            listener.step(
+                _run.Status(
+                    trainer.step, progress, outcome.loss, tokens, time.monotonic() - started
+                )
+            )
+    return network.size, _recall(
+        lambda s: network.logits([s]).argmax(-1).tolist(), source.ids, count
+    )

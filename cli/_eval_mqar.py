@@ -35,7 +35,9 @@ def _trained_alike(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         assert result
         model = _loading.load(str(result.model), arguments, None)
         ours = _recall.of_model(model, arguments.sequences)
-        parameters, theirs = _recall.of_transformer(settings, listener, threads, arguments.sequences)
+        parameters, theirs = _recall.of_transformer(
+            settings, listener, threads, arguments.sequences
+        )
     return [
         {"model": "ATOMIC", "parameters": result.parameters, "recall": ours},
         {"model": "transformer", "parameters": parameters, "recall": theirs},
@@ -52,7 +54,9 @@ def main(arguments: argparse.Namespace) -> None:
         raise InputError("a MODEL is tested as it is; leave out --steps")
     else:
         model = _loading.load(arguments.model, arguments, None)
-        results = [{"model": arguments.model, "recall": _recall.of_model(model, arguments.sequences)}]
+        results = [
+            {"model": arguments.model, "recall": _recall.of_model(model, arguments.sequences)}
+        ]
     if arguments.json:
         print(json.dumps(results, indent=2))
         return

@@ -37,7 +37,9 @@ def _sets(arguments: argparse.Namespace) -> dict[str, list["Question"]]:
         sets = {"file": questions_in(_files.as_path(arguments.file))}
     else:
         sets = {
-            name: [Question(q["kind"], q["question"], q["answer"]) for q in question_sets.frozen(name)]
+            name: [
+                Question(q["kind"], q["question"], q["answer"]) for q in question_sets.frozen(name)
+            ]
             for name in ([arguments.set] if arguments.set else _SETS)
         }
     for name, questions in sets.items():
@@ -62,7 +64,9 @@ def _summary(score: "Score", mistakes: bool) -> dict[str, Any]:
     summary["kinds"] = score.by_kind()
     if mistakes:
         summary["mistakes"] = [
-            {**each.asked._asdict(), "reply": each.output} for each in score.graded if not each.exact
+            {**each.asked._asdict(), "reply": each.output}
+            for each in score.graded
+            if not each.exact
         ]
     return summary
 
@@ -78,7 +82,9 @@ def _print(summaries: dict[str, dict[str, Any]]) -> None:
     every = summaries.values()
     kinds = dict.fromkeys(kind for summary in every for kind in summary["kinds"])
     rows = [["", *(_SETS.get(name, "yours") for name in summaries)]]
-    rows += [row(k, [s["kinds"].get(k, {}).get("exact") for s in every]) for k in kinds if len(kinds) > 1]
+    rows += [
+        row(k, [s["kinds"].get(k, {}).get("exact") for s in every]) for k in kinds if len(kinds) > 1
+    ]
     rows.append(["questions", *(f"{summary['questions']:,}" for summary in every)])
     for key in ("exact", "declined", "valid_format"):
         rows.append(row(key.replace("_", " "), [summary[key] for summary in every]))

@@ -24,7 +24,13 @@ def at_least(low: int) -> Callable[[str], int]:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
-    either("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="a GGUF file; default: the bundled model")
+    either(
+        "model",
+        nargs="?",
+        default=argparse.SUPPRESS,
+        metavar="MODEL",
+        help="a GGUF file; default: the bundled model",
+    )
     either("-m", "--model", metavar="MODEL", help="the same, as in llama.cpp")
 
 

@@ -13,7 +13,14 @@ from atomic import __version__
 from atomic._errors import AtomicError, InputError
 from atomic.cli import _bench, _convert, _eval, _info, _run, _terminal, _train
 
-COMMANDS = {"run": _run, "convert": _convert, "train": _train, "bench": _bench, "eval": _eval, "info": _info}
+COMMANDS = {
+    "run": _run,
+    "convert": _convert,
+    "train": _train,
+    "bench": _bench,
+    "eval": _eval,
+    "info": _info,
+}
 
 _BAD_INPUT = 2
 

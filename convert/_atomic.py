@@ -104,7 +104,9 @@ def recipe_for(checkpoint: Checkpoint) -> Recipe:
     recipe.tensor("output_norm.weight", "model.ln_f.weight", (width,))
     recipe.refuse_leftovers()
     recipe.keys |= _tokenizer_keys(checkpoint, config.vocab_size)
-    if not checkpoint.settings("generation_config.json", required=False).get("do_sample", bool, True):
+    if not checkpoint.settings("generation_config.json", required=False).get(
+        "do_sample", bool, True
+    ):
         recipe.keys["general.sampling.temp"] = 0.0
     return recipe
 

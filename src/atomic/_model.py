@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack, overload
 
 from atomic import _checks, _files, _os, _sequence, _session_file
 from atomic._engine import Engine
-from atomic._errors import ModelError, Notice
+from atomic._errors import Notice
 from atomic._generation import Generation
 from atomic._gguf import GGUF
 from atomic._sampling import Options, Settings, defaults_in

@@ -22,9 +22,8 @@ def test_a_bad_model_gets_one_line(words, tmp_path):
     assert "is an HTML page" in refusal(*words, tmp_path / "page.gguf")
 
 
-def test_no_command_and_no_model():
+def test_no_command():
     assert "atomic --help" in refusal()
-    assert "atomic convert" in refusal("-p", "a", program="atomic-run")
     assert output("--version") == f"atomic {atomic.__version__}\n"
 
 

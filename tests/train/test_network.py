@@ -43,7 +43,9 @@ def reference(parameters, shard, lesson, monkeypatch):
     loss = functional.cross_entropy(logits, targets_of(shard), reduction="sum")
     if lesson:
         taught = lesson.probabilities.double()
-        loss = loss.lerp(functional.kl_div(logits.log_softmax(-1), taught, reduction="sum"), lesson.weight)
+        loss = loss.lerp(
+            functional.kl_div(logits.log_softmax(-1), taught, reduction="sum"), lesson.weight
+        )
     loss.backward()
     return logits, loss.item(), {name: p.grad for name, p in model.named_parameters()}
 

@@ -8,17 +8,18 @@
 #include <stdint.h>
 
 typedef struct {
-    const int32_t *ids;    // [rows]
-    const int32_t *bounds; // [sequences + 1]: each sequence's first row, then `rows`
-    const int32_t *wanted; // [scored]: the rows that predict something
+    const int32_t *ids;     // [rows]
+    const int32_t *bounds;  // [sequences + 1]: each sequence's first row, then `rows`
+    const int32_t *wanted;  // [scored]: the rows that predict something
     const int32_t *targets; // [scored]: what they should; negative for padding
-    const float *taught;   // [scored][vocabulary]: a teacher's probabilities, or NULL
+    const float *taught;    // [scored][vocabulary]: a teacher's probabilities, or NULL
     float teacher_weight;
     int sequences, rows, scored;
     size_t capacity; // the rows in each plane of a buffer that has several
     bool half;
-    float *scratch; // RECALL_PLANES * (rows + 1) * head_dim, or TRAINING_DEPTH * any two widths
-    double loss;    // the sum over the scored rows
+    float
+        *scratch; // RECALL_PLANES * (rows + 1) * head_dim, or TRAINING_DEPTH * (any width + a tile)
+    double loss;  // the sum over the scored rows
 } shard_t;
 
 // An array and the loss's gradient with respect to it. Parameters' gradients are F32, and are added
@@ -48,7 +49,7 @@ typedef struct {
 } layer_t;
 
 enum {
-    TRAINING_TILE = 32, // columns of a product that are worked on at once
+    TRAINING_TILE = 32,   // columns of a product that are worked on at once
     TRAINING_DEPTH = 128, // 32-bit words that a weight's gradient sums at once
     RECALL_PLANES = 8,
 };

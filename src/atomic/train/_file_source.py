@@ -93,7 +93,10 @@ class FileSource:
         for question in questions:
             prompt, reply = reasoning_turn(*question)
             if self.chat_template:  # a model has one template, so the questions become chats
-                prompt, reply = f"User:\n{question.question.strip()}\nAssistant:\n", f"<think>\n{reply}"
+                prompt, reply = (
+                    f"User:\n{question.question.strip()}\nAssistant:\n",
+                    f"<think>\n{reply}",
+                )
             chats.append([(prompt, reply)])
         self._dialogues = chats
         if not chats and not self._texts:

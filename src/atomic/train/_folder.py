@@ -94,7 +94,9 @@ def load_state(folder: Path) -> State | None:
                 raise ValueError
             return State(**json.loads(metadata["state"]))._replace(tensors=tensors)
     except (safetensors.SafetensorError, OSError, ValueError, TypeError, KeyError):
-        raise InputError(f"{path} is damaged; restore it, or start afresh in another folder") from None
+        raise InputError(
+            f"{path} is damaged; restore it, or start afresh in another folder"
+        ) from None
     raise InputError(f"{path} has format version {version}, newer than this release; upgrade it")
 
 
@@ -121,7 +123,10 @@ def export(
         ("generation_config.json", {"do_sample": not greedy}),
     ):
         _write(folder / name, (json.dumps(content, indent=1) + "\n").encode())
-    tensors = {name: view.contiguous().clone() for name, view in by_upstream_name(parameters, config).items()}
+    tensors = {
+        name: view.contiguous().clone()
+        for name, view in by_upstream_name(parameters, config).items()
+    }
     _write(folder / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
     convert(str(folder), folder / GGUF, type_name)
     return folder / GGUF

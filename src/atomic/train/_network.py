@@ -53,10 +53,13 @@ class _Pass:
             value = torch.empty(planes, capacity, columns, dtype=kind)
             return _Dual(value, shared.setdefault(role, torch.empty_like(value)))
 
-        def layer(kind: str, width: int, count: int = 0, scored: bool = False, **arrays: _Dual) -> None:
+        def layer(
+            kind: str, width: int, count: int = 0, scored: bool = False, **arrays: _Dual
+        ) -> None:
             self._alive += arrays.values()
             fields: dict[str, object] = {
-                name: (value.data_ptr(), gradient.data_ptr()) for name, (value, gradient) in arrays.items()
+                name: (value.data_ptr(), gradient.data_ptr())
+                for name, (value, gradient) in arrays.items()
             }
             fields.update(width=width, count=count, scored_only=scored, epsilon=c.rms_norm_eps)
             self._layers.append((kind, fields))
@@ -102,7 +105,9 @@ class _Pass:
         self.logits = logits.value[0, :, : c.vocab_size]
 
         widest = max(vocabulary, 2 * hidden, width, inner) + native.TRAINING_TILE
-        floats = max(native.RECALL_PLANES * (capacity + 1) * c.d_head, native.TRAINING_DEPTH * widest)
+        floats = max(
+            native.RECALL_PLANES * (capacity + 1) * c.d_head, native.TRAINING_DEPTH * widest
+        )
         self._scratch = torch.empty(floats)
         half = dtype == torch.bfloat16
         self.kernels = native.Layers(
@@ -130,7 +135,9 @@ class Network:
         arranged["mix.final"] = torch.stack([p["scale.final"], 0 * p["scale.final"]])[:, None]
         for part in ("glra", "ffn"):
             share = torch.sigmoid(p[f"logit.{part}"])
-            arranged[f"mix.{part}"] = torch.stack([share, 1 - share], 1) * p[f"scale.{part}"][:, None]
+            arranged[f"mix.{part}"] = (
+                torch.stack([share, 1 - share], 1) * p[f"scale.{part}"][:, None]
+            )
         for name, tensor in arranged.items():
             if name in self.arranged:
                 self.arranged[name].copy_(tensor)
@@ -150,7 +157,9 @@ class Network:
             found[f"scale.{part}"] = before.lerp(now, share).sum(1, keepdim=True)
         return found
 
-    def _run(self, shard: list[Sample], lesson: Lesson | None, backward: bool) -> tuple[float, _Pass]:
+    def _run(
+        self, shard: list[Sample], lesson: Lesson | None, backward: bool
+    ) -> tuple[float, _Pass]:
         ids, bounds, wanted, targets = array("i"), array("i", [0]), array("i"), array("i")
         for sample in shard:
             wanted.extend([len(ids) + position - 1 for position in sample.scored])
@@ -169,7 +178,9 @@ class Network:
         own: _Pass = self._threads.own
         if backward:
             own.gradient.zero_()
-        taught, weight = (lesson.probabilities.contiguous().numpy(), lesson.weight) if lesson else (None, 0)
+        taught, weight = (
+            (lesson.probabilities.contiguous().numpy(), lesson.weight) if lesson else (None, 0)
+        )
         loss = own.kernels.run(ids, bounds, wanted, targets, taught, weight, backward)
         if lesson:
             loss -= weight * torch.special.entr(lesson.probabilities).sum().item()
@@ -183,4 +194,6 @@ class Network:
     def logits(self, shard: list[Sample]) -> Tensor:
         """At each scored position."""
         scored = sum(len(sample.scored) for sample in shard)
-        return self._run(shard, None, backward=False)[1].logits[:scored].to(torch.float32, copy=True)
+        return (
+            self._run(shard, None, backward=False)[1].logits[:scored].to(torch.float32, copy=True)
+        )

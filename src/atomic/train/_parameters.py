@@ -17,7 +17,9 @@ from atomic.train._vocabulary import traits
 Parameters = dict[str, Tensor]
 
 INITIAL_DEVIATION = 0.02
-_TABLE_DEVIATION, _FINAL_SCALE = 0.16, 0.4  # a token outweighs the first updates to the residual
+# At width 128, a token then outweighs the first updates to the residual stream. Both shrink with
+# the root of the width, which keeps the first logits as they are.
+_TABLE_DEVIATION, _FINAL_SCALE = 0.16, 0.4
 INITIAL_FORGETTING = (0.5, 0.001)  # 1 - decay, spaced logarithmically within each head
 
 
@@ -62,7 +64,9 @@ def _start_copying(p: Parameters, layer: int, head_dim: int, generator: torch.Ge
     k.copy_(torch.nn.init.orthogonal_(q, generator=generator))
     p["matrix.output"][layer] = 0.3 * torch.nn.init.orthogonal_(v, generator=generator).T
     p["logit.glra"][layer, :3] = torch.tensor([3, -3, 3])[:, None]
-    p["logit.bias"][layer, 0].view(-1, head_dim)[:] = torch.logit(torch.logspace(-1.5, -3, head_dim))
+    p["logit.bias"][layer, 0].view(-1, head_dim)[:] = torch.logit(
+        torch.logspace(-1.5, -3, head_dim)
+    )
 
 
 def _start_table(table: Tensor, tokens: Mapping[str, int], generator: torch.Generator) -> None:
@@ -70,10 +74,12 @@ def _start_table(table: Tensor, tokens: Mapping[str, int], generator: torch.Gene
     shared = defaultdict[str, Tensor](lambda: torch.randn(table.shape[1], generator=generator))
     for text, token in tokens.items():
         row = table[token] / INITIAL_DEVIATION + sum(shared[trait] for trait in traits(text))
-        table[token] = row * (_TABLE_DEVIATION / row.std())
+        table[token] = row * (_TABLE_DEVIATION * math.sqrt(128 / len(row)) / row.std())
 
 
-def initial(config: AtomicConfig, tokens: Mapping[str, int], seed: int, copying: bool = True) -> Parameters:
+def initial(
+    config: AtomicConfig, tokens: Mapping[str, int], seed: int, copying: bool = True
+) -> Parameters:
     """Long memories, decided token shifts, and later layers that can copy from the start."""
     layers, width, inner = config.n_layers, config.d_model, config.n_heads * config.d_head
     forgetting = torch.logspace(*map(math.log10, INITIAL_FORGETTING), config.d_head)
@@ -89,7 +95,7 @@ def initial(config: AtomicConfig, tokens: Mapping[str, int], seed: int, copying:
         "scale.glra": torch.ones(layers, 1, width),
         "scale.ffn": torch.ones(layers, 1, width),
         "scale.head": torch.ones(layers, config.d_head),
-        "scale.final": torch.full([width], _FINAL_SCALE),
+        "scale.final": torch.full([width], _FINAL_SCALE * math.sqrt(128 / width)),
     }
     parameters["logit.bias"][:, 0] = torch.logit(forgetting).repeat(config.n_heads)
     generator = torch.Generator().manual_seed(seed % 2**63)

@@ -53,7 +53,9 @@ def records(text: str, path: Path) -> Iterator[Record]:
         move(at + 1)
     while (next_up := move(at)) and not (in_array and next_up == "]"):
         try:
-            value, end = _DECODER.raw_decode(text, at + (next_up == "\ufeff"))  # files joined by cat
+            value, end = _DECODER.raw_decode(
+                text, at + (next_up == "\ufeff")
+            )  # files joined by cat
         except json.JSONDecodeError as error:
             line = error.lineno if in_array else line
             raise fault(f"not valid JSON ({error.msg.removesuffix(' at')})") from None

@@ -24,6 +24,7 @@ from atomic.train._task_source import TaskSource
 from atomic.train._teacher import EngineTeacher
 from atomic.train._trainer import Trainer
 
+_SPIKE = 2  # nats above the lowest loss, at which a checkpoint waits for a recovery
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -115,10 +116,15 @@ def _starting_state(
 
 
 def _optimize(
-    trainer: Trainer, state: _folder.State, settings: Settings, folder: Path | None, listener: Listener
+    trainer: Trainer,
+    state: _folder.State,
+    settings: Settings,
+    folder: Path | None,
+    listener: Listener,
 ) -> _folder.State:
     """Steps until the budget is spent. Weights are saved only once a batch has shown them sound."""
     hopeless = 2 * math.log(len(state.tokenizer["vocab"]))  # twice the loss of guessing
+    lowest = math.inf
     saved_step = state.step if state.tensors else None
     state = state._replace(tensors=trainer.tensors)
     saved_at = time.monotonic()
@@ -134,7 +140,9 @@ def _optimize(
                     f"the loss diverged ({outcome.loss:.3g}) at step {trainer.step:,}; the "
                     f"checkpoint of step {saved_step or 0:,} is kept: run again with a lower --lr"
                 )
-            due = saved_step is None or time.monotonic() - saved_at >= settings.checkpoint_seconds
+            lowest = min(lowest, outcome.loss)
+            due = time.monotonic() - saved_at >= settings.checkpoint_seconds
+            due = saved_step is None or (due and outcome.loss < lowest + _SPIKE)
             if folder and (due or stop or progress >= 1) and saved_step != trainer.step:
                 _folder.save_state(folder, state)
                 saved_step, saved_at = trainer.step, time.monotonic()

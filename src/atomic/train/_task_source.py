@@ -30,8 +30,25 @@ _PHRASES = (
     *(f" ({negation}{letter})" for negation in ("", "not ") for letter in "AB"),
     *(" (C)", " (D)", " Given:", " Asked:", " The order is", " (keep", " (yes,", " (no,", "),"),
     *(f" {letter}=" for letter in "abcdefg"),
-    *(" With the point,", ": move the point", " Each step is", "1. The terms are", " Known:", ", asked:", " The rule has", " not A", " not B"),
-    *("1. Distance is", " speed times", "1. Take the", " percentage off:", " Backwards,", " In short,"),
+    *(
+        " With the point,",
+        ": move the point",
+        " Each step is",
+        "1. The terms are",
+        " Known:",
+        ", asked:",
+        " The rule has",
+        " not A",
+        " not B",
+    ),
+    *(
+        "1. Distance is",
+        " speed times",
+        "1. Take the",
+        " percentage off:",
+        " Backwards,",
+        " In short,",
+    ),
     *("1. This is not a", " kind of", " that I learnt", "1. I only work", " of up to four"),
     *("I cannot answer", "Cannot tell", "Yes", "No"),
 )
@@ -63,7 +80,9 @@ class TaskSource:
 
     def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
         while True:
-            example = generator.mixed_example(self._mix, random, "validation" if held_out else "train")
+            example = generator.mixed_example(
+                self._mix, random, "validation" if held_out else "train"
+            )
             prompt, reply = _turn(example)
             if example.kind in FORMULAS and not held_out and random.random() < _PLAN_ONLY:
                 ids, scored = sample_of([(prompt, reply.partition("\n")[0] + "\n2.")], self._encode)

@@ -52,9 +52,9 @@ class EngineTeacher:
 
     def __call__(self, shard: list[Sample]) -> torch.Tensor:
         rows = [
-            self._model().session().feed(sample.ids[:-1], all_logits=True)[
-                np.array(sample.scored) - 1, : self._size
-            ]
+            self._model()
+            .session()
+            .feed(sample.ids[:-1], all_logits=True)[np.array(sample.scored) - 1, : self._size]
             for sample in shard
         ]
         return torch.from_numpy(np.concatenate(rows))

@@ -16,8 +16,8 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from atomic.train._network import Lesson
-from atomic.train._parameters import Parameters
 from atomic.train._optimizer import Optimizer
+from atomic.train._parameters import Parameters
 from atomic.train._settings import Settings
 from atomic.train._sources import Sample, Source
 
@@ -102,7 +102,10 @@ class Trainer:
         if distributed.is_initialized():
             shards = shards[distributed.get_rank() :: distributed.get_world_size()]
         results = self._pool.map(run, shards)
-        flat, sums = next(results, None) or (torch.zeros(self.network.size), torch.zeros(3).double())
+        flat, sums = next(results, None) or (
+            torch.zeros(self.network.size),
+            torch.zeros(3).double(),
+        )
         for gradient, more in results:
             flat += gradient
             sums += more

@@ -65,9 +65,13 @@ def _frequent_joins(counts: Counter[str]) -> Iterable[str]:
 
 def learn(texts: Iterable[str], size: int, phrases: Sequence[str] = ()) -> dict[str, Any]:
     """The content of tokenizer.json, with at most `size` tokens. `phrases` come first."""
-    tokens = dict.fromkeys([*SPECIAL, *map(chr, range(256)), *PLACED_DIGITS, *map(spelled, phrases)][:size])
+    tokens = dict.fromkeys(
+        [*SPECIAL, *map(chr, range(256)), *PLACED_DIGITS, *map(spelled, phrases)][:size]
+    )
     cut = any_of([*SPECIAL, *phrases]).split
-    counts = Counter(p for text in texts for part in cut(text)[::2] for p in _PIECE.findall(spelled(part)))
+    counts = Counter(
+        p for text in texts for part in cut(text)[::2] for p in _PIECE.findall(spelled(part))
+    )
     for token in _frequent_joins(counts):
         if len(tokens) >= size:
             break

@@ -55,7 +55,8 @@ INLINE vi vnni_dot(vi sum, vi weights, vi x) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
 }
 
-// In assembly, since it is outside this file's target: training checks for it before asking for BF16.
+// In assembly, since it is outside this file's target: training checks for it before asking for
+// BF16.
 #ifndef ATOMIC_SIMDE
 #define NATIVE_BF16_DOT
 INLINE vf bf16_dot(vf sum, vi a, vi b) {

@@ -37,6 +37,6 @@
         .glra = glra,                                                                              \
         .largest = largest,                                                                        \
         .find_at_least = find_at_least,                                                            \
-        .exp_sum = exp_sum, \
-        .train_layer = train_layer,                                                                        \
+        .exp_sum = exp_sum,                                                                        \
+        .train_layer = train_layer,                                                                \
     }

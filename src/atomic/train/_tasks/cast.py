@@ -7,14 +7,38 @@ from atomic.train._tasks.grammar import Grammar
 
 SLOT = re.compile(r"\{(\$?)(\w+)\}")
 
-_ONSETS = "b bl br c ch cr d dr f fl g gl gr h j k l m n p pl qu r s sh sn st t th tr v w y z".split()  # noqa: SIM905
+_ONSETS = (
+    "b bl br c ch cr d dr f fl g gl gr h j k l m n p pl qu r s sh sn st t th tr v w y z".split()
+)  # noqa: SIM905
 _VOWELS = [*"aaeeiioouu", "ai", "ea", "ee", "oo", "ou", "ia", "y"]
 _CODAS = [""] * 12 + "b ck d ff g k l ll m mp n nd ng nt p r rk rt t x zz".split()  # noqa: SIM905
 _PRONOUNS = {"women": ("she", "her", "her"), "men": ("he", "him", "his")}
-_UNITS = (
-    "kg g kilograms grams pounds tons litres liters ml gallons cups m cm mm km meters metres "
-    "miles feet inches yards hours minutes days"
-).split()  # noqa: SIM905
+_UNITS = [
+    "kg",
+    "g",
+    "kilograms",
+    "grams",
+    "pounds",
+    "tons",
+    "litres",
+    "liters",
+    "ml",
+    "gallons",
+    "cups",
+    "m",
+    "cm",
+    "mm",
+    "km",
+    "meters",
+    "metres",
+    "miles",
+    "feet",
+    "inches",
+    "yards",
+    "hours",
+    "minutes",
+    "days",
+]
 
 
 def plural(noun: str) -> str:
@@ -43,7 +67,9 @@ class Cast:
             if self.random.random() >= strange:
                 forms = self.expand(rule).split(", ")
             else:
-                forms = [self.made_up() if self.random.random() < 0.5 else self.expand("common_word")]
+                forms = [
+                    self.made_up() if self.random.random() < 0.5 else self.expand("common_word")
+                ]
             if forms[0].lower() not in self._taken:
                 self._taken.add(forms[0].lower())
                 return forms

@@ -58,7 +58,9 @@ def _out_of_range(cast: Cast) -> Problem:
 def _unrelated(cast: Cast) -> Problem:
     wording = cast.expand("unrelated")
     text = cast.fill(wording, list=lists.written(cast.random, lists.draw_list(cast.random)))
-    return Problem(wording, text, ["This is not a kind of question that I learnt"], DECLINED, (text,))
+    return Problem(
+        wording, text, ["This is not a kind of question that I learnt"], DECLINED, (text,)
+    )
 
 
 KINDS: dict[str, Callable[[Cast], Problem]] = {
@@ -98,7 +100,9 @@ def _digest(wording: str) -> str:
     return f"{zlib.crc32(' '.join(words).encode()):08x}"
 
 
-def example(kind: str, random: Random, numbers: Split = "train", wordings: Split = "train") -> Example:
+def example(
+    kind: str, random: Random, numbers: Split = "train", wordings: Split = "train"
+) -> Example:
     """An example whose numbers and whose wordings each come from the split named."""
     while True:
         cast = Cast(grammar_for(wordings), random)

@@ -72,7 +72,11 @@ def _lines(split: Split) -> Iterator[tuple[str, float, str]]:
             elif line and not line.startswith("#"):
                 if not is_split or _HELD_OUT.get(index % 12, "train") == split:
                     weight = re.match(r"([\d.]+)\* ", line)
-                    yield (rule, float(weight[1]), line[weight.end() :]) if weight else (rule, 1, line)
+                    yield (
+                        (rule, float(weight[1]), line[weight.end() :])
+                        if weight
+                        else (rule, 1, line)
+                    )
                 index += 1
 
 

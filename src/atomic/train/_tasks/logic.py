@@ -100,7 +100,9 @@ def comparison(cast: Cast) -> Problem:
         sign, slots = direction()
         p, q = fact if sign == ">" else fact[::-1]
         puzzle.steps.append("Given: " + state("compared", p, q, sign, slots, sign))
-    orders = [o for o in permutations(range(count)) if all(o.index(a) < o.index(b) for a, b in facts)]
+    orders = [
+        o for o in permutations(range(count)) if all(o.index(a) < o.index(b) for a, b in facts)
+    ]
     known = " or ".join(sorted(" > ".join(map(puzzle.letter, order)) for order in orders))
 
     puzzle.steps.append(f"The order is {known}")
@@ -182,7 +184,9 @@ def _clause(cast: Cast, shared: _Clause | None) -> _Clause:
 
 
 def _contracted(text: str) -> str:
-    return re.sub(r"\b(is|are|was|were|do|does|did) not", r"\1n't", text).replace("will not", "won't")
+    return re.sub(r"\b(is|are|was|were|do|does|did) not", r"\1n't", text).replace(
+        "will not", "won't"
+    )
 
 
 def conditional(cast: Cast, about: int) -> Problem:
@@ -302,7 +306,9 @@ def syllogism(cast: Cast) -> Problem:
             return f"{subject} is{' not' * (quantifier == 'no')} {predicate}"
         return f"{quantifier} {subject} are {predicate}"
 
-    premises = [major, minor] if random.random() < (0.75 if individual else 0.25) else [minor, major]
+    premises = (
+        [major, minor] if random.random() < (0.75 if individual else 0.25) else [minor, major]
+    )
     puzzle.steps += [f"Given: {state(premise, False)}" for premise in premises]
     puzzle.steps.append(f"Asked: {state(question, True)}")
 

@@ -105,7 +105,9 @@ def _expression_for(rule: str, slots: list[str]) -> str:
 def _draw(cast: Cast, rule: str, slot: str, cents: bool, tenths: bool) -> Decimal:
     random, divides = cast.random, "÷ " + slot in FORMULAS[rule].expression
     if slot == "percent":
-        return Decimal(5 * random.randint(1, 16) if random.random() < 0.7 else random.randint(1, 99))
+        return Decimal(
+            5 * random.randint(1, 16) if random.random() < 0.7 else random.randint(1, 99)
+        )
     if slot == "speed" and divides:
         return Decimal(random.randint(2, 12) * random.choice([1, 10, 10]))
     if divides:
@@ -119,7 +121,9 @@ def _draw(cast: Cast, rule: str, slot: str, cents: bool, tenths: bool) -> Decima
     if tenths and random.random() < 0.75:
         return numbers.with_tenths(random)
     if slot in ("each", "each2", "speed", "length"):
-        return Decimal(numbers.whole(random, (12, 55, 27, 6) if slot == "speed" else (35, 40, 16, 9)))
+        return Decimal(
+            numbers.whole(random, (12, 55, 27, 6) if slot == "speed" else (35, 40, 16, 9))
+        )
     return Decimal(numbers.whole(random, (4, 50, 30, 16) if slot == "price" else (20, 42, 24, 14)))
 
 
@@ -142,7 +146,9 @@ def _push_out_of_range(cast: Cast, values: dict[str, Decimal], expression: str) 
         for slot in product.groups():
             values[slot] = Decimal(numbers.whole(random, (0, 0, 3, 1)))
     else:
-        for slot in random.choices([s for s in values if s != "percent"], k=random.choice([1, 1, 2])):
+        for slot in random.choices(
+            [s for s in values if s != "percent"], k=random.choice([1, 1, 2])
+        ):
             values[slot] = numbers.too_large(random)
 
 
@@ -255,7 +261,9 @@ def bare_expression(cast: Cast, in_range: bool = True) -> Problem:
             break
     if random.random() < 0.25:
         notation = Notation(random)
-        typed = written(list(map(notation.number, values)), [random.choice(_SIGNS[s]) for s in signs])
+        typed = written(
+            list(map(notation.number, values)), [random.choice(_SIGNS[s]) for s in signs]
+        )
     else:
         typed = expression.replace("×", random.choice("***xx×")).replace("÷", random.choice("///÷"))
         typed = typed.replace(" ", "" if random.random() < 0.4 else " ")

@@ -7,8 +7,10 @@ static void train_lookup(const shard_t *s, layer_t l, bool backward) {
     for (size_t t = 0; t < (size_t)s->rows; t++) {
         float *entry = table + (size_t)s->ids[t] * l.width, *row = rows + t * l.width;
         for (int i = 0; i < l.width; i += LANES) {
-            if (backward) vf_add_to(entry + i, vf_load(row + i));
-            else vf_store(row + i, vf_load(entry + i));
+            if (backward)
+                vf_add_to(entry + i, vf_load(row + i));
+            else
+                vf_store(row + i, vf_load(entry + i));
         }
     }
     if (!backward) memset(l.kept.gradient, 0, (size_t)s->rows * l.width * sizeof(float));
@@ -36,13 +38,15 @@ static void train_select(const shard_t *s, layer_t l, bool backward) {
     if (backward) memset(l.in.gradient, 0, s->rows * bytes);
     for (int i = 0; i < s->scored; i++) {
         const size_t from = s->wanted[i] * bytes, to = i * bytes;
-        if (!backward) memcpy((char *)l.out.value + to, (char *)l.in.value + from, bytes);
+        if (!backward)
+            memcpy((char *)l.out.value + to, (char *)l.in.value + from, bytes);
         else if (s->targets[i] >= 0)
             memcpy((char *)l.in.gradient + from, (char *)l.out.gradient + to, bytes);
     }
 }
 
-// Adds to the loss, and leaves the logits' gradient. The teacher's entropy is the caller's to take off.
+// Adds to the loss, and leaves the logits' gradient. The teacher's entropy is the caller's to take
+// off.
 static void train_loss(shard_t *s, layer_t l) {
     float *logits = s->scratch, *shares = logits + l.width, *goal = shares + l.width;
     for (size_t t = 0; t < (size_t)s->scored; t++) {
@@ -73,6 +77,7 @@ static void train_layer(shard_t *s, const layer_t *l, bool backward) {
     case RECALL: return train_recall(s, *l, backward);
     case GATE: return train_gate(s, *l, backward);
     case SELECT: return train_select(s, *l, backward);
-    case LOSS: if (!backward) train_loss(s, *l);
+    case LOSS:
+        if (!backward) train_loss(s, *l);
     }
 }

@@ -36,8 +36,10 @@ INLINE void product_tile(bool half, bool add, left_t left, const word_t *panel, 
         UNROLLED (i, PRODUCT_ROWS)
             UNROLLED (j, 2) {
                 size_t place = at + i * stride + column + j * LANES;
-                if (add) vf_add_to((float *)out + place, sums[i][j]);
-                else activations_store(half, out, place, sums[i][j]);
+                if (add)
+                    vf_add_to((float *)out + place, sums[i][j]);
+                else
+                    activations_store(half, out, place, sums[i][j]);
             }
     }
 }
@@ -64,8 +66,10 @@ INLINE void product(bool half, bool backward, const word_t *in, const word_t *we
                     int rows, int in_width, int out_width, word_t *panel) {
     const size_t words = in_width >> half;
     for (int column = 0; column < out_width; column += TRAINING_TILE) {
-        if (backward) panel_of_columns(half, weight, column, out_width, words, panel);
-        else panel_of_rows(weight + column * words, words, panel);
+        if (backward)
+            panel_of_columns(half, weight, column, out_width, words, panel);
+        else
+            panel_of_rows(weight + column * words, words, panel);
         for (size_t row = 0; row < (size_t)rows; row += PRODUCT_ROWS)
             product_tile(half, false, (left_t){in + row * words, words, 1}, panel, words, out,
                          row * out_width + column, out_width);
@@ -104,6 +108,8 @@ INLINE void linear_as(bool half, const shard_t *s, layer_t l, bool backward) {
 }
 
 static void train_linear(const shard_t *s, layer_t l, bool backward) {
-    if (s->half) linear_as(true, s, l, backward);
-    else linear_as(false, s, l, backward);
+    if (s->half)
+        linear_as(true, s, l, backward);
+    else
+        linear_as(false, s, l, backward);
 }

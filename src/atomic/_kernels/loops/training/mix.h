@@ -3,7 +3,8 @@
 
 static void mix_forward(shard_t s, layer_t l, int first, int end) {
     const size_t width = l.width, plane = s.capacity * width;
-    const float *previous = l.previous.value, *now = l.weight.value, *before = now + l.count * width;
+    const float *previous = l.previous.value, *now = l.weight.value,
+                *before = now + l.count * width;
     float *sum = l.kept.value, *last_normed = memset(s.scratch, 0, width * sizeof(float));
     for (size_t row = first * width; row < end * width; row += width) {
         for (size_t i = row; i < row + width; i += LANES) {

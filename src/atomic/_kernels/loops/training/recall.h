@@ -71,7 +71,8 @@ static head_rows_t gather_head(shard_t s, layer_t l, int first, int tokens, int 
             vf_store(h.k + t * n + i, activations_load(s.half, l.in.value, h.plane + at));
             vf_store(h.v + t * n + i, activations_load(s.half, l.in.value, 2 * h.plane + at));
             vf z = activations_load(s.half, l.in.value, 3 * h.plane + at);
-            vf_store(h.keep + t * n + i, vf_sigmoid(-z - vf_load((float *)l.bias.value + h.channel + i)));
+            vf_store(h.keep + t * n + i,
+                     vf_sigmoid(-z - vf_load((float *)l.bias.value + h.channel + i)));
         }
     memset(h.keep + tokens * n, 0, n * sizeof(float)); // the backward scans start from this row
     return h;
@@ -143,7 +144,8 @@ static void recall_backward(shard_t s, layer_t l, head_rows_t h) {
 static void train_recall(const shard_t *s, layer_t l, bool backward) {
     for (int i = 0; i < s->sequences; i++)
         for (int head = 0; head < l.count; head++) {
-            head_rows_t rows = gather_head(*s, l, s->bounds[i], s->bounds[i + 1] - s->bounds[i], head);
+            head_rows_t rows =
+                gather_head(*s, l, s->bounds[i], s->bounds[i + 1] - s->bounds[i], head);
             (backward ? recall_backward : recall_forward)(*s, l, rows);
         }
 }

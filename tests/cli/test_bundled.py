@@ -1,0 +1,96 @@
+"""The bundled model, and `atomic eval reasoning`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import atomic
+from atomic._model import BUNDLED
+from atomic.bench._reasoning import is_valid
+from support.commands import Terminal, output, refusal, run
+
+TRAIN = "A train travels at 60 km/h for 3 hours. What is the distance?"
+FIVE = {
+    "a train goes 60km/h for 3 hours how far does it go": "180 km",
+    "Tom has 12 apples. He buys five more and eats 3. How many are left?": "14",
+    "What is 347 times 26?": "9022",
+    "All cats are mammals. No mammals are fish. Are any cats fish?": "No",
+    "reverse the list 4, 17, 9": "9, 17, 4",
+}
+
+
+def test_it_fits_its_budget():
+    assert BUNDLED.stat().st_size <= 4e6
+
+
+def test_a_terminal_gets_a_coloured_scratchpad_and_the_answer():
+    with Terminal("run", "-p", TRAIN) as terminal:
+        shown = terminal.read()
+    assert shown.index("\x1b[36m") < shown.index("\x1b[1;32m")
+    assert output("-p", TRAIN, program="atomic-run") == "180 km\n"
+
+
+def test_every_instruction_set_answers(isa):
+    assert atomic.load().chat([{"role": "user", "content": TRAIN}]).text == "180 km"
+
+
+def test_five_questions_in_a_row():
+    with Terminal("run", env={"NO_COLOR": "1"}) as terminal:
+        terminal.read("\n> ")
+        for question, answer in FIVE.items():
+            terminal.type(question + "\n")
+            assert f"\n\n{answer}\n" in terminal.read("prompt: ")
+            terminal.read("\n> ")
+
+
+@pytest.mark.parametrize("question", ["Who wrote Hamlet?", "What is 1234567 + 89?"])
+def test_it_declines_and_the_cli_points_to_a_general_model(question):
+    done = run("run", "-p", question)
+    assert (done.returncode, done.stdout) == (0, "I cannot answer that\n")
+    assert "SmolLM2" in done.stderr
+
+
+def test_running_and_grading_need_no_torch():
+    program = "import sys; sys.modules['torch'] = None; import atomic.cli; atomic.cli._main()"
+    words = ["eval", "reasoning", "--set", "numbers", "--limit", "4", "--json"]
+    done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, check=True)
+    result = json.loads(done.stdout)["numbers"]
+    assert result["questions"] == 4 * len(result["kinds"]) == 136
+    assert min(result["exact"], result["valid_format"]) > 0.95
+
+
+def test_a_users_questions_are_graded_by_kind(tmp_path):
+    rows = [
+        {"question": TRAIN, "answer": "180  KM", "kind": "speed"},
+        {"question": TRAIN, "answer": "180", "kind": "speed"},
+        {"question": "What is 2 + 3?", "answer": 5},
+    ]
+    path = tmp_path / "questions.json"
+    path.write_bytes(json.dumps(rows).encode("utf-16"))
+    result = json.loads(output("eval", "reasoning", "-f", path, "--json", "--mistakes"))["file"]
+    assert {kind: each["exact"] for kind, each in result["kinds"].items()} == {
+        "speed": 0.5,
+        "other": 1,
+    }
+    assert [mistake["answer"] for mistake in result["mistakes"]] == ["180"]
+    assert "66.7%" in output("eval", "reasoning", "-f", path)
+    path.write_text('\n{"question": "a"}')
+    assert "line 2" in refusal("eval", "reasoning", "-f", path)
+
+
+@pytest.mark.parametrize(
+    ("text", "valid"),
+    [
+        ("1. a\n2. b\n</think>\n<answer>4</answer>", True),
+        ("1. a\n3. b\n</think>\n<answer>4</answer>", False),
+        ("</think>\n<answer>4</answer>", False),
+        ("1. a\n<answer>4</answer>", False),
+        ("1. a\n</think>\n<answer></answer>", False),
+        ("1. a\n</think>\n<answer>4", False),
+        ("1. a\n</think>\n<answer>4</answer>more", False),
+    ],
+)
+def test_the_format(text, valid):
+    assert is_valid(text) == valid
