@@ -1,4 +1,4 @@
-"""Associative recall. With no MODEL, trains an ATOMIC model and a transformer, and compares them."""
+"""Associative recall. With no MODEL, trains an ATOMIC model and a transformer to compare."""
 
 import argparse
 import json

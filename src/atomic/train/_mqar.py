@@ -29,7 +29,7 @@ def sequence(ids: list[int], random: Random, pairs: int, length: int, gap: int =
 
 
 class RecallSource:
-    """A curriculum: from 4 pairs to 64, then ever longer gaps. Without it recall stays at chance."""
+    """A curriculum: from 4 pairs to 64, then ever longer gaps."""
 
     identity = "mqar"
     chat_template: str | None = ""

@@ -7,9 +7,9 @@ from atomic.train._tasks.grammar import Grammar
 
 SLOT = re.compile(r"\{(\$?)(\w+)\}")
 
-_ONSETS = (
-    "b bl br c ch cr d dr f fl g gl gr h j k l m n p pl qu r s sh sn st t th tr v w y z".split()
-)  # noqa: SIM905
+_ONSETS = (  # noqa: SIM905
+    "b bl br c ch cr d dr f fl g gl gr h j k l m n p pl qu r s sh sn st t th tr v w y z"
+).split()
 _VOWELS = [*"aaeeiioouu", "ai", "ea", "ee", "oo", "ou", "ia", "y"]
 _CODAS = [""] * 12 + "b ck d ff g k l ll m mp n nd ng nt p r rk rt t x zz".split()  # noqa: SIM905
 _PRONOUNS = {"women": ("she", "her", "her"), "men": ("he", "him", "his")}

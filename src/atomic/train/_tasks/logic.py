@@ -51,7 +51,7 @@ class _Puzzle:
         return Problem(wording, text, [*self.steps, last_step], answer, tuple(sorted(terms)))
 
     def conclude(self, found: str, asked: str, verdict: str, terms: list[str]) -> Problem:
-        """Sets what is known beside what is asked, so that the verdict needs only the last words."""
+        """Sets what is known beside what is asked, so the verdict needs only the last words."""
         return self.finish(f"Known: {found}, asked: {asked}, so {_SO[verdict]}", verdict, terms)
 
 
@@ -265,9 +265,9 @@ def _judge(premises: tuple[_Claim, ...], claim: _Claim, individual: bool) -> str
     for present in product([False, True], repeat=7):
         world = tuple(mask for mask, here in enumerate(present, 1) if here)
         sizes = [sum(member >> term & 1 for member in world) for term in range(3)]
-        if all(sizes) and (sizes[0] == 1 or not individual):
-            if all(_holds(premise, world) for premise in premises):
-                outcomes.add(_holds(claim, world))
+        possible = all(sizes) and (sizes[0] == 1 or not individual)
+        if possible and all(_holds(premise, world) for premise in premises):
+            outcomes.add(_holds(claim, world))
     return _verdict(outcomes)
 
 

@@ -8,7 +8,7 @@ from importlib import resources
 
 @cache
 def frozen(name: str) -> list[dict[str, str]]:
-    """Each has a kind, a question and an answer; generated ones also have their wording's digest."""
+    """Each has a kind, a question and an answer; generated ones also a wording's digest."""
     packed = (resources.files("atomic.train") / "questions" / f"{name}.jsonl.xz").read_bytes()
     return list(map(json.loads, lzma.decompress(packed).splitlines()))
 
