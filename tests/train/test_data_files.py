@@ -116,3 +116,11 @@ def test_a_model_learns_chats_with_their_history(tmp_path):
 def test_a_model_learns_plain_text(tmp_path):
     model = atomic.load(training.run(tmp_path, steps=80, learning_rate=0.02).model)
     assert "".join(model.generate("The hen is", temperature=0, max_tokens=2)) == " near the"
+
+
+def test_the_tokenizers_sample_does_not_fall_in_step_with_the_records(tmp_path, monkeypatch):
+    chat = [{"role": "user", "content": "one banana"}, {"role": "assistant", "content": "two figs"}]
+    source = source_of(tmp_path, (json.dumps({"messages": chat}) + "\n") * 100)
+    for characters in (500, 1000, 2000):
+        monkeypatch.setattr("atomic.train._file_source._TOKENIZER_CHARACTERS", characters)
+        assert {" banana", " figs"} <= source.tokenizer(999)["vocab"].keys()

@@ -1,10 +1,17 @@
 from random import Random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import atomic
+from atomic._atomic_config import AtomicConfig
 from atomic.bench import _recall
-from atomic.train import _mqar
+from atomic.train import _mqar, _parameters
+from atomic.train._sources import Sample
+from atomic.train._transformer import Transformer
 from support import training
 
 IDS = list(range(len(_mqar.TOKENS)))
@@ -31,3 +38,45 @@ def test_scoring_tells_recall_from_guessing():
 def test_a_model_without_the_tasks_tokens_is_refused(tmp_path):
     with pytest.raises(atomic.InputError, match="--recipe mqar"):
         _recall.of_model(atomic.load(training.run(tmp_path, steps=1).model), 1)
+
+
+def test_the_engine_is_asked_at_each_query():
+    class Perfect:
+        tokenizer = SimpleNamespace(encode=lambda _: IDS)
+
+        def session(self):
+            self.held = []
+            return self
+
+        def feed(self, ids):
+            self.held += ids
+            return np.array(IDS) == self.held[self.held.index(self.held[-1]) + 1]
+
+    assert _recall.of_model(Perfect(), 1) == {"near": 1, "far": 1}
+
+
+def test_the_baseline_is_the_llama_of_transformers():
+    config = AtomicConfig(64, 32, 2, 2, 16, 32)
+    ours = Transformer(_parameters.initial(config, {}, 0), config, torch.float32)
+    theirs = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=2,
+            num_attention_heads=2, rope_theta=1e6, rms_norm_eps=1e-6, tie_word_embeddings=True,
+        )
+    )  # fmt: skip
+    p = {name: tensor.normal_(0, 0.3) for name, tensor in ours.parameters.items()}
+    ordered = [p["table"]]
+    for i in range(2):
+        ordered += [*p["matrix.project"][i], p["matrix.output"][i], *p["matrix.expand"][i]]
+        ordered += [p["matrix.down"][i], p["scale.glra"][i, 0], p["scale.ffn"][i, 0]]
+    for parameter, values in zip(theirs.parameters(), [*ordered, p["scale.final"]], strict=True):
+        parameter.data = values
+    ids = list(range(20))
+    expected = theirs(torch.tensor([ids])).logits[0, :-1]
+    torch.testing.assert_close(ours.logits([Sample(ids, range(1, 20))]), expected)
+
+
+def test_a_teacher_without_the_tasks_tokens_is_refused(tmp_path):
+    teacher = training.run(tmp_path / "teacher", steps=1).model
+    with pytest.raises(atomic.InputError, match="teacher lacks"):
+        training.run(tmp_path, None, teacher=teacher, task="mqar", steps=1)

@@ -1,7 +1,9 @@
 import json
 import math
 import shutil
+import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from atomic._atomic_config import AtomicConfig
 from atomic._torch_model import AtomicLM
 from atomic.convert._conversion import convert
 from atomic.train import _folder
+from atomic.train._trainer import Trainer
 from support import checkpoints, training
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -161,3 +164,21 @@ def test_an_upstream_checkpoint_can_teach_and_a_llama_cannot(tmp_path, tiny_file
     assert tokenizers[0].encode(training.TEXT) == tokenizers[1].encode(training.TEXT)
     with pytest.raises(InputError, match="cannot share"):
         training.run(tmp_path / "b", teacher=tiny_file("llama", "f32"), steps=1)
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_run_that_ends_in_a_spike_keeps_what_it_had(tmp_path, interrupted):
+    training.run(tmp_path, steps=60, learning_rate=0.02)
+    good = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    measure = Trainer.measure
+
+    def spiking(self, progress):
+        return measure(self, progress)._replace(loss=0.5 if self.step == 60 else 4.0)
+
+    on_step = (lambda _: signal.raise_signal(signal.SIGTERM)) if interrupted else lambda _: None
+    with (
+        mock.patch.object(Trainer, "measure", spiking),
+        pytest.raises(SystemExit if interrupted else InputError),
+    ):
+        training.run(tmp_path, steps=63, on_step=on_step)
+    assert {path: path.read_bytes() for path in good} == good

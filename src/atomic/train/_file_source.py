@@ -107,7 +107,7 @@ class FileSource:
         texts = self._texts + [text for turns in self._dialogues for turn in turns for text in turn]
         lines = [line for text in texts for line in text.splitlines(keepends=True)]
         every = 1 + sum(map(len, lines)) // _TOKENIZER_CHARACTERS
-        return _vocabulary.learn(lines[::every], size)
+        return _vocabulary.learn(Random(0).sample(lines, max(1, len(lines) // every)), size)
 
     def prepare(self, tokenizer: dict[str, Any]) -> None:
         encode, context = _vocabulary.Encoder(tokenizer), self._context
@@ -126,7 +126,10 @@ class FileSource:
         if whole and not kept:
             raise InputError(f"no reply starts within {context:,} tokens; raise --context")
         if long := sum(len(sample.ids) > context + 1 for sample in whole):
-            warning = f"{long:,} examples are cut at {context:,} tokens; --context raises that"
+            warning = (
+                f"{long:,} examples are cut at {context:,} tokens, which leaves "
+                f"{len(whole) - len(kept):,} with nothing to learn; --context raises that"
+            )
             warnings.warn(warning, Notice, stacklevel=2)
         Random(0).shuffle(kept)
         held = len(kept) // _HELD_OUT_SHARE * (len(kept) >= 10 * _HELD_OUT_SHARE)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from atomic import _kernels
-from atomic._errors import InputError
+from atomic._errors import InputError, StorageError
 from atomic._kernels import native
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for mallopt
@@ -38,5 +38,9 @@ def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     try:
         with ThreadPoolExecutor(threads, initializer=_single_threaded) as pool:
             yield pool
+    except RuntimeError as error:
+        if "allocate memory" not in str(error):
+            raise
+        raise StorageError("out of memory; lower --context, --threads or the preset") from None
     finally:
         torch.set_num_threads(before)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from random import Random
 from typing import Any
 
+from atomic._errors import InputError
 from atomic.train import _vocabulary
 from atomic.train._sources import Sample
 
@@ -39,6 +40,8 @@ class RecallSource:
 
     def prepare(self, tokenizer: dict[str, Any]) -> None:
         self.ids = _vocabulary.Encoder(tokenizer)("".join(TOKENS))
+        if len(self.ids) != len(TOKENS):
+            raise InputError("the teacher lacks the recall task's tokens; name one trained on it")
 
     def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
         pairs = min(PAIRS, round(4 * 16 ** (max(0, progress - 0.03) / 0.17)))

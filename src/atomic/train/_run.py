@@ -24,7 +24,7 @@ from atomic.train._task_source import TaskSource
 from atomic.train._teacher import EngineTeacher
 from atomic.train._trainer import Trainer
 
-_SPIKE = 2  # nats above the lowest loss, at which a checkpoint waits for a recovery
+_SPIKE = 2  # nats above the lowest loss, at which weights are not worth saving
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -61,7 +61,7 @@ def progress_of(settings: Settings, step: int, seconds: float) -> float:
 @contextmanager
 def _process_group() -> Iterator[bool]:
     """Joins torchrun's processes, if there are any. Says whether this is the first."""
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         yield True
         return
     distributed.init_process_group("gloo")
@@ -91,10 +91,8 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _starting_state(
-    folder: Path, settings: Settings, source: Source, teacher: EngineTeacher | None
-) -> _folder.State:
-    identity = {
+def _identity(settings: Settings, source: Source, teacher: EngineTeacher | None) -> dict[str, Any]:
+    return {
         "shape": list(settings.shape),
         "data": source.identity,
         "seed": settings.seed,
@@ -102,6 +100,12 @@ def _starting_state(
         "context": settings.context,
         "teacher": teacher and [teacher.identity, settings.teacher_weight],
     }
+
+
+def _starting_state(
+    folder: Path, settings: Settings, source: Source, teacher: EngineTeacher | None
+) -> _folder.State:
+    identity = _identity(settings, source, teacher)
     if state := _folder.load_state(folder):
         if differing := [name for name in identity if identity[name] != state.identity[name]]:
             raise InputError(
@@ -135,19 +139,22 @@ def _optimize(
             state = state._replace(step=trainer.step, seconds=seconds)
             progress = progress_of(settings, trainer.step, seconds)
             outcome = trainer.measure(min(1, progress))
-            if trainer.step and not (outcome.loss < hopeless and math.isfinite(outcome.norm)):
+            lowest = min(lowest, outcome.loss)
+            sound = outcome.loss < lowest + _SPIKE
+            lost = not (outcome.loss < hopeless and math.isfinite(outcome.norm))
+            if trainer.step and (lost or (progress >= 1 and not sound)):
+                if not folder:  # the first process says why
+                    raise SystemExit(2)
                 raise InputError(
                     f"the loss diverged ({outcome.loss:.3g}) at step {trainer.step:,}; the "
                     f"checkpoint of step {saved_step or 0:,} is kept: run again with a lower --lr"
                 )
-            lowest = min(lowest, outcome.loss)
-            due = time.monotonic() - saved_at >= settings.checkpoint_seconds
-            due = saved_step is None or (due and outcome.loss < lowest + _SPIKE)
-            if folder and (due or stop or progress >= 1) and saved_step != trainer.step:
+            due = saved_step is None or time.monotonic() - saved_at >= settings.checkpoint_seconds
+            if folder and sound and (due or stop or progress >= 1) and saved_step != trainer.step:
                 _folder.save_state(folder, state)
                 saved_step, saved_at = trainer.step, time.monotonic()
             if stop:
-                listener.note(f"stopped at step {trainer.step:,}; the same command resumes")
+                listener.note(f"stopped; the same command resumes at step {saved_step or 0:,}")
                 raise SystemExit(128 + stop[0])
             if progress >= 1:
                 return state
@@ -196,6 +203,10 @@ def train(
         if isinstance(state := _from_first(state), AtomicError):
             raise state
         assert state is not None
+        if state.identity != _identity(settings, source, teacher):
+            raise InputError(
+                "this process has other data or flags than the first; give all the same"
+            )
         source.prepare(state.tokenizer)
 
         config = config_for(settings, state.tokenizer)
