@@ -204,9 +204,7 @@ def train(
             raise state
         assert state is not None
         if state.identity != _identity(settings, source, teacher):
-            raise InputError(
-                "this process has other data or flags than the first; give all the same"
-            )
+            raise InputError("this process has other data or flags than the first; match them")
         source.prepare(state.tokenizer)
 
         config = config_for(settings, state.tokenizer)

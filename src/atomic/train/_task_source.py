@@ -18,9 +18,21 @@ _WEIGHTS = {
     **dict.fromkeys(["reverse", "count_even", "minimum", "progression"], 2),
     "unrelated": 7,
 }
-MIXES = {
-    "reasoning": {kind: _WEIGHTS.get(kind, 1.2) for kind in generator.KINDS},
-    "published": {kind: _WEIGHTS[kind] for kind in generator.PUBLISHED_KINDS},
+# From this share of the budget on, the kinds that are slowest to learn get more examples.
+_LATE = 0.5
+_LATE_WEIGHTS = {
+    **dict.fromkeys(["divide", "progression", "comparison"], 6),
+    **dict.fromkeys(["two_purchases", "change", "share_rest", "average", "speed"], 2.4),
+    **dict.fromkeys(["list_sum", "duration"], 1.8),
+    **dict.fromkeys(["count_even", "count_odd"], 0.7),
+    **{"syllogism": 3.5, "discount": 3.5, "distance": 2.2, "unrelated": 5, "drill": 10},
+}
+_EVERY_KIND = {kind: _WEIGHTS.get(kind, 1.2) for kind in generator.KINDS}
+_PUBLISHED = {kind: _WEIGHTS[kind] for kind in generator.PUBLISHED_KINDS}
+_PUBLISHED |= {"progression": 4.5, "comparison": 6, "count_even": 1, "minimum": 1.5}
+_MIXES = {
+    "reasoning": (_EVERY_KIND, _EVERY_KIND | _LATE_WEIGHTS),
+    "published": (_PUBLISHED, _PUBLISHED),
 }
 
 # The scratchpads' fixed phrases, a token each, so that training spends its time on the rest.
@@ -68,7 +80,7 @@ class TaskSource:
 
     def __init__(self, name: str) -> None:
         self.identity = name
-        self._mix = MIXES[name]
+        self._mix, self._late_mix = _MIXES[name]
 
     def tokenizer(self, size: int) -> dict[str, Any]:
         random = Random("tokenizer")
@@ -79,10 +91,9 @@ class TaskSource:
         self._encode = _vocabulary.Encoder(tokenizer)
 
     def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
+        mix = self._late_mix if progress >= _LATE else self._mix
         while True:
-            example = generator.mixed_example(
-                self._mix, random, "validation" if held_out else "train"
-            )
+            example = generator.mixed_example(mix, random, "validation" if held_out else "train")
             prompt, reply = _turn(example)
             if example.kind in FORMULAS and not held_out and random.random() < _PLAN_ONLY:
                 ids, scored = sample_of([(prompt, reply.partition("\n")[0] + "\n2.")], self._encode)

@@ -12,7 +12,7 @@ from atomic.train._tasks import lists, logic, question_sets, typing_habits
 from atomic.train._tasks.cast import SLOT, Cast
 from atomic.train._tasks.grammar import Split, grammar_for
 from atomic.train._tasks.problem import QUOTE_END, QUOTE_START, Problem
-from atomic.train._tasks.word_problems import FORMULAS, bare_expression, word_problem
+from atomic.train._tasks.word_problems import FORMULAS, bare_expression, drill, word_problem
 
 _LIST_RULES = {
     "reverse": ["reverse"],
@@ -72,6 +72,7 @@ KINDS: dict[str, Callable[[Cast], Problem]] = {
     "out_of_range": _out_of_range,
     "unrelated": _unrelated,
 }
+# "drill" is a kind for training alone.
 DECLINED_KINDS = ("out_of_range", "unrelated")
 # Those that UnikAI Lab's model was trained on.
 PUBLISHED_KINDS = (
@@ -106,7 +107,7 @@ def example(
     """An example whose numbers and whose wordings each come from the split named."""
     while True:
         cast = Cast(grammar_for(wordings), random)
-        problem = KINDS[kind](cast)
+        problem = drill(cast) if kind == "drill" else KINDS[kind](cast)
         if split_of(problem.given) == numbers and problem.declined == (kind in DECLINED_KINDS):
             break
     text = typing_habits.typed(problem.text, cast, damage=numbers == "train")

@@ -230,6 +230,18 @@ def word_problem(cast: Cast, rule: str, in_range: bool = True) -> Problem:
     return Problem(wording, text, steps, answer, tuple(sorted(values.values())))
 
 
+def drill(cast: Cast) -> Problem:
+    """One long division or product, with next to no question: practice of the tables."""
+    random = cast.random
+    a, b = random.randint(10, 9999), random.randint(2, 12)
+    sign, b = ("÷", b) if random.random() < 0.75 else ("×", random.randint(3, 9))
+    if sign == "÷" and random.random() < 0.7:
+        a -= a % b
+    steps, answer = solve(_WORK_OUT, f"{a} {sign} {b}", Working())
+    text = f"{a} {'/' if sign == '÷' else '*'} {b}"
+    return Problem("drill", text, steps, answer, tuple(sorted([a, b])))
+
+
 def bare_expression(cast: Cast, in_range: bool = True) -> Problem:
     random, wording = cast.random, cast.expand("expression")
     while True:
