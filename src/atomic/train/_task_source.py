@@ -25,7 +25,11 @@ _LATE_WEIGHTS = {
     **dict.fromkeys(["two_purchases", "change", "share_rest", "average", "speed"], 2.4),
     **dict.fromkeys(["list_sum", "duration"], 1.8),
     **dict.fromkeys(["count_even", "count_odd"], 0.7),
-    **{"syllogism": 3.5, "discount": 3.5, "distance": 2.2, "unrelated": 5, "drill": 10},
+    "syllogism": 3.5,
+    "discount": 3.5,
+    "distance": 2.2,
+    "unrelated": 5,
+    "drill": 10,
 }
 _EVERY_KIND = {kind: _WEIGHTS.get(kind, 1.2) for kind in generator.KINDS}
 _PUBLISHED = {kind: _WEIGHTS[kind] for kind in generator.PUBLISHED_KINDS}
