@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 
 from atomic import _files
 from atomic._errors import InputError
@@ -20,10 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    # The hub's client reads these as it is imported.
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from atomic.convert._conversion import convert
 
     if arguments.outfile.endswith(os.sep):

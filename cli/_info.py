@@ -4,7 +4,7 @@ import argparse
 import math
 from collections import Counter
 
-from atomic import __version__, _files
+from atomic import __version__
 from atomic.cli import _loading, _terminal
 from atomic.cli._terminal import megabytes
 
@@ -25,14 +25,17 @@ def _machine() -> list[tuple[str, str]]:
     ]
 
 
-def _model(path: str) -> list[tuple[str, str]]:
+def _model(name: str) -> list[tuple[str, str]]:
     from atomic._gguf import GGUF
     from atomic._kernels.native import PAGE_TOKENS
     from atomic._text.tokenizer import tokenizer_of
+    from atomic.cli import _names
     from atomic.models._registry import plan_for
 
-    file = GGUF(_files.as_path(path))
+    found = _names.locate(name)
+    file = GGUF(found.path)
     plan = plan_for(file, pack=False)
+    found.note_template(file)
     tokenizer = "none"
     if tokenizer_of(file, plan.vocabulary):
         names = (file.keys.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))

@@ -29,7 +29,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default=argparse.SUPPRESS,
         metavar="MODEL",
-        help="a GGUF file; default: the bundled model",
+        help="a GGUF file, owner/repo[:TYPE] on the hub, or Ollama's name:tag; default: bundled",
     )
     either("-m", "--model", metavar="MODEL", help="the same, as in llama.cpp")
 
@@ -46,10 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(path: str | None, arguments: argparse.Namespace, context: int | None) -> "Model":
+def load(name: str | None, arguments: argparse.Namespace, context: int | None) -> "Model":
     from atomic import load
+    from atomic.cli import _names
 
+    found = None if name is None else _names.locate(name)
+    path = found.path if found else None
     model = load(path, threads=arguments.threads, context=context, pack=not arguments.no_pack)
+    if found:
+        found.note_template(model._engine.plan.file)
     if model._engine.isa.name == "scalar":
         _terminal.say("note: running on the scalar kernels, many times slower than AVX2 or NEON")
     return model

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from atomic import __version__
 from atomic._errors import AtomicError, InputError
-from atomic.cli import _bench, _convert, _eval, _info, _run, _terminal, _train
+from atomic.cli import _bench, _convert, _eval, _info, _list, _run, _terminal, _train
 
 COMMANDS = {
     "run": _run,
@@ -20,6 +20,7 @@ COMMANDS = {
     "bench": _bench,
     "eval": _eval,
     "info": _info,
+    "list": _list,
 }
 
 _BAD_INPUT = 2
@@ -52,6 +53,10 @@ def _end_on_signal(number: int, _frame: object) -> NoReturn:
 def _set_up_process() -> None:
     # NumPy's BLAS would start a spinning thread on every core, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The hub's client reads these as it is imported.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not os.isatty(2):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _end_on_signal)
