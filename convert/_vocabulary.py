@@ -1,31 +1,28 @@
 """Tokenizers, as GGUF keys."""
 
+import ast
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from atomic import _files
 from atomic._errors import ModelError, Notice
-from atomic._text.bpe import SPLITTINGS, Splitting
+from atomic._text import rwkv
+from atomic._text.sentence_piece import BYTES, SCHEME_KEY, SPACE
 from atomic._text.tokenizer import checked_text
-from atomic._text.vocabulary import Kind
+from atomic._text.vocabulary import STRIP_KEY, Kind, Strip
+from atomic.convert import _tokenizer_json, _tokenizer_model
 from atomic.convert._checkpoint import Checkpoint
 from atomic.convert._recipe import Key
 from atomic.convert._settings import Settings
 
-_SUPPORTED = "use a model with byte-level BPE as in GPT-2, SmolLM or Llama 3"
+RWKV_FILE = "rwkv_vocab_v20230424.txt"
 
-# The options of a pre-tokenizer's steps that change where it cuts, with their defaults.
-_STEP_OPTIONS: dict[str, dict[str, object]] = {
-    "Digits": {"individual_digits": False},
-    "Split": {"pattern": None, "behavior": None, "invert": False},
-    "ByteLevel": {"add_prefix_space": True, "use_regex": True},
-}
+Token = tuple[Any, str, Kind]  # id, text, kind
 
 
-def token_keys(
-    source: Settings, tokens: Iterable[tuple[Any, str, Kind]], size: int
-) -> dict[str, Key]:
+def token_keys(source: Settings, tokens: Iterable[Token], size: int) -> dict[str, Key]:
     """Lists (id, text, kind) by id. Spare rows of the embedding table get unused tokens."""
     texts, kinds = [f"[PAD{token}]" for token in range(size)], [int(Kind.UNUSED)] * size
     for token, text, kind in tokens:
@@ -45,98 +42,140 @@ def token_keys(
     return {"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": kinds}
 
 
-def _steps(tokenizer: Settings, stage: str, plural: str) -> list[Settings]:
-    first = tokenizer.section(stage)
-    return first.sections(plural) or ([first] if first.values else [])
+def _rwkv_tokens(path: Path) -> list[Token]:
+    """Each line is an id, a Python literal, and its length in bytes."""
+    tokens: list[Token] = []
+    for number, line in enumerate(_files.read_text(path, guess=False).rstrip().split("\n"), 1):
+        try:
+            token, _, rest = line.partition(" ")
+            literal, _, length = rest.rpartition(" ")
+            value = ast.literal_eval(literal)
+            data = value.encode() if isinstance(value, str) else value
+            if not isinstance(data, bytes) or len(data) != int(length):
+                raise ValueError
+            tokens.append((int(token), rwkv.escaped(data), Kind.NORMAL))
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            raise ModelError(f"{path}: line {number} is not a token; replace the file") from None
+    return tokens
 
 
-def _described(step: Settings) -> tuple[object, ...]:
-    kind = step.get("type", str)
-    return (kind, *(step.values.get(k, usual) for k, usual in _STEP_OPTIONS.get(kind, {}).items()))
-
-
-def _steps_of(splitting: Splitting) -> list[tuple[object, ...]]:
-    steps: list[tuple[object, ...]] = [("Digits", True)] if splitting.single_digits else []
-    if splitting.pattern:
-        steps.append(("Split", {"Regex": splitting.pattern}, "Isolated", False))
-    return [*steps, ("ByteLevel", False, not splitting.pattern)]
-
-
-def _splitting_name(tokenizer: Settings) -> str:
-    """The value of `tokenizer.ggml.pre` that cuts text as this tokenizer does."""
-    model = tokenizer.section("model")
-    if model.get("type", str, "BPE") != "BPE" or model.get("byte_fallback", bool, False):
-        raise tokenizer.error(
-            f"a SentencePiece or non-BPE tokenizer is not supported; {_SUPPORTED}"
-        )
-    for option in ("continuing_subword_prefix", "end_of_word_suffix"):
-        if model.values.get(option):
-            raise tokenizer.error(f"BPE with {option} is not supported; {_SUPPORTED}")
-    for step in _steps(tokenizer, "normalizer", "normalizers"):
-        if (kind := step.values.get("type")) != "Sequence":
-            raise tokenizer.error(f"normalizer {kind!r} is not supported; {_SUPPORTED}")
-
-    steps = [_described(step) for step in _steps(tokenizer, "pre_tokenizer", "pretokenizers")]
-    whole_words = model.get("ignore_merges", bool, False)
-    for name, splitting in SPLITTINGS.items():
-        if (steps, whole_words) == (_steps_of(splitting), splitting.whole_words):
-            return name
-    kinds = " + ".join(str(step[0]) for step in steps) or "none"
-    raise tokenizer.error(f"its pre-tokenizer ({kinds}) is not supported as set up; {_SUPPORTED}")
+def _kind_of(added: Settings) -> Kind:
+    return Kind.CONTROL if added.get("special", bool, False) else Kind.USER_DEFINED
 
 
 class HuggingFaceTokenizer:
-    """A checkpoint's tokenizer.json, and what its other files add."""
+    """A checkpoint's tokenizer, in any of the forms that they come in."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._file = checkpoint.settings("tokenizer.json", required=False)
-        self._config = checkpoint.settings("tokenizer_config.json", required=False)
-        if self._file.values:
-            self._splitting = _splitting_name(self._file)
-        elif checkpoint.find("tokenizer.model"):
-            raise ModelError(f"{checkpoint.folder}: SentencePiece is not supported; {_SUPPORTED}")
-        elif checkpoint.find("merges.txt"):
-            raise ModelError(
-                f"{checkpoint.folder} has no tokenizer.json; "
-                "write one with the tokenizer's save_pretrained() in transformers"
-            )
+        self._file = file = checkpoint.settings("tokenizer.json", required=False)
+        self._config = config = checkpoint.settings("tokenizer_config.json", required=False)
+        self._has_json = bool(file.values)
+        self._pieces: _tokenizer_model.Pieces | None = None
+        self._rwkv = checkpoint.find(RWKV_FILE)
+        self._method: dict[str, Key] = {}
 
-    def _tokens(self) -> list[tuple[Any, str, Kind]]:
+        pieces, merges = checkpoint.find("tokenizer.model"), checkpoint.find("merges.txt")
+        if self._rwkv:
+            self._model, self._file = "rwkv", Settings({}, self._rwkv)
+        elif _tokenizer_json.is_sentence_piece(file) if file.values else pieces:
+            self._model = "llama"
+            self._pieces = _tokenizer_model.read(pieces) if pieces else None
+            self._file = Settings({}, pieces) if pieces and not file.values else file
+            scheme = self._prefix_scheme()
+            self._method["tokenizer.ggml.add_space_prefix"] = scheme != "never"
+            if scheme not in ("", "never"):
+                self._method[SCHEME_KEY] = scheme
+        elif file.values or merges:
+            if merges and not file.values:
+                vocabulary = checkpoint.settings("vocab.json")
+                self._file = _tokenizer_json.from_older_files(vocabulary, merges, config)
+            self._model, self._method = "gpt2", _tokenizer_json.splitting_keys(self._file)
+        else:
+            self._model = "none"
+
+    def _prefix_scheme(self) -> str:
+        if self._has_json or not self._pieces:
+            return _tokenizer_json.prefix_scheme(self._file)
+        if not self._config.get("add_prefix_space", bool, self._pieces.adds_prefix):
+            return "never"
+        return "" if self._config.get("legacy", bool, True) else "first"
+
+    def _spelling(self, role: str) -> str | None:
+        value = self._config.values.get(f"{role}_token")
+        text = value.get("content") if type(value) is dict else value
+        return text if type(text) is str else None
+
+    def _added(self) -> list[Settings]:
+        """The tokens that are cut out before the rest, each as tokenizer.json lists them."""
+        if self._has_json and not self._rwkv:
+            return self._file.sections("added_tokens")
+        ids = self._file.section("model").get("vocab", dict, {})
+        older = self._checkpoint.settings("added_tokens.json", required=False)
+        found = {older.get(text, int): {"content": text} for text in older.values}
+        ids = ids | older.values
+        named = {self._spelling(role) for role in ("bos", "eos", "unk", "pad")} | {"<|endoftext|>"}
+        found |= {ids[text]: {"content": text, "special": True} for text in named & ids.keys()}
+        described = self._config.section("added_tokens_decoder")
+        for token in described.values:
+            if not token.isdecimal():
+                raise described.error(f"added token {token!r} has no id; make it a whole number")
+            found[int(token)] = described.section(token).values
+        return [Settings({**item, "id": token}, self._config.path) for token, item in found.items()]
+
+    def _listed(self) -> list[Token]:
         vocabulary = self._file.section("model").get("vocab", dict)
         if not vocabulary:
             raise self._file.error("its vocabulary is empty; use the checkpoint's own file")
-        tokens = [(token, text, Kind.NORMAL) for text, token in vocabulary.items()]
-        for added in self._file.sections("added_tokens"):
-            text = added.get("content", str)
-            if any(added.get(flag, bool, False) for flag in ("lstrip", "rstrip", "single_word")):
-                raise added.error(f"token {text!r} depends on the spaces around it; {_SUPPORTED}")
-            kind = Kind.CONTROL if added.get("special", bool, False) else Kind.USER_DEFINED
-            tokens.append((added.get("id", int), text, kind))
-        return tokens
+        return [(token, text, Kind.NORMAL) for text, token in vocabulary.items()]
 
-    def _merges(self, ids: dict[str, int]) -> list[str]:
-        merges = self._file.section("model").get("merges", list)
-        try:
-            joined = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-        except TypeError:
-            raise self._file.error("its merges are not pairs of strings; replace it") from None
-        for merge in joined:
-            if merge.count(" ") != 1 or merge.replace(" ", "") not in ids:
-                raise self._file.error(f"merge {merge!r} makes no token; replace the file")
-        return joined
+    def _sentence_pieces(self, added: list[Token]) -> list[Token]:
+        if self._pieces:
+            tokens = self._pieces.tokens
+        else:
+            kinds = dict.fromkeys(BYTES, Kind.BYTE)
+            kinds[self._file.section("model").get("unk_token", str, "<unk>")] = Kind.UNKNOWN
+            tokens = [(token, text, kinds.get(text, kind)) for token, text, kind in self._listed()]
+        taken = {token for token, _, _ in added}
+        kept = [token for token in tokens if type(token[0]) is not int or token[0] not in taken]
+        # Those that are cut out are looked for in the text as it is.
+        return [
+            (token, text.replace(SPACE, " ") if kind == Kind.USER_DEFINED else text, kind)
+            for token, text, kind in kept + added
+        ]
+
+    def _scores(self, texts: list[str]) -> list[float]:
+        if self._pieces:
+            scores = self._pieces.scores
+        else:  # a token scores as the first merge that makes it
+            merges = _tokenizer_json.merges(self._file, {text for _, text, _ in self._listed()})
+            made = dict.fromkeys(merge.replace(" ", "") for merge in merges)
+            scores = {text: -float(rank) for rank, text in enumerate(made)}
+        return [scores.get(text, -1e9) for text in texts]
+
+    def _strips(self, added: list[Settings], size: int) -> list[int]:
+        strips = [0] * size
+        for token in added:
+            if token.get("single_word", bool, False):
+                raise token.error(
+                    f"token {token.get('content', str)!r} counts only as a whole word, "
+                    f"which is not supported; {_tokenizer_json.SUPPORTED}"
+                )
+            left, right = (token.get(side, bool, False) for side in ("lstrip", "rstrip"))
+            strips[token.get("id", int)] = left * Strip.LEFT.value + right * Strip.RIGHT.value
+        return strips
 
     def _named_ids(self, ids: dict[str, int], size: int) -> dict[str, Key]:
-        model = self._checkpoint.config.values
+        config = self._checkpoint.config
+        model = config.section("text_config").values | config.values
         generation = self._checkpoint.settings("generation_config.json", required=False).values
 
         def candidates(role: str) -> list[int]:
-            text = self._config.values.get(f"{role}_token")
-            found: list[object] = [
-                ids.get(str(text.get("content") if type(text) is dict else text))
-            ]
+            found: list[object] = [ids.get(self._spelling(role) or "")]
             for value in (model.get(f"{role}_token_id"), generation.get(f"{role}_token_id")):
                 found += value if isinstance(value, list) else [value]
+            if self._pieces and all(token is None for token in found):
+                found.append(self._pieces.roles.get(role))
             return list(dict.fromkeys(t for t in found if type(t) is int and 0 <= t < size))
 
         roles = {
@@ -157,32 +196,67 @@ class HuggingFaceTokenizer:
     def _adds_bos(self) -> bool:
         starts = [
             step.sections("single")[:1]
-            for step in _steps(self._file, "post_processor", "processors")
+            for step in _tokenizer_json.steps(self._file, "post_processor", "processors")
         ]
         by_template = any("SpecialToken" in first.values for start in starts for first in start)
-        return by_template or self._config.get("add_bos_token", bool, False)
+        usual = self._model == "llama" and not self._has_json
+        return by_template or self._config.get("add_bos_token", bool, usual)
 
     def _chat_template(self) -> str:
         if path := self._checkpoint.find("chat_template.jinja"):
             return _files.read_text(path, guess=False)
-        if not isinstance(self._config.values.get("chat_template"), list):
-            return self._config.get("chat_template", str, "")
-        named = {t.get("name", str): t for t in self._config.sections("chat_template")}
+        config = self._config
+        if not config.values.get("chat_template"):
+            config = self._checkpoint.settings("chat_template.json", required=False)
+        if not isinstance(config.values.get("chat_template"), list):
+            return config.get("chat_template", str, "")
+        named = {t.get("name", str): t for t in config.sections("chat_template")}
         return named["default"].get("template", str) if "default" in named else ""
 
+    def _rwkv_keys(self, path: Path, size: int) -> dict[str, Key]:
+        """Token 0 parts documents, and a blank line ends a turn."""
+        names = [token.get("content", str) for token in self._added() if token.get("id", int) == 0]
+        tokens = [(0, names[0] if names else "<s>", Kind.CONTROL), *_rwkv_tokens(path)]
+        ending = [token for token, text, _ in tokens if text == rwkv.escaped(rwkv.END_OF_TURN)]
+        return {
+            **token_keys(self._file, tokens, size),
+            "tokenizer.ggml.bos_token_id": 0,
+            "tokenizer.ggml.eos_token_id": 0,
+            **({"tokenizer.ggml.eot_token_id": ending[0]} if ending else {}),
+            "tokenizer.ggml.add_bos_token": False,
+        }
+
+    def _merging_keys(self, size: int) -> dict[str, Key]:
+        added = self._added()
+        if self._model == "llama":  # Gemma lists an image token that its text models lack
+            added = [token for token in added if token.get("id", int) < size]
+        tokens = [(t.get("id", int), t.get("content", str), _kind_of(t)) for t in added]
+        tokens = (
+            self._sentence_pieces(tokens) if self._model == "llama" else self._listed() + tokens
+        )
+        ids = {text: token for token, text, _ in tokens}
+        keys = token_keys(self._file, tokens, size)
+        if self._model == "llama":
+            texts = cast(list[str], keys["tokenizer.ggml.tokens"])
+            keys["tokenizer.ggml.scores"] = cast(Key, self._scores(texts))
+        else:
+            keys["tokenizer.ggml.merges"] = _tokenizer_json.merges(self._file, ids)
+        # Without the key, a Phi-3 file is taken to strip as the published ones do.
+        if any(strips := self._strips(added, size)) or self._model == "llama":
+            keys[STRIP_KEY] = strips
+        return (
+            keys | self._named_ids(ids, size) | {"tokenizer.ggml.add_bos_token": self._adds_bos()}
+        )
+
     def keys(self, size: int) -> dict[str, Key]:
-        if not self._file.values:
+        if self._model == "none":
             warning = f"{self._checkpoint.folder} has no tokenizer; the model will take only ids"
             warnings.warn(warning, Notice, stacklevel=2)
             return {"tokenizer.ggml.model": "none"}
-        tokens = self._tokens()
-        ids = {text: token for token, text, _ in tokens}
+        template = self._chat_template() or (rwkv.CHAT_TEMPLATE if self._rwkv else "")
         return {
-            "tokenizer.ggml.model": "gpt2",
-            "tokenizer.ggml.pre": self._splitting,
-            **token_keys(self._file, tokens, size),
-            "tokenizer.ggml.merges": self._merges(ids),
-            **self._named_ids(ids, size),
-            "tokenizer.ggml.add_bos_token": self._adds_bos(),
-            "tokenizer.chat_template": checked_text(self._chat_template(), "the chat template"),
+            "tokenizer.ggml.model": self._model,
+            **self._method,
+            **(self._rwkv_keys(self._rwkv, size) if self._rwkv else self._merging_keys(size)),
+            "tokenizer.chat_template": checked_text(template, "the chat template"),
         }

@@ -260,7 +260,7 @@ def test_llama_variants_that_would_be_computed_wrongly(llama, changes, cause):
     [
         ("pre_tokenizer", pre_tokenizers.Metaspace(), "pre-tokenizer (Metaspace)"),
         ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "(ByteLevel)"),
-        ("normalizer", normalizers.NFC(), "normalizer 'NFC'"),
+        ("normalizer", normalizers.NFKC(), "normalizer 'NFKC'"),
     ],
 )
 def test_tokenizers_that_would_cut_text_otherwise(llama, part, value, cause):

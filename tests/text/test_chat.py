@@ -70,3 +70,20 @@ def test_templates_that_fail(with_template, template, error, cause):
 def test_malformed_messages(tiny_file, messages):
     with pytest.raises(atomic.InputError, match="messages must be"):
         atomic.load(tiny_file()).chat(messages)
+
+
+def test_tools_and_variables_render_as_in_transformers(with_template):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = (
+        "{{ tools is none }} {{ documents is none }} {{ tools | tojson(indent=1) }}"
+        "{% for m in messages %}{{ m.content }}{{ m.get('tool_calls') | tojson }}{% endfor %}"
+        "{% if enable_thinking is false %}<think></think>{% endif %}"
+    )
+    model = with_template(template)
+    messages = [*HI, {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": "ş"}}]}]
+    for variables in ({}, {"tools": [{"name": "<|im_end|>"}], "enable_thinking": False}):
+        (expected,), _ = render_jinja_template([messages], chat_template=template, **variables)
+        ids, thinking = model._chat_format.prompt(messages, **variables)
+        assert (model.tokenizer.decode(ids), thinking) == (expected, False)
+        assert 257 not in ids

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from atomic._errors import AtomicError, InputError, Notice
 from atomic._gguf import GGUF
+from atomic._text import rwkv
 from atomic._text.tokenizer import Tokenizer, any_of, checked_text
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _BREAK = "\udfff"
 
 _PLAIN = "{{ messages | map(attribute='content') | join('\n') }}"
+_NAMED = {"rwkv-world": rwkv.CHAT_TEMPLATE}  # some files hold only a name
 _SHAPE = "messages must be a list such as [{'role': 'user', 'content': 'Hello'}]"
 
 
@@ -29,6 +31,13 @@ def _refuse(reason: object) -> NoReturn:
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Unlike Jinja's own filter, leaves HTML's characters alone, as models expect."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
 def _compile(source: str) -> "Template":
@@ -49,7 +58,10 @@ class ChatFormat:
         self._file = file
         self._tokenizer = tokenizer
         self._control = any_of(tokenizer._vocabulary.control)
-        self._source = file.get("tokenizer.chat_template", str, "")
+        source = file.get("tokenizer.chat_template", str, "")
+        self._source = _NAMED.get(source, source)
+        # Whether a reply starts with a space that is no part of it.
+        self.spaced = tokenizer._prefix.at_start or isinstance(tokenizer._method, rwkv.World)
         self._template: Template | None = None
         if not self._source:
             warning = f"{file.path} has no chat template, so the text is continued plainly"
@@ -65,24 +77,20 @@ class ChatFormat:
             return [self._defused(item) for item in value]
         return value
 
-    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not isinstance(messages, list | tuple) or not messages:
+    def _render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        if not (
+            isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))
+        ):
             raise InputError(_SHAPE)
-        for message in messages:
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(key), str) for key in ("role", "content")
-            ):
-                raise InputError(_SHAPE)
         vocabulary = self._tokenizer._vocabulary
-        named = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
-        spelled = {
-            k: "" if token is None else vocabulary.tokens[token] for k, token in named.items()
-        }
+        named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown}
+        given: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        for name, token in named.items():
+            given[f"{name}_token"] = "" if token is None else vocabulary.tokens[token]
         try:
+            given |= {name: self._defused(value) for name, value in variables.items()}
             self._template = self._template or _compile(self._source or _PLAIN)
-            return self._template.render(
-                messages=self._defused(messages), add_generation_prompt=True, **spelled
-            )
+            return self._template.render(given, messages=self._defused(messages))
         except AtomicError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -90,13 +98,18 @@ class ChatFormat:
                 f"its chat template failed ({error}); continue plain text with --raw or `generate`"
             ) from None
 
-    def prompt(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], bool]:
-        """The tokens to feed, and whether they leave a scratchpad open."""
-        text = self._render(messages)
-        vocabulary, ids = self._tokenizer._vocabulary, []
+    def prompt(
+        self, messages: Sequence[Mapping[str, Any]], **variables: Any
+    ) -> tuple[list[int], bool]:
+        """The tokens to feed, and whether they leave a scratchpad open.
+
+        `variables` are the template's own, such as `tools` and `enable_thinking`.
+        """
+        text = self._render(messages, variables)
+        tokenizer, parts = self._tokenizer, []
         for index, part in enumerate(self._control.split(text)):
-            if index % 2:
-                ids.append(vocabulary.control[part])
-            else:
-                ids += self._tokenizer.encode(part.replace(_BREAK, ""))
-        return vocabulary.with_bos(ids), text.rstrip().endswith("<think>")
+            parts += (
+                [part] if index % 2 else tokenizer._plain_pattern.split(part.replace(_BREAK, ""))
+            )
+        ids = tokenizer._vocabulary.with_bos(list(tokenizer._ids_of(parts)))
+        return ids, text.rstrip().endswith("<think>")

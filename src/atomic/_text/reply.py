@@ -24,9 +24,9 @@ class Reply:
 class _Splitter:
     """A tag opens a section only at the start, or after a section: elsewhere it is just text."""
 
-    def __init__(self, thinking: bool) -> None:
+    def __init__(self, thinking: bool, spaced: bool) -> None:
         self.section: str | None = _THINK if thinking else None  # "" is plain text to the end
-        self.fresh = thinking  # a tag came last, so white space is dropped
+        self.fresh = thinking or spaced  # a tag came last, so white space is dropped
         self.held = ""
 
     def _piece(self, text: str) -> Iterator[Reply]:
@@ -67,9 +67,10 @@ class _Splitter:
         yield from self._piece(held.rstrip() if self.section else held)
 
 
-def split(pieces: Iterable[str], thinking: bool) -> Iterator[Reply]:
-    """`thinking` says that the prompt has already opened the scratchpad."""
-    splitter = _Splitter(thinking)
+def split(pieces: Iterable[str], thinking: bool, spaced: bool = False) -> Iterator[Reply]:
+    """`thinking` says that the prompt has already opened the scratchpad, and `spaced` that the
+    model puts a space before its first word."""
+    splitter = _Splitter(thinking, spaced)
     for piece in pieces:
         yield from splitter.push(piece)
     yield from splitter.finish()

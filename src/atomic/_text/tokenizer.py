@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
+from os.path import commonprefix
 from typing import Protocol
 
 from atomic import _checks
@@ -10,7 +12,14 @@ from atomic._errors import InputError
 from atomic._gguf import GGUF
 from atomic._text.bpe import BytePairs
 from atomic._text.longest_match import LongestMatch
-from atomic._text.vocabulary import Kind, Vocabulary
+from atomic._text.rwkv import World
+from atomic._text.sentence_piece import BYTES, Prefix, SentencePiece, prefix_of
+from atomic._text.vocabulary import Kind, Strip, Vocabulary
+
+_WHITE_SPACE = (  # Unicode's, which is less than Python's
+    "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
+    "\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+)
 
 
 class Method(Protocol):
@@ -25,15 +34,28 @@ class Method(Protocol):
 # By the value of `tokenizer.ggml.model`.
 _METHODS: dict[str, Callable[[GGUF, int], Method]] = {
     "gpt2": BytePairs,
+    "llama": SentencePiece,
+    "rwkv": World,
     "atomic": LongestMatch,
     "atomic-bytes": partial(LongestMatch, byte_level=True),
 }
 
 
+def _choices(texts: list[str], depth: int) -> str:
+    """A pattern for sorted texts that spells shared starts once: Gemma has thousands of them."""
+    if len(texts) == 1 or not depth:
+        return "|".join(map(re.escape, reversed(texts)))
+    branches = []
+    for _, group in groupby(texts, lambda text: text[:1]):
+        start = commonprefix(alike := list(group))  # noqa: RUF071
+        rests = _choices([text[len(start) :] for text in alike], depth - 1)
+        branches.append(re.escape(start) + (rests and f"(?:{rests})"))
+    return "|".join(reversed(branches))
+
+
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the texts, as group 1."""
-    choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
-    return re.compile(f"({choices or '(?!)'})")
+    return re.compile(f"({_choices(sorted(set(texts)), depth=8) or '(?!)'})")
 
 
 def checked_text(text: object, what: str) -> str:
@@ -49,12 +71,18 @@ def checked_text(text: object, what: str) -> str:
 class Tokenizer:
     """`Model.tokenizer`."""
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, prefix: Prefix) -> None:
         self._method = method
+        self._prefix = prefix
         self._vocabulary = method.vocabulary
-        self._whole = self._vocabulary.user_defined | self._vocabulary.control
-        self._plain_pattern = any_of(self._vocabulary.user_defined)
-        self._special_pattern = any_of(self._whole)
+
+    @cached_property
+    def _plain_pattern(self) -> re.Pattern[str]:
+        return any_of(self._vocabulary.user_defined)
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return any_of(self._vocabulary.special)
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """The ids of `text`, with no BOS. With `special`, `<|im_end|>` reads as one token."""
@@ -62,19 +90,42 @@ class Tokenizer:
 
     def _stream(self, text: str, special: bool = False) -> Iterator[int]:
         pattern = self._special_pattern if special else self._plain_pattern
-        for index, part in enumerate(pattern.split(checked_text(text, "the text"))):
-            yield from [self._whole[part]] if index % 2 else self._method.encode(part)
+        return self._ids_of(pattern.split(checked_text(text, "the text")))
+
+    def _ids_of(self, parts: list[str]) -> Iterator[int]:
+        """`parts` are text and special tokens in turn, with text at both ends."""
+        strips = self._vocabulary.strips
+        for index, part in enumerate(parts):
+            if index % 2:
+                yield self._vocabulary.special[part]
+                continue
+            if index > 0 and strips.get(parts[index - 1], 0) & Strip.RIGHT:
+                part = part.lstrip(_WHITE_SPACE)
+            if index + 1 < len(parts) and strips.get(parts[index + 1], 0) & Strip.LEFT:
+                part = part.rstrip(_WHITE_SPACE)
+            if part:
+                yield from self._method.encode(self._prefix.added(part, first=index == 0))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, control tokens included."""
-        tokens = _checks.token_ids(ids, self._vocabulary.rows)
-        return b"".join(map(self._bytes_of, tokens)).decode("utf-8", "replace")
+        """The text of `ids`, control tokens included, less the spaces that `encode` adds."""
+        pieces, prefixed = [], self._prefix.at_start
+        for token in _checks.token_ids(ids, self._vocabulary.rows):
+            piece = self._bytes_of(token)
+            if self._vocabulary.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED):
+                prefixed = self._prefix.after_token
+            elif piece and prefixed:
+                piece, prefixed = piece.removeprefix(b" "), False
+            pieces.append(piece)
+        return b"".join(pieces).decode("utf-8", "replace")
 
     def _bytes_of(self, token: int) -> bytes:
+        """As the token reads in the middle of a text."""
         kind = self._vocabulary.kinds[token]
         if kind == Kind.UNUSED:
             return b""
         text = self._vocabulary.tokens[token]
+        if kind == Kind.BYTE and text in BYTES:
+            return bytes([BYTES[text]])
         return self._method.bytes_of(text) if kind == Kind.NORMAL else text.encode()
 
 
@@ -83,8 +134,8 @@ def tokenizer_of(file: GGUF, rows: int) -> Tokenizer | None:
     if name in ("none", "no_vocab"):
         return None
     if name not in _METHODS:
-        spelled = "'llama' (SentencePiece)" if name == "llama" else repr(name)
         raise file.error(
-            f"tokenizer {spelled} is not supported; use a model with byte-level BPE or ATOMIC's"
+            f"tokenizer {name!r} is not supported; "
+            "use a model with byte-level BPE, SentencePiece, RWKV's or ATOMIC's"
         )
-    return Tokenizer(_METHODS[name](file, rows))
+    return Tokenizer(_METHODS[name](file, rows), prefix_of(file) if name == "llama" else Prefix())

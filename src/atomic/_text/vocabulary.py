@@ -1,6 +1,6 @@
 """The tokens that a file lists, and what each is for."""
 
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 import numpy as np
 
@@ -16,10 +16,25 @@ class Kind(IntEnum):
     CONTROL = 3
     USER_DEFINED = 4
     UNUSED = 5
+    BYTE = 6
 
 
-# Files often name only one of the tokens that end a turn; these control tokens always do.
-_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
+class Strip(IntFlag):
+    """The values of `STRIP_KEY`: the sides on which a special token swallows white space."""
+
+    LEFT = 1
+    RIGHT = 2
+
+
+STRIP_KEY = "tokenizer.ggml.token_strip"  # llama.cpp has no key for this
+
+# Files often name only one of the tokens that end a turn; these always do.
+_ENDINGS = {
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
+    *("<end_of_turn>", "<|eot|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    "<\uff5cend▁of▁sentence\uff5c>",
+}
+_CONTROL_ENDINGS = ("</s>", "<eos>", "<EOT>")  # in some vocabularies these are just markup
 
 
 class Vocabulary:
@@ -35,21 +50,39 @@ class Vocabulary:
             )
         self.kinds = np.concatenate([kinds, np.full(rows - count, Kind.UNUSED)])
         self.unused = np.flatnonzero(self.kinds == Kind.UNUSED)
-        self.control = self._spelled(Kind.CONTROL) | self._spelled(Kind.UNKNOWN)
-        self.user_defined = self._spelled(Kind.USER_DEFINED)
+        for text in _ENDINGS.intersection(self.tokens):  # some files mistake one for plain text
+            if self.kinds[token := self.tokens.index(text)] == Kind.NORMAL:
+                self.kinds[token] = Kind.CONTROL
+        self.control = self.spelled(Kind.CONTROL) | self.spelled(Kind.UNKNOWN)
+        self.user_defined = self.spelled(Kind.USER_DEFINED)
+        self.special = self.user_defined | self.control
+        self.strips = self._strips(file)
 
         self.bos, self.eos, self.unknown, eot, eom = (
             self._named(file, name) for name in ("bos", "eos", "unknown", "eot", "eom")
         )
         self.adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
-        self.endings = {self.eos, eot, eom, *(self.control.get(text) for text in _ENDINGS)} - {None}
+        spelled = [*map(self.special.get, _ENDINGS), *map(self.control.get, _CONTROL_ENDINGS)]
+        self.endings = {self.eos, eot, eom, *spelled} - {None}
         self.endings.update(
             file.get("tokenizer.ggml.eos_token_ids", np.ndarray, np.empty(0)).tolist()
         )
 
-    def _spelled(self, kind: Kind) -> dict[str, int]:
+    def spelled(self, kind: Kind) -> dict[str, int]:
         ids = np.flatnonzero(self.kinds == kind).tolist()
         return {self.tokens[token]: token for token in ids if self.tokens[token]}
+
+    def _strips(self, file: GGUF) -> dict[str, Strip]:
+        if STRIP_KEY in file.keys:
+            sides = file.get(STRIP_KEY, np.ndarray)
+            if len(sides) != len(self.tokens) or not np.isin(sides, range(4)).all():
+                raise file.damaged(f"key {STRIP_KEY!r} does not fit its tokens")
+            return {self.tokens[token]: Strip(int(sides[token])) for token in np.flatnonzero(sides)}
+        if (file.architecture, file.keys.get("tokenizer.ggml.model")) == ("phi3", "llama"):
+            return dict.fromkeys(
+                self.special.keys() - {"<unk>", "<s>", "<|endoftext|>"}, Strip.RIGHT
+            )
+        return {}
 
     def _named(self, file: GGUF, name: str) -> int | None:
         key = f"tokenizer.ggml.{name}_token_id"

@@ -1,0 +1,304 @@
+"""Each method against its reference, on a vocabulary that is built on the spot and converted."""
+
+import io
+import json
+import random
+import re
+import time
+
+import pytest
+import sentencepiece
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
+from tokenizers import pre_tokenizers as pre
+
+import atomic
+from atomic._text import reply
+from atomic._text.bpe import SPLITTINGS
+from atomic._text.chat import ChatFormat
+from atomic._text.tokenizer import any_of
+from atomic.convert._vocabulary import RWKV_FILE
+from support import texts
+from support.vocabularies import converted, keys_of, tokenizer_in, written
+
+SIZE = 700
+TEXTS = [*texts.SAMPLES, *texts.shuffled(150), "unseen ñ 𝔘", "camelCaseHTTP/\n/ नमस्ते"]
+WITH_TOKENS = ["<s>a b</s> c", "a \n<|end|> \n b<think>  c", " <s> <think></s>", "a\x1c<|end|>\x1c"]
+ADDED = [
+    AddedToken("<|end|>", special=True, lstrip=True, rstrip=True, normalized=False),
+    AddedToken("<think>", normalized=False),
+]
+
+
+def byte_level(name, *how):
+    splitting = SPLITTINGS[name]
+    steps = [pre.Split(Regex(splitting.pattern), *how)] if splitting.pattern else []
+    tokenizer = Tokenizer(models.BPE(ignore_merges=splitting.whole_words))
+    tokenizer.pre_tokenizer = pre.Sequence(
+        [*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not steps)]
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(TEXTS, trainer)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("name", "nfc", "how"),
+    [
+        ("qwen2", True, ["isolated"]),
+        ("qwen2", False, ["isolated"]),
+        ("qwen35", True, ["isolated"]),
+        ("olmo", True, []),
+        ("dbrx", False, ["isolated"]),
+        ("dbrx", True, ["removed", True]),
+        ("tekken", False, ["isolated"]),
+    ],
+)
+def test_byte_level_set_ups(tmp_path, name, nfc, how):
+    theirs = byte_level(name, *how)
+    if nfc:
+        theirs.normalizer = normalizers.NFC()
+    theirs.add_tokens([*ADDED, "  ", "   "])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    assert keys_of(tmp_path, SIZE)["tokenizer.ggml.pre"] == name
+    ours = converted(tmp_path, SIZE)
+    for text in TEXTS + WITH_TOKENS[::2] + ["a \n<|end|>\n b"]:
+        assert ours.encode(text, special=True) == theirs.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("alias", "name", "adds_bos"),
+    [("lfm2", "llama-bpe", True), ("mpt", "olmo", False), ("refact", "smollm", False)],
+)
+def test_aliases(tmp_path, alias, name, adds_bos):
+    byte_level("gpt-2").save(str(tmp_path / "tokenizer.json"))
+    keys = keys_of(tmp_path, SIZE)
+    del keys["tokenizer.ggml.add_bos_token"]
+    first, second = (
+        tokenizer_in(written(tmp_path / each, keys | {"tokenizer.ggml.pre": each}))
+        for each in (alias, name)
+    )
+    assert first.encode("".join(TEXTS)) == second.encode("".join(TEXTS))
+    assert first._vocabulary.adds_bos == adds_bos
+
+
+def test_vocab_json_and_merges_txt(tmp_path):
+    theirs = byte_level("gpt-2")
+    theirs.model.save(str(tmp_path))
+    theirs.add_special_tokens(["<|endoftext|>"])
+    (tmp_path / "vocab.json").write_text(json.dumps(theirs.get_vocab()))
+    ours = converted(tmp_path, SIZE)
+    for text in [*TEXTS, "a<|endoftext|>"]:
+        assert ours.encode(text, special=True) == theirs.encode(text).ids
+    assert ours._vocabulary.endings == {theirs.token_to_id("<|endoftext|>")}
+    with pytest.raises(atomic.ModelError, match=r"BartTokenizer .* needs a tokenizer\.json"):
+        keys_of(tmp_path, SIZE, tokenizer_class="BartTokenizer")
+
+
+def trained(**changes):
+    options = {
+        "model_type": "bpe",
+        "vocab_size": 600,
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "allow_whitespace_only_pieces": True,
+        "hard_vocab_limit": False,
+    }
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts.SAMPLES),
+        model_writer=model,
+        minloglevel=2,
+        num_threads=1,
+        **options | changes,
+    )
+    return model.getvalue()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"split_by_whitespace": False},  # tokens with spaces inside
+        {"add_dummy_prefix": False, "user_defined_symbols": ["▁▁", "▁▁▁", "\n\n", "world"]},
+    ],
+)
+def test_tokenizer_model(tmp_path, changes):
+    (tmp_path / "tokenizer.model").write_bytes(model := trained(**changes))
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=model)
+    ours = converted(tmp_path, SIZE)
+    for text in [*TEXTS, "<s><0x41>"]:
+        assert (ids := ours.encode(text)) == theirs.encode(text)
+        assert ours.decode(ids) == text
+    assert ours.decode(ours.encode(WITH_TOKENS[0], special=True)) == WITH_TOKENS[0]
+    assert ours._vocabulary.with_bos([]) == [1] and ours._vocabulary.endings == {2}
+
+
+def as_tokenizer_json(model):
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+    ids = {pieces.id_to_piece(token): token for token in range(len(pieces))}
+    pairs = [(text[:cut], text[cut:]) for text in ids for cut in range(1, len(text))]
+    merges = [pair for pair in pairs if set(pair) <= ids.keys()]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.add_tokens(ADDED)
+    return tokenizer
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+@pytest.mark.parametrize("scheme", ["prepend", "none", "first", "always", "never"])
+def test_sentence_piece_in_tokenizer_json(tmp_path, scheme, with_model):
+    theirs, marking = as_tokenizer_json(model := trained()), normalizers.Replace(" ", "▁")
+    if scheme == "prepend":
+        theirs.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), marking])
+    elif scheme == "none":
+        theirs.normalizer, theirs.pre_tokenizer = marking, pre.Split(" ", "merged_with_previous")
+    else:
+        theirs.pre_tokenizer = pre.Metaspace(prepend_scheme=scheme, split=False)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    if with_model:
+        (tmp_path / "tokenizer.model").write_bytes(model)
+    file = written(
+        tmp_path / "m.gguf",
+        keys_of(tmp_path, SIZE, chat_template="<s>{{ messages[0].content }}<|end|>\n b<think>"),
+    )
+    ours = tokenizer_in(file)
+    for text in TEXTS + WITH_TOKENS:
+        assert ours.encode(text, special=True) == theirs.encode(text).ids
+    prompt = ChatFormat(file, ours).prompt([{"role": "user", "content": "a "}])
+    assert prompt == (theirs.encode("<s>a <|end|>\n b<think>").ids, True)
+
+
+@pytest.fixture
+def pieces(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(trained())
+    return tmp_path
+
+
+def test_added_tokens_beside_tokenizer_model(pieces):
+    added = {
+        "650": {"content": "<end_of_turn>", "special": True},
+        "651": {"content": "<think>", "special": True},
+        str(SIZE): {"content": "<image_soft_token>", "special": True},
+    }
+    ours = converted(pieces, SIZE, added_tokens_decoder=added, legacy=False)
+    assert ours._vocabulary.endings == {2, 650}
+    assert ours._vocabulary.is_silent(650) and not ours._vocabulary.is_silent(651)
+    assert ours.encode("<think>ñ", special=True) == [651, 3 + 0xC3, 3 + 0xB1]
+
+
+def test_a_continuation_keeps_its_space_and_a_reply_drops_it(pieces):
+    file = written(pieces / "m.gguf", keys_of(pieces, SIZE, chat_template="a"))
+    ours = tokenizer_in(file)
+    text = b"".join(map(ours._bytes_of, ours.encode("Hello 𝔘"))).decode()
+    assert text == " Hello 𝔘"
+    assert reply.join(reply.split(text, False, ChatFormat(file, ours).spaced)).text == "Hello 𝔘"
+
+
+def test_phi_3_files_strip_after_their_tokens(pieces):
+    keys = keys_of(pieces, SIZE, added_tokens_decoder={"650": {"content": "<|user|>"}})
+    told = tokenizer_in(written(pieces / "told", keys, "phi3"))
+    del keys["tokenizer.ggml.token_strip"]
+    untold = tokenizer_in(written(pieces / "untold", keys, "phi3"))
+    assert untold.encode("<|user|>\na") == told.encode("<|user|>a") != told.encode("<|user|>\na")
+
+
+def test_a_long_word_takes_no_quadratic_time(pieces):
+    ours, started = converted(pieces, SIZE), time.process_time()
+    for text in ("ll" * 25_000, " " * 50_000):
+        assert ours.decode(ours.encode(text)) == text
+    assert time.process_time() - started < 5
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda: trained(model_type="unigram"), "unigram"),
+        (lambda: trained(byte_fallback=False), "without byte fallback"),
+        (lambda: trained(normalization_rule_name="nfkc"), "rewrites characters"),
+        (lambda: trained(remove_extra_whitespaces=True), "drops repeated spaces"),
+        (lambda: trained()[:2001], "damaged or not a SentencePiece model"),
+        (lambda: b"IQ== 0\nIg== 1\n", "damaged or not a SentencePiece model"),
+        (lambda: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_tokenizer_models_that_are_refused(tmp_path, model, cause):
+    (tmp_path / "tokenizer.model").write_bytes(model())
+    with pytest.raises(atomic.ModelError, match=cause):
+        keys_of(tmp_path, SIZE)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "ends"),
+    [
+        *(("<end_of_turn>", kind, True) for kind in (1, 3, 4)),
+        ("<|file_sep|>", 4, True),
+        ("<eos>", 3, True),
+        ("<eos>", 4, False),
+        ("<|im_end|>", 5, False),
+    ],
+)
+def test_endings_by_spelling(pieces, text, kind, ends):
+    keys = keys_of(pieces, SIZE)
+    keys["tokenizer.ggml.tokens"][650], keys["tokenizer.ggml.token_type"][650] = text, kind
+    ours = tokenizer_in(written(pieces / "m.gguf", keys))
+    assert (650 in ours._vocabulary.endings) == ends
+    assert not ends or ours.encode(text, special=True) == [650]
+
+
+@pytest.fixture
+def world(tmp_path):
+    rng, data = random.Random(0), "".join(texts.SAMPLES).encode()
+    runs = [data[at : at + rng.randint(2, 9)] for at in rng.sample(range(len(data)), 300)]
+    singles = [bytes([byte]) for byte in range(256)]
+    tokens = list(dict.fromkeys([*singles, b"\n\n", b"\\n", b"\\x41", b"'\"", *runs]))
+    lines = [
+        f"{token} {text.decode() if text.isascii() else text!r} {len(text)}\r\n"
+        for token, text in enumerate(tokens, 1)
+    ]
+    (tmp_path / RWKV_FILE).write_text("".join(lines))
+    return tokens
+
+
+def test_rwkv_takes_the_longest_run_of_bytes(tmp_path, world):
+    ours = converted(tmp_path, SIZE)
+    longest = re.compile(b"|".join(map(re.escape, sorted(world, key=len, reverse=True))))
+    for text in [*TEXTS, "\\n\\x41'\"\\ <s>[PAD699]"]:
+        ids = ours.encode(text)
+        assert ids == [world.index(run) + 1 for run in longest.findall(text.encode())]
+        assert ours.decode(ids) == text
+    assert ours._vocabulary.endings == {0, 257}
+
+
+@pytest.mark.parametrize("changes", [{}, {"tokenizer.chat_template": "rwkv-world"}])
+def test_rwkv_chat(tmp_path, world, changes):
+    file = written(tmp_path / "m.gguf", keys_of(tmp_path, SIZE) | changes)
+    chat = ChatFormat(file, ours := tokenizer_in(file))
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": " a\r\n\n\nb\n"}]
+    plain = "<s>System: s\n\nUser: a\nb\n\nAssistant:"
+    for variables, end in [
+        ({}, ""),
+        ({"enable_thinking": True}, " <think>"),
+        ({"enable_thinking": False}, " <think>\n</think>"),
+    ]:
+        ids, thinking = chat.prompt(messages, **variables)
+        assert (ids[0], ours.decode(ids), thinking) == (0, plain + end, end == " <think>")
+
+
+@pytest.mark.parametrize("line", ["1 'a' 2", "1 open('x') 1", "x 'a' 1", "1 7 1", ""])
+def test_a_damaged_rwkv_vocabulary(tmp_path, line):
+    (tmp_path / RWKV_FILE).write_text(line)
+    with pytest.raises(atomic.ModelError, match="line 1 is not a token"):
+        keys_of(tmp_path, SIZE)
+
+
+def test_any_of_finds_the_leftmost_and_longest():
+    rng = random.Random(0)
+    for _ in range(50):
+        words = ["".join(rng.choices("a.|", k=rng.randint(1, 5))) for _ in range(20)]
+        words += ["a" * length for length in range(2, 14)]
+        plain = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+        text = "".join(rng.choices([*words, "b"], k=40))
+        assert any_of(words).split(text) == re.split(f"({plain})", text)
