@@ -1,10 +1,14 @@
 """Builds the C kernels and their Cython binding. All else is in pyproject.toml."""
 
 import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("src/atomic/_kernels")
 sources = sorted(KERNELS.rglob("*.c"))
@@ -35,4 +39,22 @@ native = Extension(
     ],
 )
 
-setup(ext_modules=cythonize(native, build_dir="build/cython", language_level=3))
+
+class BuildInParallel(build_ext):
+    """Each instruction set is a large file, and setuptools compiles one file at a time."""
+
+    def build_extensions(self) -> None:
+        compile_all = self.compiler.compile
+
+        def compile_each(files: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda file: compile_all([file], **options)[0], files))
+
+        self.compiler.compile = compile_each
+        super().build_extensions()
+
+
+setup(
+    ext_modules=cythonize(native, build_dir="build/cython", language_level=3),
+    cmdclass={"build_ext": BuildInParallel},
+)

@@ -12,7 +12,11 @@ TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a checkpoint folder, a weights file, or a hub name")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a checkpoint folder, a weights file, a hub name, or random:SHAPE",
+    )
     add("-o", "--outfile", required=True, metavar="OUT.gguf")
     add("--type", "--outtype", type=str.lower, choices=TYPES, default="q8_0", help="default: q8_0")
     add("--verify", action="store_true", help="compare the result's logits with PyTorch's")

@@ -46,7 +46,10 @@ def _model(name: str) -> list[tuple[str, str]]:
     per_token = plan.page_bytes / PAGE_TOKENS
     return [
         ("", ""),
-        ("model", f"{file.path} ({megabytes(len(file.data))})"),
+        (
+            "model",
+            f"{file.path} ({megabytes(sum(len(part.data) for part in (file, *file.parts)))})",
+        ),
         ("architecture", file.architecture),
         ("parameters", f"{sum(math.prod(t.shape) for t in file.tensors.values()):,}"),
         *((name.replace("_", " "), f"{value:,}") for name, value in plan.shape.items()),

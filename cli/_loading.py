@@ -44,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run straight from the mapped file: slower, same results, shared between processes",
     )
+    add = parser.add_argument
+    add("--kv", type=str.lower, choices=("f16", "q8_0"), default="f16", help="of keys and values")
+    add(
+        "--window",
+        type=at_least(1),
+        metavar="N",
+        help="attend to the first tokens and the latest N",
+    )
 
 
 def load(name: str | None, arguments: argparse.Namespace, context: int | None) -> "Model":
@@ -52,7 +60,14 @@ def load(name: str | None, arguments: argparse.Namespace, context: int | None) -
 
     found = None if name is None else _names.locate(name)
     path = found.path if found else None
-    model = load(path, threads=arguments.threads, context=context, pack=not arguments.no_pack)
+    model = load(
+        path,
+        threads=arguments.threads,
+        context=context,
+        pack=not arguments.no_pack,
+        kv=arguments.kv,
+        window=arguments.window,
+    )
     if found:
         found.note_template(model._engine.plan.file)
     if model._engine.isa.name == "scalar":

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _GENERAL_MODEL = (
     "note: this model knows only school arithmetic, lists and logic. For a general one, run "
-    "`atomic convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf`, then `atomic run smol.gguf`"
+    "`atomic run HuggingFaceTB/SmolLM2-135M-Instruct`"
 )
 
 

@@ -16,7 +16,7 @@ from atomic.convert._weights import Stored, open_weights
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin")
 _USUAL_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _USUAL_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "best_model.pt")
-_SETTINGS_SUFFIXES = (".json", ".jinja", "tokenizer.model", "merges.txt")
+_SETTINGS_SUFFIXES = (".json", ".jinja", "tokenizer.model", "merges.txt", "v20230424.txt")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -148,7 +148,12 @@ class Checkpoint:
         else:
             raise ModelError(f"{path} does not exist; name a checkpoint or a hub model, owner/name")
         self.name = (self._hub_name or self.folder.resolve().name).rpartition("/")[2]
-        self.config = self.settings("config.json")
+        by_shapes = self._named_weights and path.suffix.lower() == ".pth"  # perhaps RWKV's
+        self.config = self.settings("config.json", required=not by_shapes)
+
+    def stand_in(self, name: str, shape: tuple[int, ...]) -> Stored | None:
+        """For a tensor that is not stored. Only a random checkpoint has any."""
+        return None
 
     def _open_on_hub(self, name: str) -> None:
         try:

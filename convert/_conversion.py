@@ -12,29 +12,63 @@ from atomic import _files
 from atomic._divergence import Divergence
 from atomic._errors import AtomicError, InputError, ModelError, Notice
 from atomic._model import Model, load
-from atomic.convert import _atomic, _llama, _verify, _writer
+from atomic.convert import (
+    _atomic,
+    _gemma3,
+    _gpt2,
+    _granite,
+    _lfm2,
+    _llama,
+    _mamba,
+    _phi3,
+    _qwen,
+    _qwen35,
+    _random,
+    _references,
+    _rwkv7,
+    _verify,
+    _writer,
+)
 from atomic.convert._checkpoint import Checkpoint
 from atomic.convert._recipe import Recipe
 
 
 class Family(NamedTuple):
     recipe_for: Callable[[Checkpoint], Recipe]
-    reference_for: Callable[[Checkpoint], _verify.Reference]
-    reference_packages: tuple[str, ...]
+    reference_for: Callable[[Checkpoint], _verify.Reference] = _references.in_transformers
+    reference_packages: tuple[str, ...] = ("torch", "transformers")
 
 
 # By config.json's `model_type`, which ATOMIC checkpoints do not have.
 _FAMILIES = {
     "atomic": Family(_atomic.recipe_for, _atomic.reference_for, ("torch",)),
-    "llama": Family(_llama.recipe_for, _llama.reference_for, ("torch", "transformers")),
+    "gemma3": Family(_gemma3.recipe_for),
+    "gemma3_text": Family(_gemma3.recipe_for),
+    "gpt2": Family(_gpt2.recipe_for),
+    **dict.fromkeys(["granite", "granitemoe", "granitemoehybrid"], Family(_granite.recipe_for)),
+    **dict.fromkeys(["lfm2", "lfm2_moe"], Family(_lfm2.recipe_for)),
+    **dict.fromkeys(["llama", "mistral", "mixtral"], Family(_llama.recipe_for)),
+    **dict.fromkeys(["mamba", "falcon_mamba", "mamba2"], Family(_mamba.recipe_for)),
+    "phi3": Family(_phi3.recipe_for),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], Family(_qwen.recipe_for)),
+    **dict.fromkeys(
+        ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], Family(_qwen35.recipe_for)
+    ),
+    "rwkv7": Family(_rwkv7.recipe_for, _references.in_rwkv, ("torch", "rwkv")),
 }
 
 
 def _family_of(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
+    if not config.values:
+        config.values = (
+            _rwkv7.config_of(checkpoint.tensors) or checkpoint.settings("config.json").values
+        )
     name = config.get("model_type", str, "atomic")
     if name not in _FAMILIES:
-        raise config.error(f"model type {name!r} is not supported; use {' or '.join(_FAMILIES)}")
+        raise config.error(
+            f"model type {name!r} is not supported; use one of {', '.join(_FAMILIES)}"
+        )
     if config.values.get("quantization_config"):
         raise config.error("this checkpoint is already quantized; convert the original one")
     return _FAMILIES[name]
@@ -57,7 +91,7 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> Model:
 
 
 def convert(
-    source: str,
+    source: str | Checkpoint,
     output: Path,
     type_name: str,
     verify: bool = False,
@@ -65,7 +99,15 @@ def convert(
 ) -> Divergence | None:
     """Returns the divergence from the PyTorch model, if asked to verify."""
     with _files.replacing(output) as temporary:  # first, so that a bad path costs no download
-        checkpoint = Checkpoint(source)
+        if isinstance(source, str):
+            source = (
+                _random.RandomCheckpoint if source.startswith(_random.PREFIX) else Checkpoint
+            )(source)
+        checkpoint = source
+        if verify and isinstance(checkpoint, _random.RandomCheckpoint):
+            raise InputError(
+                "random weights have no checkpoint to verify against; leave out --verify"
+            )
         family = _family_of(checkpoint)
         if missing := verify and [
             name for name in family.reference_packages if not find_spec(name)

@@ -34,22 +34,22 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Key) -> None:
 
 def _layout(recipe: Recipe, entry: Entry, wanted: Type) -> tuple[Type, tuple[int, ...]]:
     """A tensor's type and shape in the file. The exceptions to `wanted` are llama.cpp's."""
-    if len(entry.shape) == 1:
+    if len(entry.shape) == 1 or entry.least == "F32":
         return Type.F32, entry.shape
-    rows, cols = entry.shape
+    *rows, cols = entry.shape
     if recipe.padded_columns:
         cols = round_up(cols)
-    if cols % gguf.GGML_QUANT_SIZES[wanted][0]:
-        return Type.F16, (rows, cols)
+    if (block := gguf.GGML_QUANT_SIZES[wanted][0]) > 1 and (cols % block or entry.least):
+        return Type.F16, (*rows, cols)
     if wanted in (Type.Q4_0, Type.Q4_1):  # the output matrix suffers most from four bits
         untied = any(other.name == "output.weight" for other in recipe.entries)
         if entry.name == ("output.weight" if untied else "token_embd.weight"):
-            return Type.Q8_0, (rows, cols)
-    return wanted, (rows, cols)
+            return Type.Q8_0, (*rows, cols)
+    return wanted, (*rows, cols)
 
 
 def _encode(recipe: Recipe, entry: Entry, kind: Type, shape: tuple[int, ...]) -> bytes:
-    values = entry.read()
+    values = np.ascontiguousarray(entry.read()).reshape(entry.shape)
     where = f"{recipe.checkpoint.folder}: tensor {entry.source!r}"
     if not np.isfinite(values).all():
         raise ModelError(f"{where} holds NaN or infinity; use a checkpoint from before it diverged")

@@ -62,6 +62,10 @@ def tiny_file(tmp_path_factory):
 
     def path_of(family="llama", kind="q8_0"):
         path = folder / f"{family}-{kind}.gguf"
+        if not path.exists() and family not in tiny.FAMILIES:
+            from support import families
+
+            families.write_random(path, family, kind)
         if not path.exists():
             tiny.FAMILIES[family]().write(path, tiny.TYPES if kind == "mixed" else kind)
         return path

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import warnings
 from array import array
 from collections import deque
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from numpy.typing import NDArray
 
 from atomic import _kernels, _os
 from atomic._checks import INT32_MAX
-from atomic._errors import ContextError, StorageError
+from atomic._errors import ContextError, Notice, StorageError
+from atomic._gguf import Q8_0, Tensor
 from atomic._kernels import native
 from atomic._sequence import Sequence
-from atomic.models._arena import round_up
+from atomic.models._arena import Matrix, round_up
+from atomic.models._kv import SINKS
 from atomic.models._plan import Plan
 
 _PACK_BYTES = 16 << 20  # of the file in memory at once while packing
@@ -39,6 +42,15 @@ class Feed(NamedTuple):
     wanted: int
 
 
+def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
+    import gguf
+
+    kinds = gguf.GGMLQuantizationType
+    with np.errstate(all="ignore"):  # NaN stays NaN, and is reported when it reaches the logits
+        values = gguf.dequantize(stored, kinds(tensor.type.number))
+        return np.ascontiguousarray(gguf.quantize(values, kinds.Q8_0))
+
+
 class Engine:
     def __init__(self, plan: Plan, threads: int, context: int | None) -> None:
         self.plan = plan
@@ -51,7 +63,7 @@ class Engine:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
         try:
             self._runner = native.Runner(
-                self.isa.table, threads, plan.steps, plan.file.data, self.arena, scratch
+                self.isa.table, threads, plan.steps, plan.file, self.arena, scratch
             )
         except MemoryError:
             raise StorageError(
@@ -64,16 +76,33 @@ class Engine:
 
     def _pack(self) -> None:
         file = self.plan.file
+        if foreign := {t.type.name for t in file.tensors.values() if not t.type.has_kernels}:
+            warning = f"there are no kernels for {', '.join(sorted(foreign))}; it is converted to Q8_0, which takes time and more memory"
+            warnings.warn(warning, Notice, stacklevel=2)
         for name, panels in self.plan.arena.packed.items():
-            tensor, rows = file.tensors[name], panels["rows"]
-            source = {**panels, "offset": tensor.offset, "packed": False}
-            row_bytes = tensor.size // rows
-            step = round_up(_PACK_BYTES // row_bytes + 1, native.STRIP)
-            for row in range(0, rows, step):
-                count = min(step, rows - row)
-                self._runner.pack(source, panels["offset"], row, count)
-                _os.let_go(file.data, tensor.offset + row * row_bytes, count * row_bytes)
-        _os.let_go(file.data, 0, len(file.data))
+            tensor = file.tensors[name]
+            kind, cols = (
+                tensor.type if tensor.type.has_kernels else Q8_0,
+                self.plan.arena.columns[name],
+            )
+            stored = tensor.stored().reshape(-1, tensor.type.bytes_of(cols))
+            budget = _PACK_BYTES if tensor.type.has_kernels else _PACK_BYTES // 32
+            step = round_up(budget // stored.shape[1] + 1, native.STRIP)
+            for row in range(0, len(stored), step):
+                rows = stored[row : row + step]
+                ready = rows if tensor.type.has_kernels else _as_q8_0(rows, tensor)
+                source = Matrix(
+                    offset=ready.ctypes.data,
+                    expert_bytes=0,
+                    format=kind.number,
+                    rows=len(rows),
+                    cols=cols,
+                    packed=False,
+                )
+                self._runner.pack(source, panels + row * kind.bytes_of(round_up(cols)))
+                _os.let_go(tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes)
+        for part in (file, *file.parts):
+            _os.let_go(part.data, 0, len(part.data))
 
     def check_fit(self, tokens: int, what: str) -> None:
         limit = min(self.context or _LONGEST_SEQUENCE, _LONGEST_SEQUENCE)
@@ -90,6 +119,10 @@ class Engine:
         """
         for feed in feeds:
             self.check_fit(len(feed.sequence.tokens) + len(feed.tokens), "the text")
+            if window := self.plan.window:
+                if 0 <= SINKS + window - len(feed.sequence.tokens) < len(feed.tokens):
+                    warning = f"the model starts to forget: attention now sees only the first {SINKS} tokens and the latest {window:,}"
+                    warnings.warn(warning, Notice, stacklevel=2)
         logits = np.empty((sum(feed.wanted for feed in feeds), self.plan.vocabulary), np.float32)
         waiting = deque((feed, 0) for feed in feeds if feed.tokens)
         written = 0
@@ -100,7 +133,8 @@ class Engine:
 
     def _run_batch(self, waiting: deque[tuple[Feed, int]], logits: NDArray[np.float32]) -> int:
         """Runs rows from the front of (feed, tokens done); returns how many logits it wrote."""
-        depth = max(len(feed.sequence.tokens) for feed, _ in waiting) + native.MAX_ROWS
+        depth = max(len(feed.sequence.tokens) for feed, _ in waiting)
+        depth = min(depth, self.plan.window or depth) + native.MAX_ROWS
         row_work = self.plan.token_work + _ATTENTION_COST * self.plan.position_work * depth
         limit = max(1, min(native.MAX_ROWS, int(self._speed * _BATCH_SECONDS / row_work)))
         if _ROW_MULTIPLE < limit < native.MAX_ROWS:

@@ -6,6 +6,7 @@ The `gguf` package takes seconds to read a vocabulary, so this reader is our own
 import math
 import mmap
 import os
+import re
 import struct
 import weakref
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from atomic import _files
 from atomic._checks import INT32_MAX
@@ -46,6 +48,10 @@ class TensorType(NamedTuple):
     number: int
     block: int  # weights
     block_bytes: int
+    has_kernels: bool = True  # otherwise it is converted to Q8_0 at load
+
+    def bytes_of(self, weights: int) -> int:
+        return weights // self.block * self.block_bytes
 
 
 TYPES = {
@@ -57,19 +63,33 @@ TYPES = {
         TensorType("Q8_0", 8, 32, 34),
         TensorType("Q4_0", 2, 32, 18),
         TensorType("Q4_1", 3, 32, 20),
-        TensorType("Q6_K", 14, 256, 210),  # the output matrix of most Q4_0 and Q4_1 files
+        TensorType("Q5_0", 6, 32, 22),
+        TensorType("Q5_1", 7, 32, 24),
+        TensorType("Q2_K", 10, 256, 84),
+        TensorType("Q3_K", 11, 256, 110),
+        TensorType("Q4_K", 12, 256, 144),
+        TensorType("Q5_K", 13, 256, 176),
+        TensorType("Q6_K", 14, 256, 210),
+        TensorType("IQ4_NL", 20, 32, 18),
+        TensorType("IQ4_XS", 23, 256, 136),
+        TensorType("TQ2_0", 35, 256, 66),
     )
 }
+Q8_0 = TYPES[8]
 
 
 class Tensor(NamedTuple):
     type: TensorType
     shape: tuple[int, ...]  # in PyTorch's order
-    offset: int  # in the file
+    file: mmap.mmap
+    offset: int
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) // self.type.block * self.type.block_bytes
+        return self.type.bytes_of(math.prod(self.shape))
+
+    def stored(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.file, np.uint8, self.size, self.offset)
 
 
 class _Cursor:
@@ -150,10 +170,23 @@ def _type_name(number: int) -> str:
     return next((kind.name for kind in GGMLQuantizationType if kind == number), f"number {number}")
 
 
-class GGUF:
-    """A mapped file whose tensors all lie within it."""
+def _decodable(number: int) -> TensorType | None:
+    """A type that has no kernels, if the `gguf` package can decode it."""
+    import gguf
 
-    def __init__(self, path: Path) -> None:
+    with suppress(ValueError, NotImplementedError):
+        kind = gguf.GGMLQuantizationType(number)
+        block, size = gguf.GGML_QUANT_SIZES[kind]
+        gguf.dequantize(np.zeros((1, size), np.uint8), kind)
+        if block % Q8_0.block == 0:
+            return TensorType(kind.name, number, block, size, has_kernels=False)
+    return None
+
+
+class GGUF:
+    """A mapped file whose tensors all lie within it, or within its other parts."""
+
+    def __init__(self, path: Path, is_part: bool = False) -> None:
         self.path = path
         self._descriptor = _open(path)
         weakref.finalize(self, os.close, self._descriptor)
@@ -177,22 +210,56 @@ class GGUF:
             if key in self.keys:
                 raise self.damaged(f"key {key!r} occurs twice")
             self.keys[key] = cursor.value(cursor.number("I"))
-        self.architecture = self.get("general.architecture", str)
         self.tensors = self._read_tensors(cursor, tensor_count)
+        self.parts = [] if is_part else self._join_parts()
+        self.architecture = "" if is_part else self.get("general.architecture", str)
+
+    def _join_parts(self) -> list["GGUF"]:
+        """Opens the later parts of a split file, and takes in their tensors."""
+        if (count := self.count("split.count", 0, least=0)) < 2:
+            return []
+        named = re.fullmatch(rf"(.*-)\d{{5}}(-of-{count:05}\.gguf)", self.path.name, re.IGNORECASE)
+        if not named:
+            raise self.error(
+                f"this is one of {count} parts; name them NAME-00001-of-{count:05}.gguf and so on"
+            )
+        if self.count("split.no", 0, least=0):
+            raise self.error(
+                f"this is a later part of a split model; name {named[1]}00001{named[2]}"
+            )
+        parts = []
+        for number in range(1, count):
+            path = self.path.with_name(f"{named[1]}{number + 1:05}{named[2]}")
+            if not os.path.exists(path):  # noqa: PTH110 (Path's can raise)
+                raise self.error(
+                    f"its part {path.name} is missing; download it into the same folder"
+                )
+            parts.append(part := GGUF(path, is_part=True))
+            if part.keys.get("split.no") != number or part.tensors.keys() & self.tensors.keys():
+                raise part.error(
+                    f"this is not part {number + 1} of {self.path.name}; download it again"
+                )
+            self.tensors |= part.tensors
+        if self.count("split.tensors.count", len(self.tensors)) != len(self.tensors):
+            raise self.damaged("its parts do not hold all its tensors")
+        return parts
 
     def _read_tensors(self, cursor: _Cursor, count: int) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
+        types: dict[int, TensorType | None] = dict(TYPES)
         for _ in range(count):
             name, dimensions = cursor.value(_STRING), cursor.number("I")
             if name in tensors or dimensions > _MAX_DIMENSIONS:
                 raise self.damaged(f"tensor {name!r} is repeated or has too many dimensions")
             shape = tuple(reversed([cursor.number("Q") for _ in range(dimensions)]))
-            if (number := cursor.number("I")) not in TYPES:
+            if (number := cursor.number("I")) not in types:
+                types[number] = _decodable(number)
+            if not (kind := types[number]):
                 raise self.error(
                     f"tensor {name!r} has type {_type_name(number)}, which is not supported; "
                     f"use a file in {', '.join(kind.name for kind in TYPES.values())}"
                 )
-            tensors[name] = Tensor(TYPES[number], shape or (1,), cursor.number("Q"))
+            tensors[name] = Tensor(kind, shape or (1,), self.data, cursor.number("Q"))
 
         alignment = self.count("general.alignment", 32)
         start = cursor.at + -cursor.at % alignment
@@ -241,7 +308,7 @@ class GGUF:
 
     @cached_property
     def digest(self) -> str:
-        """The SHA-256 of the whole file, as it was when it was opened."""
+        """The SHA-256 of the whole file as it was when opened, then of its other parts' digests."""
         import hashlib
 
         digest, step = hashlib.sha256(), 1 << 20
@@ -249,4 +316,6 @@ class GGUF:
             digest.update(os.pread(self._descriptor, step, start))
         if _stamp(self._descriptor) != self._stamp:
             raise self.error("it has been written over since it was loaded; load it again")
+        for part in self.parts:
+            digest.update(part.digest.encode())
         return digest.hexdigest()

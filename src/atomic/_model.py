@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack, overload
 
 from atomic import _checks, _files, _os, _sequence, _session_file
 from atomic._engine import Engine
-from atomic._errors import Notice
+from atomic._errors import InputError, Notice, StorageError
 from atomic._generation import Generation
 from atomic._gguf import GGUF
 from atomic._sampling import Options, Settings, defaults_in
@@ -18,11 +18,15 @@ from atomic._text import reply
 from atomic._text.chat import ChatFormat
 from atomic._text.reply import Reply
 from atomic._text.tokenizer import Tokenizer, tokenizer_of
+from atomic.models._kv import KV_TYPES, SINKS, KVOptions
+from atomic.models._plan import Plan
 from atomic.models._registry import plan_for
 
 BUNDLED = Path(__file__).with_name("reasoner.gguf")
 
 _MAX_THREADS = 1024
+_MAX_WINDOW = 2**30
+_HEADROOM = 200 << 20  # bytes, for the tokenizer and the first sessions
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -62,7 +66,7 @@ class Model:
     ) -> tuple[Generation, Iterator[Reply]]:
         ids, thinking = self._chat_format.prompt(messages)
         generation = Generation(session, self.tokenizer, ids, settings)
-        return generation, reply.split(generation, thinking)
+        return generation, reply.split(generation, thinking, self._chat_format.spaced)
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
         """Continues `prompt` as it is, in pieces of whole characters."""
@@ -88,29 +92,64 @@ class Model:
         return pieces if stream else reply.join(pieces)
 
 
+def _plan_that_fits(file: GGUF, pack: bool, context: int | None, kv: KVOptions) -> Plan:
+    plan, room = plan_for(file, pack, context, kv), _os.available_memory()
+    if (needed := plan.arena.size + _HEADROOM) <= room or plan.arena.size < _HEADROOM:
+        return plan
+    problem = f"{file.path} needs {needed / 1e6:,.0f} MB of memory and {room / 1e6:,.0f} MB is free"
+    mapped = plan_for(file, False, context, kv) if pack else plan
+    if mapped.arena.size > room:
+        raise StorageError(f"{problem}; free some, or use a smaller model")
+    if pack:
+        warnings.warn(f"{problem}, so it runs from the file, more slowly", Notice, stacklevel=3)
+    return mapped
+
+
+def _context_of(plan: Plan, asked: int | None) -> int | None:
+    trained = plan.context
+    if plan.context_is_hard and (plan.window or (asked or 0) > (trained or 0)):
+        if plan.window:
+            raise InputError(
+                "this model's positions are learnt, so no window can slide; leave it out"
+            )
+        raise InputError(
+            f"this model has positions for {trained:,} tokens; ask for no more context"
+        )
+    reach = SINKS + plan.window if plan.window else asked
+    if reach and trained and reach > trained:
+        warning = f"the model was trained on {trained:,} tokens and will degrade beyond them"
+        warnings.warn(warning, Notice, stacklevel=3)
+    return asked or (None if plan.window else trained)
+
+
 def load(
     path: str | os.PathLike[str] | None = None,
     *,
     threads: int | None = None,
     context: int | None = None,
     pack: bool = True,
+    kv: str = "f16",
+    window: int | None = None,
 ) -> Model:
     """Opens a GGUF file, by default the bundled reasoning model.
 
     `threads` defaults to the performance cores that this process may use, and `context` to the
     length that the model was trained on. With `pack=False` the weights stay in the mapped file,
-    shared between processes: slower, with the same results.
+    shared between processes: slower, with the same results. `kv="q8_0"` keeps attention's keys and
+    values in half the memory. With a `window`, attention sees only the first tokens and so many of
+    the latest, and the context has no limit.
     """
     if threads is None:
         threads = _os.default_threads()
     threads = _checks.whole_number("threads", threads, 1, _MAX_THREADS)
     if context is not None:
         context = _checks.whole_number("context", context, 1)
+    if kv not in KV_TYPES:
+        raise InputError(f"kv must be {' or '.join(KV_TYPES)}, not {kv!r}")
+    if window is not None:
+        window = _checks.whole_number("window", window, 1, _MAX_WINDOW)
 
     file = GGUF(BUNDLED if path is None else _files.as_path(path))
-    plan = plan_for(file, pack)
+    plan = _plan_that_fits(file, pack, context, KVOptions(kv, window))
     tokenizer = tokenizer_of(file, plan.vocabulary)
-    if context and plan.context and context > plan.context:
-        warning = f"the model was trained on {plan.context:,} tokens and will degrade beyond them"
-        warnings.warn(warning, Notice, stacklevel=2)
-    return Model(Engine(plan, threads, context or plan.context), tokenizer)
+    return Model(Engine(plan, threads, _context_of(plan, context)), tokenizer)

@@ -6,6 +6,7 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,20 +48,24 @@ def performance_cores(cpus: set[int], root: Path) -> int:
     return len({_read(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast})
 
 
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Those of this process's control groups, and of all above them."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
 def cgroup_quota(root: Path) -> float:
     """How many CPUs' worth of time this process's control groups allow it."""
     quota = math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            version_1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            allowed, period = _read(folder / "cpu.max").split() or version_1
-            if allowed.isdigit() and period.isdigit():
-                quota = min(quota, int(allowed) / int(period))
+    for folder in _cgroup_folders(root, "cpu"):
+        version_1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        allowed, period = _read(folder / "cpu.max").split() or version_1
+        if allowed.isdigit() and period.isdigit():
+            quota = min(quota, int(allowed) / int(period))
     return quota
 
 
@@ -81,6 +86,20 @@ def cpu_name() -> str:
     if "cpu family" in fields:  # virtual machines often give the brand alone
         name += f" (family {fields['cpu family']}, model {fields.get('model')})"
     return name
+
+
+def available_memory(root: Path = Path("/")) -> float:
+    """The bytes that this process could take without being killed; infinite where unknown."""
+    found = [math.inf]
+    for line in _read(root / "proc/meminfo").splitlines():
+        if line.startswith("MemAvailable:"):
+            found.append(int(line.split()[1]) * 1024)
+    for folder in _cgroup_folders(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        used = dict(line.split()[:2] for line in _read(folder / "memory.stat").splitlines())
+        if limit.isdigit():  # cached files do not count, since the system takes them back
+            found.append(int(limit) - int(used.get("anon") or used.get("total_rss") or 0))
+    return min(found)
 
 
 def peak_rss() -> int:

@@ -15,6 +15,10 @@ _SNAPSHOT_INTERVAL = 128
 _MOST_SNAPSHOTS = 8
 _SNAPSHOT_BYTES = 32 << 20
 
+# Pages are kept for so long after they leave a window; a rewind past them reads all again.
+_REWIND_TOKENS = 1024
+_FORGOTTEN = np.empty(0, np.uint8)
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
@@ -28,21 +32,48 @@ class Sequence:
         self.pages: list[NDArray[np.uint8]] = []
         self._addresses = np.empty(0, np.uintp)
         self._shared_pages = 0  # so many at the start may belong to a fork too
+        self._forgotten = 0  # pages, after the first
         self._snapshots: dict[int, NDArray[np.float32]] = {}  # by position, oldest first
 
     @property
     def size(self) -> int:
         """In bytes."""
-        return self.state.nbytes + len(self.pages) * self.plan.page_bytes
+        return self.state.nbytes + (len(self.pages) - self._forgotten) * self.plan.page_bytes
 
     def _set_pages(self, pages: list[NDArray[np.uint8]]) -> None:
         self.pages, self._addresses = pages, np.array([p.ctypes.data for p in pages], np.uintp)
+
+    def _out_of_sight(self, length: int) -> int:
+        """How many pages after the first no token from position `length` on attends to."""
+        return max(0, (length - self.plan.window + 1) // PAGE_TOKENS - 1) if self.plan.window else 0
+
+    def needed_pages(self, length: int) -> list[int]:
+        every = list(range(pages_for(length))) if self.plan.page_bytes else []
+        return every[:1] + every[1 + self._out_of_sight(length) :]
+
+    def _forget(self, count: int) -> None:
+        for index in range(self._forgotten, count):
+            self.pages[1 + index] = _FORGOTTEN
+        self._forgotten = max(self._forgotten, count)
+
+    def hold(self, tokens: "array[int]") -> None:
+        """Gives an empty sequence these tokens and blank pages, for a caller to fill."""
+        needed, self.tokens = set(self.needed_pages(len(tokens))), tokens
+        count = pages_for(len(tokens)) * bool(needed)
+        self._set_pages(
+            [
+                _os.allocate(self.plan.page_bytes) if i in needed else _FORGOTTEN
+                for i in range(count)
+            ]
+        )
+        self._forgotten = count - len(needed)
 
     def make_room(self, count: int) -> NDArray[np.uintp]:
         """Readies the sequence for `count` more tokens; returns the addresses of its pages."""
         length = len(self.tokens)
         if self.state.size and length - max(self._snapshots, default=0) >= _SNAPSHOT_INTERVAL:
             self._take_snapshot()
+        self._forget(self._out_of_sight(length - _REWIND_TOKENS))
         first, end = length // PAGE_TOKENS, pages_for(length + count)
         if self.plan.page_bytes and (end > len(self.pages) or first < self._shared_pages):
             fresh = [_os.allocate(self.plan.page_bytes) for _ in range(first, end)]
@@ -73,6 +104,7 @@ class Sequence:
         twin.tokens.extend(self.tokens)
         twin.state[:] = self.state
         twin._set_pages(list(self.pages))
+        twin._forgotten = self._forgotten
         twin._snapshots = dict(self._snapshots)
         twin._shared_pages = self._shared_pages = len(self.pages)
         return twin
@@ -87,6 +119,9 @@ class Sequence:
             earlier._snapshots = {at: s for at, s in self._snapshots.items() if at <= count}
             count = max(earlier._snapshots, default=0)
             earlier.state[:] = earlier._snapshots.get(count, 0)
+        if count > PAGE_TOKENS and self._forgotten > self._out_of_sight(count):
+            return type(self)(self.plan)
+        earlier._forgotten = self._forgotten * (count > PAGE_TOKENS)
         earlier.tokens = self.tokens[:count]
         earlier._set_pages(self.pages[: pages_for(count)])
         earlier._shared_pages = min(self._shared_pages, len(earlier.pages))
@@ -99,9 +134,5 @@ class Sequence:
             return self.pages[index]
         page = self.pages[index].copy()
         for kv in self.plan.kv_heads:
-            heads = page[kv.offset :][: kv.heads * kv.head_bytes].view(np.float16)
-            for head in heads.reshape(kv.heads, -1):
-                keys, values = np.split(head, [kv.head_dim * PAGE_TOKENS])
-                keys.reshape(-1, PAGE_TOKENS)[:, filled:] = 0
-                values.reshape(PAGE_TOKENS, -1)[filled:] = 0
+            kv.clear_from(page, filled)
         return page

@@ -1,4 +1,4 @@
-"""Saved sessions. docs/formats.md describes the file."""
+"""Saved sessions. docs/models.md describes the file."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from atomic import _checks, _files
 from atomic._engine import Engine, Feed
 from atomic._errors import InputError
 from atomic._kernels import native
-from atomic._sequence import Sequence, pages_for
+from atomic._sequence import Sequence
 
 _MAGIC = b"ATOMSESS"
 _VERSION = 1
@@ -27,7 +27,7 @@ _READ_BYTES = 1 << 20
 
 def _arithmetic(engine: Engine) -> str:
     """Names everything besides the model that decides the bits of the state."""
-    return f"{engine.isa.name} {atomic.__version__} {native.SOURCE_DIGEST}"
+    return f"{engine.isa.name} {atomic.__version__} {native.SOURCE_DIGEST} {engine.plan.variant}"
 
 
 def _parts(engine: Engine, sequence: Sequence) -> Iterator[bytes | memoryview]:
@@ -40,7 +40,7 @@ def _parts(engine: Engine, sequence: Sequence) -> Iterator[bytes | memoryview]:
     yield _PREAMBLE.pack(_MAGIC, _VERSION, len(text)) + text
     yield sequence.tokens.tobytes()
     yield sequence.state.data
-    for index in range(min(len(sequence.pages), pages_for(len(sequence.tokens)))):
+    for index in sequence.needed_pages(len(sequence.tokens)):
         yield sequence.clean_page(index).data
 
 
@@ -92,10 +92,10 @@ def restore(engine: Engine, path: Path) -> Sequence:
         if arithmetic != _arithmetic(engine):
             engine.run([Feed(sequence, tokens, 0)])
             return sequence
-        if size - file.tell() != sequence.size + pages_for(count) * engine.plan.page_bytes:
+        pages = sequence.needed_pages(count)
+        if size - file.tell() != sequence.size + len(pages) * engine.plan.page_bytes:
             raise damaged
-        sequence.make_room(count)
-        for memory in (sequence.state.view(np.uint8), *sequence.pages):
+        sequence.hold(tokens)
+        for memory in (sequence.state.view(np.uint8), *(sequence.pages[index] for index in pages)):
             memory[:] = np.frombuffer(file.read(len(memory)), np.uint8)
-        sequence.tokens = tokens
         return sequence

@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
 
+from atomic.models._attention import attend
+from atomic.models._kv import SINKS, KVOptions
+from atomic.models._rope import turning
 from support.rig import Rig
 
 
-def attention(heads, kv_heads, head_dim, frequencies):
-    rig = Rig()
+def attention(heads, kv_heads, head_dim, frequencies, kv=None, sliding=0):
+    rig = Rig(kv=kv)
     widths = {"q": heads, "k": kv_heads, "v": kv_heads}
     buffers = [rig.buffer(name, count * head_dim) for name, count in widths.items()]
-    out = rig.plan.attention(*buffers, rig.plan.turns(frequencies), heads)
+    out = attend(rig.plan, buffers, heads, turning(rig.plan, frequencies, False), window=sliding)
 
     def run(q, k, v, batches):
         cuts = np.cumsum(batches)[:-1]
@@ -19,18 +22,33 @@ def attention(heads, kv_heads, head_dim, frequencies):
     return run
 
 
-def rotated(x, frequencies):
-    turns = np.exp(1j * np.arange(len(x))[:, None, None] * frequencies)
+def rotated(x, frequencies, last=np.inf):
+    turns = np.exp(1j * np.minimum(np.arange(len(x)), last)[:, None, None] * frequencies)
     out = x.astype(np.float64)
     out[..., : 2 * len(frequencies)].view(np.complex128)[:] *= turns
     return out
 
 
-def reference(q, k, v, frequencies):
+def as_f16(x):
+    return x.astype(np.float16)
+
+
+def as_q8_0(x):
+    blocks = np.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % 32))).reshape(*x.shape[:2], -1, 32)
+    step = np.abs(blocks).max(-1, keepdims=True) / 127
+    return (np.rint(blocks / step) * step).reshape(*x.shape[:2], -1)[..., : x.shape[2]]
+
+
+def reference(q, k, v, frequencies, stored=as_f16, window=np.inf, sinks=0):
     group = q.shape[1] // k.shape[1]
-    k, v = (x.astype(np.float16).repeat(group, 1) for x in (rotated(k, frequencies), v))
-    scores = np.einsum("qhd,khd->hqk", rotated(q, frequencies), k) / np.sqrt(q.shape[2])
-    scores[:, *np.triu_indices(len(q), 1)] = -np.inf
+    k, v = (stored(x).repeat(group, 1) for x in (rotated(k, frequencies), v))
+    scores, to_sinks = (
+        rotated(q, frequencies, last).swapaxes(0, 1) @ k.transpose(1, 2, 0) / np.sqrt(q.shape[2])
+        for last in (np.inf, sinks + window - 1)
+    )
+    scores[..., :sinks] = to_sinks[..., :sinks]
+    query, key = np.indices(scores.shape[1:])
+    scores[:, (key > query) | ((key <= query - window) & (key >= sinks))] = -np.inf
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
@@ -60,6 +78,33 @@ def test_attention_is_right_and_the_same_for_any_split(
     assert (
         attention(heads, kv_heads, head_dim, frequencies)(q, k, v, batches[::-1]) == actual
     ).all()
+
+
+@pytest.mark.filterwarnings("ignore:the model starts to forget")
+@pytest.mark.parametrize(
+    ("kind", "window", "sliding"),
+    [
+        ("q8_0", None, 0),
+        ("f16", None, 1),
+        ("f16", None, 70),
+        ("f16", 1, 0),
+        ("q8_0", 200, 0),
+        ("f16", 90, 40),
+    ],
+)
+def test_windows_and_eight_bit_pages(isa, kind, window, sliding):
+    rng, batches = np.random.default_rng(2), [1, 62, 1, 1, 190, 2, 250, 1, 1, 60, 1]
+    frequencies = np.geomspace(1, 1e-3, 8).astype(np.float32)
+    q, k, v = (rng.normal(size=(sum(batches), count, 40)).astype(np.float32) for count in (2, 1, 1))
+    actual, again = (
+        attention(2, 1, 40, frequencies, KVOptions(kind, window), sliding)(q, k, v, order)
+        for order in (batches, batches[::-1])
+    )
+    sinks = SINKS if window and not sliding else 0
+    stored = as_q8_0 if kind == "q8_0" else as_f16
+    expected = reference(q, k, v, frequencies, stored, sliding or window or np.inf, sinks)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-3 if kind == "q8_0" else 3e-4)
+    assert (again == actual).all()
 
 
 def test_values_beyond_f16_do_not_reach_earlier_tokens(isa):

@@ -5,9 +5,9 @@ import pytest
 
 from atomic.models._plan import Linear
 from support import tiny
-from support.rig import Rig, encode, floats
+from support.rig import HALVES_AT, Rig, encode, floats
 
-TYPES = [*tiny.TYPES, "q6_k"]
+TYPES = [*tiny.TYPES, "q5_0", "q5_1", *HALVES_AT]
 
 # One, odd, one past a panel, a strip and a chunk.
 SHAPES = [(1, 32), (7, 96), (17, 64), (33, 672), (70, 1312)]
@@ -15,7 +15,7 @@ SHAPES = [(1, 32), (7, 96), (17, 64), (33, 672), (70, 1312)]
 
 def fitted(shape, kind):
     """With columns that fill the type's units."""
-    return shape[0], shape[1] + (-shape[1] % 256 if kind == "q6_k" else 0)
+    return shape[0], shape[1] + (-shape[1] % 256 if kind in HALVES_AT and kind != "iq4_nl" else 0)
 
 
 def as_int8(x):
@@ -34,7 +34,7 @@ def product(stored, kind, shape, pack=True):
 
 
 def assert_product(actual, x, weights, kind):
-    x = as_int8(x) if kind.startswith("q") else x.astype(np.float64)
+    x = as_int8(x) if "q" in kind else x.astype(np.float64)
     error = np.abs(actual - x @ weights.T)
     assert (error <= 2e-6 * np.abs(x).sum(1, keepdims=True) * np.abs(weights).max(1)).all()
 

@@ -16,11 +16,12 @@ def refusal(model, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("llama.rope.scaling.type", "yarn", "RoPE scaling 'yarn'"),
-        ("llama.expert_count", 8, "mixture of experts"),
-        ("split.count", 3, "split files"),
-        ("tokenizer.ggml.pre", "tekken", "pre-tokenizer 'tekken'"),
-        ("tokenizer.ggml.model", "llama", "SentencePiece"),
+        ("llama.rope.scaling.type", "ntk", "RoPE scaling 'ntk'"),
+        ("general.type", "adapter", "LoRA adapter"),
+        ("general.type", "mmproj", "projector"),
+        ("split.count", 3, "one of 3 parts"),
+        ("tokenizer.ggml.pre", "falcon", "pre-tokenizer 'falcon'"),
+        ("tokenizer.ggml.model", "t5", "tokenizer 't5'"),
         ("tokenizer.ggml.merges", ["t h"], "merges do not fit"),
         ("tokenizer.ggml.eos_token_id", 262, "eos token, 262, is out of range"),
         ("tokenizer.ggml.token_type", [1], "1 token types"),

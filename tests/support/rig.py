@@ -13,6 +13,17 @@ from atomic._gguf import GGUF, TYPES, Tensor
 from atomic._sequence import Sequence
 from atomic.models._plan import Plan
 
+HALVES_AT = {  # the bytes of a block at which its F16 numbers start
+    "q2_k": (80, 82),
+    "q3_k": (108,),
+    "q4_k": (0, 2),
+    "q5_k": (0, 2),
+    "q6_k": (208,),
+    "iq4_nl": (0,),
+    "iq4_xs": (0,),
+    "tq2_0": (64,),
+}
+
 
 def guarded(data):
     """A map that holds `data` just before a page that faults when read; also its offset there."""
@@ -27,11 +38,15 @@ def guarded(data):
 def encode(values, kind):
     """The stored bytes, and the floats that they stand for by the `gguf` package."""
     values = np.asarray(values, np.float32)
-    if kind == "q6_k":  # which it cannot write: any bytes will do, with a fitting scale
-        shape = (len(values), values.shape[1] // 256)
-        codes = np.random.default_rng(0).integers(256, size=(*shape, 208), dtype=np.uint8)
-        scales = np.float16(values.reshape(*shape, 256)[..., :1] / 1000).view(np.uint8)
-        stored = np.concatenate([codes, scales], axis=-1).reshape(len(values), -1)
+    if kind in HALVES_AT:  # which it cannot write: any bytes will do, with fitting scales
+        block, size = gguf.GGML_QUANT_SIZES[Type[kind.upper()]]
+        blocks = values.reshape(len(values), -1, block)
+        stored = np.random.default_rng(0).integers(
+            256, size=(*blocks.shape[:2], size), dtype=np.uint8
+        )
+        for i, at in enumerate(HALVES_AT[kind]):
+            stored[..., at : at + 2] = np.float16(blocks[..., i : i + 1] / 1000).view(np.uint8)
+        stored = stored.reshape(len(values), -1)
     else:
         stored = gguf.quantize(values, Type[kind.upper()])
     return stored, gguf.dequantize(stored, Type[kind.upper()])
@@ -41,10 +56,10 @@ class MemoryFile(GGUF):
     """Tensors, as {name: (stored array, type, shape)}; the last one ends at a guard page."""
 
     def __init__(self, tensors):
-        self.path, self.keys, self.tensors = "memory", {}, {}
+        self.path, self.keys, self.tensors, self.parts = "memory", {}, {}, []
         self.data, offset = guarded(b"".join(data.tobytes() for data, _, _ in tensors.values()))
         for name, (data, kind, shape) in tensors.items():
-            self.tensors[name] = Tensor(TYPES[Type[kind.upper()]], shape, offset)
+            self.tensors[name] = Tensor(TYPES[Type[kind.upper()]], shape, self.data, offset)
             offset += data.nbytes
 
 
@@ -53,9 +68,9 @@ def floats(values):
 
 
 class Rig:
-    def __init__(self, tensors=None, pack=True):
+    def __init__(self, tensors=None, pack=True, kv=None):
         tensors = {"token_embd.weight": floats([[0]]), **(tensors or {})}
-        self.plan = Plan(MemoryFile(tensors), pack)
+        self.plan = Plan(MemoryFile(tensors), pack, kv=kv)
         self.plan.token_work = 1  # the engine divides by it, and a rig may have no product
         self.engine = self.sequence = None
 

@@ -25,11 +25,14 @@ enum {
     CACHE_LINE = 64,
 };
 
+// clang-format off
 // The values are GGUF's type numbers.
-typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q8_0 = 8, Q6_K = 14, BF16 = 30 } format_t;
+typedef enum {
+    F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
+    Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30, TQ2_0 = 35,
+} format_t;
 
 // GGUF stores a row as units, each of so many blocks of columns, in 16-bit halves and 32-bit words.
-// clang-format off
 #define EACH_FORMAT(X)                 \
     /* name, blocks, halves, words */  \
     X(F32,   1,  0, 32)                \
@@ -38,6 +41,15 @@ typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q8_0 = 8, Q6_K = 14, BF16 =
     X(Q8_0,  1,  1,  8)                \
     X(Q4_0,  1,  1,  4)                \
     X(Q4_1,  1,  2,  4)                \
+    X(Q5_0,  1,  1,  5)                \
+    X(Q5_1,  1,  2,  5)                \
+    X(IQ4_NL,1,  1,  4)                \
+    X(IQ4_XS,8,  2, 33)                \
+    X(TQ2_0, 8,  1, 16)                \
+    X(Q2_K,  8,  2, 20)                \
+    X(Q3_K,  8,  1, 27)                \
+    X(Q4_K,  8,  2, 35)                \
+    X(Q5_K,  8,  2, 43)                \
     X(Q6_K,  8,  1, 52)
 // clang-format on
 
@@ -92,10 +104,13 @@ typedef struct {
 // One KV head of one layer, in each page of a sequence:
 //   keys    F16 [head_dim][PAGE_TOKENS]                      a position per lane
 //   values  F16 [PAGE_TOKENS][head_dim rounded up to BLOCK]  a channel per lane
+// With `bytes` they are INT8, and F32 scales follow, one for each BLOCK channels of a position:
+//   of keys [blocks][PAGE_TOKENS], then of values [blocks][PAGE_TOKENS]
 typedef struct {
     uint8_t *const *pages;
     size_t offset;
     int head_dim;
+    bool bytes;
 } kv_head_t;
 
 // Attention over some positions, not yet divided by `weight`.
@@ -116,6 +131,49 @@ typedef struct {
     float epsilon;
 } glra_head_t;
 
+// A run of each token's floats.
+typedef struct {
+    float *first;
+    size_t stride;
+} rows_t;
+
+INLINE float *at(rows_t rows, size_t token) { return rows.first + token * rows.stride; }
+
+// How a head's state S, [keys][values], takes in a token. Then out = q S.
+typedef enum {
+    SELECTIVE, // Mamba-2:     S <- decay S + kᵀ (strength v)
+    DELTA,     // delta rule:  S <- decay S + kᵀ strength (v - decay k S)
+    RWKV7,     //              S <- diag(decay) S + kᵀ v + eraseᵀ (probe S)
+    BY_CELL,   // Mamba:       as Mamba-2, with a strength for each value, and for each cell a
+               //              decay of exp(strength * rate); `decay` holds the rates, laid out as S
+} state_rule_t;
+
+// At most BLOCK of a head's values, over consecutive tokens.
+typedef struct {
+    rows_t q, k, v, decay, strength, probe, erase, out;
+    float *state;             // [keys][BLOCK]
+    int tokens, keys, values; // keys is even
+} recurrent_strip_t;
+
+typedef enum { IDENTITY, SILU, GELU, SIGMOID, TANH, SQUARED_RELU, SOFTPLUS, EXP } activation_t;
+
+// Some channels of a causal depthwise convolution, over consecutive tokens.
+typedef struct {
+    rows_t x, out;
+    const float *weights, *bias; // [taps][pitch], the last for the current token
+    float *state;                // [taps - 1][pitch]
+    size_t pitch;
+    int tokens, width, taps;
+    activation_t activation;
+} convolution_strip_t;
+
+// out = activation(x * scale + bias) * times + plus; those four may be NULL.
+typedef struct {
+    const float *x, *scale, *bias, *times, *plus;
+    float *out;
+    activation_t activation;
+} map_row_t;
+
 typedef struct {
     _Alignas(CACHE_LINE) uint8_t packed[CHUNK_BLOCKS * STRIP * BLOCK * sizeof(float)];
     _Alignas(CACHE_LINE) uint8_t staged[CHUNK_BLOCKS * STRIP * BLOCK * sizeof(float)];
@@ -123,8 +181,8 @@ typedef struct {
 
 typedef struct {
     _Alignas(CACHE_LINE) float queries[SPAN_QUERIES][MAX_HEAD_DIM + 16]; // rotated and scaled
-    float scores[SPAN_QUERIES][SPAN_TOKENS + 16]; // + 16 spreads the rows over the cache's sets
-    int visible[SPAN_QUERIES];                    // how many positions each query sees
+    float scores[SPAN_QUERIES][SPAN_TOKENS + 16];   // + 16 spreads the rows over the cache's sets
+    int first[SPAN_QUERIES], visible[SPAN_QUERIES]; // each query sees from one up to the other
     int count;
 } queries_t;
 
@@ -144,17 +202,28 @@ typedef struct {
     void (*quantize)(const float *x, const float *weight, int width, float epsilon, quantized_t *);
     void (*shift)(const float *now, const float *before, const float *mix, int width, float *out);
     void (*add_bias)(float (*strip)[STRIP], int tokens, const float *bias);
-    void (*swiglu)(float (*up)[STRIP], float (*gate)[STRIP], int tokens);
+    // scale * activation(strip), or with a gate, scale * activation(gate) * strip
+    void (*activate)(float (*strip)[STRIP], float (*gate)[STRIP], int tokens, activation_t,
+                     float scale);
     void (*write_strip)(float (*strip)[STRIP], int tokens, int width, bool add, float *out,
                         size_t stride);
 
-    // `turns` holds a (cos, sin) for each of the first `pairs` pairs of channels.
-    void (*rotate)(const float *x, const float *turns, int pairs, int head_dim, float scale,
-                   float *out);
+    void (*map)(const map_row_t *, int n);
+    float (*dot)(const float *a, const float *b, int n);
+    void (*add_multiple)(float *out, const float *x, float factor, int n);
+    void (*group_norm)(const float *x, const float *weight, const float *bias, int n, float epsilon,
+                       bool centered, float *out);
+
+    // `turns` holds a (cos, sin) for each pair: channels 2i and 2i + 1, or with `halves`, i and
+    // i + pairs.
+    void (*rotate)(const float *x, const float *turns, int pairs, bool halves, int head_dim,
+                   float scale, float *out);
     void (*store_kv)(const kv_head_t *, int position, const float *key, const float *value);
     void (*attend)(const kv_head_t *, int span, queries_t *, partial_t *out);
     void (*merge)(partial_t *total, const partial_t *next, int head_dim);
     void (*glra)(const glra_head_t *);
+    void (*recur)(state_rule_t, const recurrent_strip_t *);
+    void (*convolve)(const convolution_strip_t *);
 
     // These take any length and never read past it. `largest` is NaN if any value is NaN or +inf.
     float (*largest)(const float *x, int n);

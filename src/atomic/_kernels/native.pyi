@@ -12,11 +12,16 @@ PAGE_TOKENS: int
 MAX_HEAD_DIM: int
 MAX_ROWS: int
 MAX_BRANCHES: int
+MAX_EXPERTS: int
+MAX_USED_EXPERTS: int
+ACTIVATIONS: dict[str, int]
+STATE_RULES: dict[str, int]
 STORE: int
 ADD: int
 LOGITS: int
 QUANTIZED_BLOCK_BYTES: int
 PARTIALS_BYTES: int
+ROUTING_BYTES: int
 SCRATCH_BYTES: int
 TRAINING_TILE: int
 TRAINING_DEPTH: int
@@ -33,11 +38,11 @@ class Runner:
         kernels: int,
         threads: int,
         steps: list[tuple[str, dict[str, object]]],
-        file: mmap,
+        file: object,
         arena: NDArray[np.uint8],
         scratch: int,
     ) -> None: ...
-    def pack(self, source: Mapping[str, object], destination: int, row: int, rows: int) -> None: ...
+    def pack(self, source: Mapping[str, object], destination: int) -> None: ...
     def run(
         self,
         batch: list[tuple[array[int], array[int], NDArray[np.float32], NDArray[np.uintp], int]],

@@ -18,9 +18,16 @@ cdef extern from "plan.h" nogil:
         _MAX_HEAD_DIM "MAX_HEAD_DIM"
         _MAX_ROWS "MAX_ROWS"
         _MAX_BRANCHES "MAX_BRANCHES"
+        _MAX_EXPERTS "MAX_EXPERTS"
+        _MAX_USED_EXPERTS "MAX_USED_EXPERTS"
         MAX_PARTIALS
     ctypedef enum step_kind_t:
         EMBED, NORM, SHIFT, MATMUL, TURNS, ATTENTION, GLRA, NARROW
+        MAP, BONUS, CONVOLUTION, RECURRENCE, ROUTE, COMBINE
+    ctypedef enum activation_t:
+        IDENTITY, SILU, GELU, SIGMOID, TANH, SQUARED_RELU, SOFTPLUS, EXP
+    ctypedef enum state_rule_t:
+        SELECTIVE, DELTA, RWKV7, BY_CELL
     ctypedef enum result_t:
         _STORE "STORE"
         _ADD "ADD"
@@ -32,6 +39,8 @@ cdef extern from "plan.h" nogil:
         pass
     ctypedef struct scratch_t:
         pass
+    ctypedef struct routing_t:
+        pass
     ctypedef struct pool_t
     ctypedef struct kernels_t:
         const char *name
@@ -42,17 +51,45 @@ cdef extern from "plan.h" nogil:
         size_t offset
         int width, stride
     ctypedef struct matrix_t:
-        size_t offset
+        size_t offset, expert_bytes
         format_t format
         int rows, cols
         bint packed
     ctypedef struct embed_t:
         matrix_t table
+        bint by_position
         buffer_t out
     ctypedef struct norm_t:
         buffer_t source, out
-        size_t weight
+        size_t weight, bias
+        int groups
+        bint centered
         float epsilon
+    ctypedef struct map_t:
+        buffer_t x, scale, bias, times, plus, out
+        activation_t activation
+        int groups, pitch
+    ctypedef struct bonus_t:
+        buffer_t a, b, v, out
+        int groups
+    ctypedef struct convolution_t:
+        buffer_t source, out
+        size_t weights, bias, state
+        int taps
+        activation_t activation
+    ctypedef struct recurrence_t:
+        buffer_t q, k, v, decay, strength, probe, erase, out
+        size_t state
+        state_rule_t rule
+        int heads, key_heads
+    ctypedef struct route_t:
+        buffer_t scores, source, slots
+        size_t bias, routing
+        int used
+        bint softmax
+        float scale
+    ctypedef struct combine_t:
+        buffer_t slots, out
     ctypedef struct shift_t:
         buffer_t source
         buffer_t out[_MAX_BRANCHES]
@@ -68,6 +105,8 @@ cdef extern from "plan.h" nogil:
         size_t bias, gate_bias
         buffer_t out
         result_t result
+        activation_t activation
+        float scale
         int operand
     ctypedef struct matmul_t:
         operand_t operands[_MAX_BRANCHES]
@@ -75,11 +114,14 @@ cdef extern from "plan.h" nogil:
         int operand_count, product_count
     ctypedef struct turns_t:
         size_t frequencies
+        float magnitude
+        int last
         buffer_t out
     ctypedef struct attention_t:
-        buffer_t q, k, v, turns, out
+        buffer_t q, k, v, turns, sink_turns, out
         size_t page_offset, head_bytes, partials
-        int heads, kv_heads, head_dim
+        int heads, kv_heads, head_dim, window, sinks
+        bint halves, bytes
         float scale
     ctypedef struct glra_t:
         buffer_t q, k, v, decay, gate, out
@@ -100,10 +142,15 @@ cdef extern from "plan.h" nogil:
         attention_t attention
         glra_t glra
         narrow_t narrow
+        map_t map
+        bonus_t bonus
+        convolution_t convolution
+        recurrence_t recurrence
+        route_t route
+        combine_t combine
     ctypedef struct plan_t:
         const kernels_t *kernels
         pool_t *pool
-        const uint8_t *file
         uint8_t *arena
         scratch_t *scratch
         step_t *steps
@@ -118,7 +165,7 @@ cdef extern from "plan.h" nogil:
     pool_t *pool_create(int threads)
     void pool_destroy(pool_t *)
     void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits)
-    void plan_pack(const plan_t *, const matrix_t *, size_t destination, int row, int rows)
+    void plan_pack(const plan_t *, const matrix_t *, size_t destination)
 
 
 cdef extern from "sample.h" nogil:
@@ -132,9 +179,16 @@ cdef extern from "sample.h" nogil:
 SOURCE_DIGEST = _SOURCE_DIGEST.decode()
 BLOCK, STRIP, PAGE_TOKENS = _BLOCK, _STRIP, _PAGE_TOKENS
 MAX_HEAD_DIM, MAX_ROWS, MAX_BRANCHES = _MAX_HEAD_DIM, _MAX_ROWS, _MAX_BRANCHES
+MAX_EXPERTS, MAX_USED_EXPERTS = _MAX_EXPERTS, _MAX_USED_EXPERTS
+ACTIVATIONS = dict(
+    identity=IDENTITY, silu=SILU, gelu=GELU, sigmoid=SIGMOID, tanh=TANH, squared_relu=SQUARED_RELU,
+    softplus=SOFTPLUS, exp=EXP,
+)
+STATE_RULES = dict(selective=SELECTIVE, delta=DELTA, rwkv7=RWKV7, by_cell=BY_CELL)
 STORE, ADD, LOGITS = _STORE, _ADD, _LOGITS
 QUANTIZED_BLOCK_BYTES = sizeof(quantized_t)
 PARTIALS_BYTES = MAX_PARTIALS * sizeof(partial_t)
+ROUTING_BYTES = sizeof(routing_t)
 SCRATCH_BYTES = sizeof(scratch_t)
 
 
@@ -168,6 +222,18 @@ cdef int fill(step_t *step, str kind, dict fields) except -1:
         step.kind, step.glra = GLRA, fields
     elif kind == "narrow":
         step.kind, step.narrow = NARROW, fields
+    elif kind == "map":
+        step.kind, step.map = MAP, fields
+    elif kind == "bonus":
+        step.kind, step.bonus = BONUS, fields
+    elif kind == "convolution":
+        step.kind, step.convolution = CONVOLUTION, fields
+    elif kind == "recurrence":
+        step.kind, step.recurrence = RECURRENCE, fields
+    elif kind == "route":
+        step.kind, step.route = ROUTE, fields
+    elif kind == "combine":
+        step.kind, step.combine = COMBINE, fields
     else:
         raise KeyError(kind)
     return 0
@@ -175,12 +241,12 @@ cdef int fill(step_t *step, str kind, dict fields) except -1:
 
 cdef class Runner:
     cdef plan_t plan
-    cdef const uint8_t[::1] file  # these views keep the memory alive
+    cdef object file  # these keep the memory alive
     cdef uint8_t[::1] arena
 
     def __cinit__(self, int kernels, int threads, list steps, file, arena, size_t scratch):
         self.file, self.arena = file, arena
-        self.plan.file, self.plan.arena = &self.file[0], &self.arena[0]
+        self.plan.arena = &self.arena[0]
         self.plan.scratch = <scratch_t *>&self.arena[scratch]
         self.plan.kernels = table(kernels)
         self.plan.threads = threads
@@ -196,9 +262,9 @@ cdef class Runner:
         pool_destroy(self.plan.pool)
         free(self.plan.steps)
 
-    def pack(self, matrix_t source, size_t destination, int row, int rows):
+    def pack(self, matrix_t source, size_t destination):
         with nogil:
-            plan_pack(&self.plan, &source, destination, row, rows)
+            plan_pack(&self.plan, &source, destination)
 
     def run(self, list batch, float[:, ::1] logits):
         cdef segment_t[_MAX_ROWS] segments

@@ -13,6 +13,12 @@ static void run_step(pass_t *pass) {
     case ATTENTION: run_attention(pass); break;
     case GLRA: run_glra(pass); break;
     case NARROW: run_narrow(pass); break;
+    case MAP: run_map(pass); break;
+    case BONUS: run_bonus(pass); break;
+    case CONVOLUTION: run_convolution(pass); break;
+    case RECURRENCE: run_recurrence(pass); break;
+    case ROUTE: run_route(pass); break;
+    case COMBINE: run_combine(pass); break;
     }
 }
 
@@ -38,18 +44,17 @@ typedef struct {
     const kernels_t *kernels;
     weights_t source;
     uint8_t *panels;
-    int row;
 } pack_job_t;
 
 static void pack_strip(const void *argument, int task, int thread) {
     (void)thread;
     const pack_job_t *job = argument;
-    int row = job->row + task * STRIP;
+    int row = task * STRIP;
     size_t size = row_bytes(job->source.format, CEIL_DIV(job->source.cols, BLOCK));
     job->kernels->pack(&job->source, row, job->panels + row * size);
 }
 
-void plan_pack(const plan_t *plan, const matrix_t *source, size_t destination, int row, int rows) {
-    pack_job_t job = {plan->kernels, weights_of(plan, source), plan->arena + destination, row};
-    pool_run(plan->pool, pack_strip, &job, CEIL_DIV(rows, STRIP));
+void plan_pack(const plan_t *plan, const matrix_t *source, size_t destination) {
+    pack_job_t job = {plan->kernels, weights_of(plan, source), plan->arena + destination};
+    pool_run(plan->pool, pack_strip, &job, CEIL_DIV(source->rows, STRIP));
 }

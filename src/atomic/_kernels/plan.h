@@ -1,38 +1,106 @@
 // A plan is a flat list of coarse steps, which Python writes and checks once, at load.
-// Steps hold offsets, never pointers: into the arena unless noted, where 0 means "none".
+// Steps hold offsets into the arena unless noted, where 0 means "none".
 #pragma once
 #include "kernels.h"
 #include "pool.h"
 
 enum {
-    MAX_ROWS = 256,     // tokens in one batch
-    MAX_BRANCHES = 6,   // inputs, products or outputs of one step
+    MAX_ROWS = 256,   // tokens in one batch
+    MAX_BRANCHES = 6, // inputs, products or outputs of one step
+    MAX_EXPERTS = 1024,
+    MAX_USED_EXPERTS = 16,
     MAX_PARTIALS = 2048 // partial softmaxes that can wait to be merged
 };
 
-// Floats, [MAX_ROWS][stride]; a row is zero from `width` to the end of its last block.
+// Floats, [MAX_ROWS][stride]; a row is zero from `width` to the end of its last block, unless the
+// buffer is a slice of another. A constant is a buffer with stride 0.
 typedef struct {
     size_t offset;
     int width, stride;
 } buffer_t;
 
 typedef struct {
-    size_t offset; // into the arena if packed, else into the file
+    size_t offset;       // into the arena if packed, else its address in a mapped file
+    size_t expert_bytes; // from one expert's matrix to the next
     format_t format;
     int rows, cols;
     bool packed;
 } matrix_t;
 
+// Looks each row up by its token, or by its position.
 typedef struct {
     matrix_t table;
     buffer_t out;
+    bool by_position;
 } embed_t;
+
+// An RMS norm, or if `centered` a layer norm, over each of `groups` equal parts.
+typedef struct {
+    buffer_t source, out;
+    size_t weight, bias;
+    int groups;
+    bool centered;
+    float epsilon;
+} norm_t;
+
+// See map_row_t. `x` is read as `groups` parts whose starts lie `pitch` apart.
+typedef struct {
+    buffer_t x, scale, bias, times, plus, out;
+    activation_t activation;
+    int groups, pitch;
+} map_t;
+
+// out += (a · b) v, in each of `groups` equal parts
+typedef struct {
+    buffer_t a, b, v, out;
+    int groups;
+} bonus_t;
 
 typedef struct {
     buffer_t source, out;
-    size_t weight;
-    float epsilon;
-} norm_t;
+    size_t weights, bias;
+    size_t state; // floats into the sequence's state
+    int taps;
+    activation_t activation;
+} convolution_t;
+
+// See state_rule_t. Heads share key heads in turn under the delta rule, and otherwise in runs.
+typedef struct {
+    buffer_t q, k, v, decay, strength, probe, erase, out;
+    size_t state; // floats into the sequence's state: [head][strip of values][key][BLOCK]
+    state_rule_t rule;
+    int heads, key_heads;
+} recurrence_t;
+
+// Each row takes the `used` experts with the highest score + bias. Their weights are the scores, or
+// their softmax, made to add up to `scale`.
+typedef struct {
+    buffer_t scores, source, slots;
+    size_t bias, routing;
+    int used;
+    bool softmax;
+    float scale;
+} route_t;
+
+// Adds the weighted slots of each row to `out`.
+typedef struct {
+    buffer_t slots, out;
+} combine_t;
+
+typedef struct {
+    int expert, slot;
+    float weight;
+} choice_t;
+
+typedef struct {
+    int expert, first, count; // slots
+} group_t;
+
+typedef struct {
+    choice_t choices[MAX_ROWS * MAX_USED_EXPERTS]; // [rows][used]
+    group_t groups[MAX_ROWS * MAX_USED_EXPERTS];
+    int used, group_count;
+} routing_t;
 
 // out[i] = mix[i] * this token's source + (1 - mix[i]) * the previous token's
 typedef struct {
@@ -53,12 +121,15 @@ typedef struct {
 
 typedef enum { STORE, ADD, LOGITS } result_t;
 
-// weights · x + bias, times silu(gate · x + gate_bias) if `gate` has rows
+// scale * activation(weights · x + bias), or if `gate` has rows,
+// scale * activation(gate · x + gate_bias) * (weights · x + bias)
 typedef struct {
     matrix_t weights, gate;
     size_t bias, gate_bias;
     buffer_t out;
     result_t result;
+    activation_t activation;
+    float scale;
     int operand;
 } product_t;
 
@@ -69,17 +140,22 @@ typedef struct {
     int operand_count, product_count;
 } matmul_t;
 
-// A (cos, sin) of position * frequency, for each pair of channels.
+// magnitude * (cos, sin) of position * frequency, for each pair of channels.
 typedef struct {
     size_t frequencies;
     buffer_t out;
+    float magnitude;
+    int last; // later positions count as this one
 } turns_t;
 
+// With a window, a query sees that many of the latest positions, and the first `sinks`. For the
+// sinks it is rotated by `sink_turns`, as if the positions between had never been.
 typedef struct {
-    buffer_t q, k, v, turns, out;
+    buffer_t q, k, v, turns, sink_turns, out;
     size_t page_offset, head_bytes; // where this layer's KV heads lie in a page
     size_t partials;                // partial_t [MAX_PARTIALS]
-    int heads, kv_heads, head_dim;
+    int heads, kv_heads, head_dim, window, sinks;
+    bool halves, bytes; // see `rotate` and kv_head_t
     float scale;
 } attention_t;
 
@@ -98,7 +174,22 @@ typedef struct {
     int count;
 } narrow_t;
 
-typedef enum { EMBED, NORM, SHIFT, MATMUL, TURNS, ATTENTION, GLRA, NARROW } step_kind_t;
+typedef enum {
+    EMBED,
+    NORM,
+    SHIFT,
+    MATMUL,
+    TURNS,
+    ATTENTION,
+    GLRA,
+    NARROW,
+    MAP,
+    BONUS,
+    CONVOLUTION,
+    RECURRENCE,
+    ROUTE,
+    COMBINE
+} step_kind_t;
 
 typedef struct {
     step_kind_t kind;
@@ -111,6 +202,12 @@ typedef struct {
         attention_t attention;
         glra_t glra;
         narrow_t narrow;
+        map_t map;
+        bonus_t bonus;
+        convolution_t convolution;
+        recurrence_t recurrence;
+        route_t route;
+        combine_t combine;
     };
 } step_t;
 
@@ -129,7 +226,6 @@ typedef union {
 typedef struct {
     const kernels_t *kernels;
     pool_t *pool;
-    const uint8_t *file;
     uint8_t *arena;
     scratch_t *scratch; // [threads]
     step_t *steps;
@@ -149,5 +245,5 @@ typedef struct {
 // Runs at most MAX_ROWS rows of distinct sequences; writes the wanted rows' logits in order.
 void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits);
 
-// Packs rows [row, row + rows) of a matrix in the file; `row` is a multiple of STRIP.
-void plan_pack(const plan_t *, const matrix_t *source, size_t destination, int row, int rows);
+// Packs a matrix that is not packed.
+void plan_pack(const plan_t *, const matrix_t *source, size_t destination);

@@ -18,6 +18,16 @@ INLINE vi vf_round(vf x) { return vcvtnq_s32_f32(x); }
 INLINE vf vf_load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE void vf_store_f16(void *to, vf x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
 
+INLINE vi vi_look_up(const int8_t table[16], vi x) {
+    return (vi)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)x);
+}
+
+INLINE vi vi_load_i8(const void *from) {
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(four))));
+}
+
 INLINE void vi_store_i8(void *to, vi x) {
     int16x4_t shorts = vmovn_s32(x);
     int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));

@@ -25,6 +25,17 @@ INLINE vi vf_round(vf x) { return (vi)_mm512_cvtps_epi32(x); }
 INLINE vf vf_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void vi_store_i8(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
 
+INLINE vi vi_load_i8(const void *from) {
+    __m256i low = _mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+    __m256i high = _mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)((const char *)from + 8)));
+    return (vi)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+}
+
+INLINE vi vi_look_up(const int8_t table[16], vi x) {
+    __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (vi)_mm512_shuffle_epi8(tables, (__m512i)x);
+}
+
 INLINE int32_t vi_sum(vi x) {
     return int_sum_of_8(_mm256_add_epi32((__m256i)low_half((vf)x), (__m256i)high_half((vf)x)));
 }

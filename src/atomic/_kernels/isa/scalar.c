@@ -47,6 +47,15 @@ INLINE void vf_store_f16(void *to, vf x) {
     for (int i = 0; i < LANES; i++) ((uint16_t *)to)[i] = float_to_f16(x[i]);
 }
 
+INLINE vi vi_load_i8(const void *from) { EACH_LANE(vi, ((const int8_t *)from)[i]); }
+
+static vi vi_look_up(const int8_t table[16], vi x) {
+    int8_t bytes[sizeof x];
+    memcpy(bytes, &x, sizeof x);
+    for (size_t i = 0; i < sizeof x; i++) bytes[i] = table[bytes[i]];
+    return vi_load(bytes);
+}
+
 INLINE void vi_store_i8(void *to, vi x) {
     for (int i = 0; i < LANES; i++) ((int8_t *)to)[i] = (int8_t)x[i];
 }

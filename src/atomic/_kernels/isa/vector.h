@@ -4,7 +4,8 @@
 // An instruction set defines LANES, includes this file, and then supplies:
 //   TILE_TOKENS, FLOAT_TILE_TOKENS   tokens in a register tile of integer and of float products
 //   vf_set, vi_set, vf_fma, vf_min, vf_max, vf_sum, vf_largest, vi_sum, vf_any_at_least
-//   vf_load_f16, vf_store_f16, vf_round, vi_store_i8
+//   vf_load_f16, vf_store_f16, vf_round, vi_store_i8, vi_load_i8
+//   vi_look_up         each byte, from 0 to 15, in a table
 //   vi_load_columns    16 bytes from each of LANES rows, as four vectors with a row per lane
 //   nibbles_start, nibbles_dot, nibbles_total    sums of weights in 0..15 times activations
 //   vbytes, bytes_prepare, bytes_start, bytes_dot    the same for signed 8-bit weights
@@ -33,6 +34,12 @@ INLINE vi vi_load(const void *from) { return (vi)vf_load(from); }
 INLINE void vi_store(void *to, vi x) { vf_store(to, (vf)x); }
 INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf vi_to_float(vi x) { return __builtin_convertvector(x, vf); }
+
+INLINE vu vu_load_halves(const void *from) {
+    vh halves;
+    memcpy(&halves, from, sizeof halves);
+    return __builtin_convertvector(halves, vu);
+}
 
 INLINE void vi_store_halves(void *low, void *high, vi x) {
     vh lows = __builtin_convertvector((vu)x, vh), highs = __builtin_convertvector((vu)x >> 16, vh);

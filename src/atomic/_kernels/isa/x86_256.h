@@ -17,6 +17,13 @@ INLINE bool vf_any_at_least(vf x, vf floor) { return _mm256_movemask_ps((__m256)
 INLINE vi vf_round(vf x) { return (vi)_mm256_cvtps_epi32(x); }
 INLINE vf vf_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
+INLINE vi vi_load_i8(const void *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
+
+INLINE vi vi_look_up(const int8_t table[16], vi x) {
+    __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (vi)_mm256_shuffle_epi8(tables, (__m256i)x);
+}
+
 INLINE void vf_store_f16(void *to, vf x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -12,15 +12,16 @@ enum {
     UNPACKED_CHUNK_BLOCKS = 3, // so few that memory stays busy while they are multiplied
 };
 
-typedef struct {
-    vf scale[SIDES], minimum[SIDES];
-    vi codes[QUADS][SIDES];
-} staged_nibbles_t;
+// A staged block is its codes, as `vi` nibbles or as `vbytes`, [QUADS][SIDES]; then its scales,
+// [parts][SIDES]; then its minimums likewise, if it has any.
+INLINE size_t staged_codes_size(format_t format) {
+    return QUADS * SIDES * (has_nibbles(format) ? sizeof(vi) : sizeof(vbytes));
+}
 
-typedef struct {
-    vf scale[MAX_PARTS][SIDES];
-    vbytes codes[QUADS][SIDES];
-} staged_bytes_t;
+INLINE vf *staged_factor(format_t format, const void *block, bool minimum, int part, int side) {
+    return (vf *)((uintptr_t)block + staged_codes_size(format)) +
+           (minimum * parts_of(format) + part) * SIDES + side;
+}
 
 // One chunk of one panel against the tokens that follow `token`.
 typedef struct {
@@ -37,7 +38,8 @@ INLINE int tile_tokens(format_t format) {
 
 INLINE size_t staged_size(format_t format) {
     if (is_float(format)) return PANEL * unit_bytes(F32);
-    return has_nibbles(format) ? sizeof(staged_nibbles_t) : sizeof(staged_bytes_t);
+    return staged_codes_size(format) +
+           (1 + has_minimum(format)) * parts_of(format) * SIDES * sizeof(vf);
 }
 
 INLINE void prefetch_stream(format_t format, block_t block) {
@@ -46,22 +48,24 @@ INLINE void prefetch_stream(format_t format, block_t block) {
 }
 
 INLINE void stage(format_t format, block_t block, void *out) {
-    staged_nibbles_t *nibbles = out;
-    staged_bytes_t *bytes = out;
     prefetch_stream(format, block);
     UNROLLED (s, SIDES) {
         if (is_float(format)) {
             UNROLLED (c, BLOCK)
                 vf_store((uint8_t *)out + word_at(F32, c, s), unpack_column(format, block, c, s));
-        } else if (has_nibbles(format)) {
-            nibbles->scale[s] = unpack_scale(format, block, 0, s);
-            if (has_minimum(format)) nibbles->minimum[s] = unpack_minimum(block, s);
-            UNROLLED (q, QUADS) nibbles->codes[q][s] = unpack_codes(format, block, q, s);
-        } else {
-            UNROLLED (part, parts_of(format))
-                bytes->scale[part][s] = unpack_scale(format, block, part, s);
-            UNROLLED (q, QUADS)
-                bytes->codes[q][s] = bytes_prepare(unpack_codes(format, block, q, s));
+            continue;
+        }
+        UNROLLED (part, parts_of(format)) {
+            *staged_factor(format, out, false, part, s) = unpack_scale(format, block, part, s);
+            if (has_minimum(format))
+                *staged_factor(format, out, true, part, s) = unpack_minimum(format, block, part, s);
+        }
+        UNROLLED (q, QUADS) {
+            vi codes = unpack_codes(format, block, q, s);
+            if (has_nibbles(format))
+                ((vi *)out)[q * SIDES + s] = codes;
+            else
+                ((vbytes *)out)[q * SIDES + s] = bytes_prepare(codes);
         }
     }
 }
@@ -84,50 +88,50 @@ INLINE void add_floats(format_t format, int tokens, block_t block, const float *
     EACH_OUTPUT (t, s) total[t][s] += sum[t][s];
 }
 
-INLINE vf add_scaled(vf total, vi sum, vf scale, const quantized_t *x) {
-    return vf_fma(vi_to_float(sum), scale * vf_set(x->scale), total);
+INLINE vi add_quad(format_t format, bool is_staged, block_t block, int quad, int side, vi sum,
+                   const quantized_t *x) {
+    const int at = quad * SIDES + side;
+    if (has_nibbles(format))
+        return nibbles_dot(
+            sum, is_staged ? ((const vi *)block.unit)[at] : unpack_codes(format, block, quad, side),
+            x, quad);
+    return bytes_dot(sum,
+                     is_staged ? ((const vbytes *)block.unit)[at]
+                               : bytes_prepare(unpack_codes(format, block, quad, side)),
+                     x, quad);
 }
 
-INLINE void add_nibbles(format_t format, bool is_staged, int tokens, block_t block,
-                        const quantized_t *x, size_t stride, vf total[][SIDES]) {
-    const staged_nibbles_t *staged = (const void *)block.unit;
-    vi sum[TILE_TOKENS][SIDES];
-    EACH_OUTPUT (t, s) sum[t][s] = nibbles_start(offset_of(format, x + t * stride, 0));
-    UNROLLED (q, QUADS)
-        EACH_OUTPUT (t, s) {
-            vi codes = is_staged ? staged->codes[q][s] : unpack_codes(format, block, q, s);
-            sum[t][s] = nibbles_dot(sum[t][s], codes, x + t * stride, q);
-        }
-    EACH_OUTPUT (t, s) {
-        const quantized_t *token = x + t * stride;
-        vf scale = is_staged ? staged->scale[s] : unpack_scale(format, block, 0, s);
-        vi dot = nibbles_total(sum[t][s], offset_of(format, token, 0));
-        total[t][s] = add_scaled(total[t][s], dot, scale, token);
-        if (has_minimum(format)) {
-            vf minimum = is_staged ? staged->minimum[s] : unpack_minimum(block, s);
-            total[t][s] = vf_fma(minimum, vf_set(token->total), total[t][s]);
-        }
-    }
-}
-
-INLINE void add_bytes(format_t format, bool is_staged, int tokens, block_t block,
+INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block,
                       const quantized_t *x, size_t stride, vf total[][SIDES]) {
-    const staged_bytes_t *staged = (const void *)block.unit;
     const int parts = parts_of(format), quads = QUADS / parts;
     UNROLLED (part, parts) {
         vi sum[TILE_TOKENS][SIDES];
-        EACH_OUTPUT (t, s) sum[t][s] = bytes_start(offset_of(format, x + t * stride, part));
-        UNROLLED (i, quads)
-            EACH_OUTPUT (t, s) {
-                const int q = part * quads + i;
-                vbytes codes = is_staged ? staged->codes[q][s]
-                                         : bytes_prepare(unpack_codes(format, block, q, s));
-                sum[t][s] = bytes_dot(sum[t][s], codes, x + t * stride, q);
-            }
+        vf factor[SIDES];
         EACH_OUTPUT (t, s) {
-            vf scale = is_staged ? staged->scale[part][s] : unpack_scale(format, block, part, s);
-            total[t][s] = add_scaled(total[t][s], sum[t][s], scale, x + t * stride);
+            int32_t offset = offset_of(format, x + t * stride, part);
+            sum[t][s] = has_nibbles(format) ? nibbles_start(offset) : bytes_start(offset);
         }
+        UNROLLED (i, quads)
+            EACH_OUTPUT (t, s)
+                sum[t][s] = add_quad(format, is_staged, block, part * quads + i, s, sum[t][s],
+                                     x + t * stride);
+        UNROLLED (s, SIDES)
+            factor[s] = is_staged ? *staged_factor(format, block.unit, false, part, s)
+                                  : unpack_scale(format, block, part, s);
+        EACH_OUTPUT (t, s) {
+            const quantized_t *token = x + t * stride;
+            if (has_nibbles(format))
+                sum[t][s] = nibbles_total(sum[t][s], offset_of(format, token, part));
+            total[t][s] =
+                vf_fma(vi_to_float(sum[t][s]), factor[s] * vf_set(token->scale), total[t][s]);
+        }
+        if (!has_minimum(format)) continue;
+        UNROLLED (s, SIDES)
+            factor[s] = is_staged ? *staged_factor(format, block.unit, true, part, s)
+                                  : unpack_minimum(format, block, part, s);
+        EACH_OUTPUT (t, s)
+            total[t][s] =
+                vf_fma(factor[s], vf_set(total_of(format, x + t * stride, part)), total[t][s]);
     }
 }
 
@@ -149,11 +153,8 @@ INLINE void run_tile(format_t format, bool is_staged, int tokens, const tile_t *
         if (is_float(format))
             add_floats(is_staged ? F32 : format, tokens, block,
                        tile->x.floats + start + column * BLOCK, stride, total);
-        else if (has_nibbles(format))
-            add_nibbles(format, is_staged, tokens, block, tile->x.quantized + start + column,
-                        stride, total);
         else
-            add_bytes(format, is_staged, tokens, block, tile->x.quantized + start + column, stride,
+            add_codes(format, is_staged, tokens, block, tile->x.quantized + start + column, stride,
                       total);
     }
     EACH_OUTPUT (t, s) vf_store(out[t] + tile->row + s * LANES, total[t][s]);

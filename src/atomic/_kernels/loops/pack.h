@@ -23,11 +23,15 @@ INLINE void transpose_unit(format_t format, const uint8_t *rows, size_t stride, 
             UNROLLED (lane, LANES)
                 memcpy(out + half_at(in_vectors + i, side) + 2 * lane,
                        halves + lane * stride + 2 * (in_vectors + i), 2);
-        UNROLLED (group, unit.words / 4) {
-            vi_load_columns(words + 16 * group, stride, columns);
-            UNROLLED (i, 4) vi_store(out + word_at(format, 4 * group + i, side), columns[i]);
+#pragma GCC unroll 2
+        for (int word = 0; word < unit.words; word += 4) {
+            const int first =
+                MIN(word, unit.words - 4); // the last group may overlap the one before
+            vi_load_columns(words + 4 * first, stride, columns);
+            UNROLLED (i, 4) vi_store(out + word_at(format, first + i, side), columns[i]);
         }
     }
+    rearrange_unit(format, out);
 }
 
 INLINE void pack_blocks_as(format_t format, const weights_t *w, int row, int first, int count,
@@ -84,6 +88,7 @@ INLINE void decode_row_as(format_t format, const weights_t *w, int row, float *o
         if (!block.index)
             block.unit = panel_blocks(format, w, row - row % PANEL, b, blocks, scratch);
         float columns[BLOCK][LANES];
+#pragma GCC unroll 1
         for (int c = 0; c < BLOCK; c++) vf_store(columns[c], unpack_column(format, block, c, side));
         for (int c = 0; c < BLOCK; c++) out[c] = columns[c][row % LANES];
     }

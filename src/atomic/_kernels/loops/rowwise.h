@@ -68,14 +68,6 @@ static void add_bias(float (*strip)[STRIP], int tokens, const float *bias) {
             vf_store(strip[t] + i, vf_load(strip[t] + i) + vf_load(bias + i));
 }
 
-static void swiglu(float (*up)[STRIP], float (*gate)[STRIP], int tokens) {
-    for (int t = 0; t < tokens; t++)
-        for (int i = 0; i < STRIP; i += LANES) {
-            vf g = vf_load(gate[t] + i);
-            vf_store(up[t] + i, g * vf_load(up[t] + i) / (1 + vf_exp(-g)));
-        }
-}
-
 static void write_strip(float (*strip)[STRIP], int tokens, int width, bool add, float *out,
                         size_t stride) {
     for (int t = 0; t < tokens; t++, out += stride) {

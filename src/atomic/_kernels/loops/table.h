@@ -8,9 +8,11 @@
 #include "pack.h"
 #include "matmul.h"
 #include "rowwise.h"
+#include "elementwise.h"
 #include "logits.h"
 #include "attention.h"
 #include "glra.h"
+#include "recurrences.h"
 
 #include "training/precision.h"
 #include "training/mix.h"
@@ -28,7 +30,13 @@
         .quantize = quantize,                                                                      \
         .shift = shift,                                                                            \
         .add_bias = add_bias,                                                                      \
-        .swiglu = swiglu,                                                                          \
+        .activate = activate,                                                                      \
+        .map = map,                                                                                \
+        .dot = dot,                                                                                \
+        .add_multiple = add_multiple,                                                              \
+        .group_norm = group_norm,                                                                  \
+        .recur = recur,                                                                            \
+        .convolve = convolve,                                                                      \
         .write_strip = write_strip,                                                                \
         .rotate = rotate,                                                                          \
         .store_kv = store_kv,                                                                      \

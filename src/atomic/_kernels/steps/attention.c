@@ -1,6 +1,7 @@
 // The queries of one segment that read one KV head are numbered row by row, and cut into bundles.
 // A task is one bundle. Where that gives too few tasks (one token, deep in a context), a task is
 // one span of one bundle instead, and the spans are merged afterwards in the same order.
+// With a window, the spans start where it does, and the sinks count as one more span after them.
 #include "pass.h"
 
 enum { TASKS_PER_THREAD = 4 };
@@ -16,11 +17,29 @@ typedef struct {
     kv_head_t kv;
     int kv_head, first_row;
     int first, count; // queries
-    int spans;
+    int first_span, spans;
 } bundle_t;
 
 static kv_head_t kv_head_of(const attention_t *step, const segment_t *segment, int head) {
-    return (kv_head_t){segment->pages, step->page_offset + head * step->head_bytes, step->head_dim};
+    return (kv_head_t){segment->pages, step->page_offset + head * step->head_bytes, step->head_dim,
+                       step->bytes};
+}
+
+static void rotate(const pass_t *pass, buffer_t turns, int row, const float *x, float scale,
+                   float *out) {
+    const attention_t *step = &pass->step->attention;
+    pass->kernels->rotate(x, row_of(pass, turns, row), turns.width / 2, step->halves,
+                          step->head_dim, scale, out);
+}
+
+// The earliest position, sinks aside, that a query sees.
+static int first_seen(const attention_t *step, int position) {
+    return step->window ? MAX(step->sinks, position - step->window + 1) : 0;
+}
+
+static int spans_between(const attention_t *step, int first_query, int last_query) {
+    return last_query / SPAN_TOKENS - first_seen(step, first_query) / SPAN_TOKENS + 1 +
+           (step->sinks > 0);
 }
 
 static void store_row(const pass_t *pass, int row, scratch_t *scratch) {
@@ -29,8 +48,7 @@ static void store_row(const pass_t *pass, int row, scratch_t *scratch) {
     for (int head = 0; head < step->kv_heads; head++) {
         kv_head_t kv = kv_head_of(step, segment_of(pass, row), head);
         int channel = head * step->head_dim;
-        pass->kernels->rotate(row_of(pass, step->k, row) + channel, row_of(pass, step->turns, row),
-                              step->turns.width / 2, step->head_dim, 1, key);
+        rotate(pass, step->turns, row, row_of(pass, step->k, row) + channel, 1, key);
         pass->kernels->store_kv(&kv, position_of(pass, row), key,
                                 row_of(pass, step->v, row) + channel);
     }
@@ -47,8 +65,11 @@ static bundle_t bundle_at(const attention_job_t *job, int index) {
                        .first = index % per_head * SPAN_QUERIES};
     bundle.kv = kv_head_of(&job->pass->step->attention, segment, bundle.kv_head);
     bundle.count = MIN(SPAN_QUERIES, queries - bundle.first);
-    bundle.spans =
-        (segment->position + (bundle.first + bundle.count - 1) / job->group) / SPAN_TOKENS + 1;
+    const attention_t *step = &job->pass->step->attention;
+    const int earliest = segment->position + bundle.first / job->group;
+    bundle.first_span = first_seen(step, earliest) / SPAN_TOKENS;
+    bundle.spans = spans_between(
+        step, earliest, segment->position + (bundle.first + bundle.count - 1) / job->group);
     return bundle;
 }
 
@@ -62,17 +83,21 @@ static float *head_of_query(const attention_job_t *job, const bundle_t *bundle, 
     return row_of(job->pass, buffer, row_of_query(job, bundle, query)) + head * bundle->kv.head_dim;
 }
 
-static void load_queries(const attention_job_t *job, const bundle_t *bundle, queries_t *queries) {
+// `loaded` says that `queries` has been through an earlier span of this bundle.
+static void attend(const attention_job_t *job, const bundle_t *bundle, int span, bool loaded,
+                   queries_t *queries, partial_t *out) {
     const pass_t *pass = job->pass;
     const attention_t *step = &pass->step->attention;
+    const bool sinks = step->sinks && span == bundle->spans - 1;
     queries->count = bundle->count;
-    for (int q = 0; q < bundle->count; q++) {
-        int row = row_of_query(job, bundle, q);
-        queries->visible[q] = position_of(pass, row) + 1;
-        pass->kernels->rotate(head_of_query(job, bundle, q, step->q),
-                              row_of(pass, step->turns, row), step->turns.width / 2, step->head_dim,
-                              step->scale, queries->queries[q]);
+    for (int q = 0; (sinks || !loaded) && q < bundle->count; q++) {
+        const int row = row_of_query(job, bundle, q), position = position_of(pass, row);
+        queries->first[q] = sinks ? 0 : first_seen(step, position);
+        queries->visible[q] = sinks ? MIN(position + 1, step->sinks) : position + 1;
+        rotate(pass, sinks ? step->sink_turns : step->turns, row,
+               head_of_query(job, bundle, q, step->q), step->scale, queries->queries[q]);
     }
+    pass->kernels->attend(&bundle->kv, sinks ? 0 : bundle->first_span + span, queries, out);
 }
 
 static void merge_span(const attention_job_t *job, const bundle_t *bundle, partial_t *total,
@@ -94,10 +119,9 @@ static void attend_bundle(const void *argument, int task, int thread) {
     const attention_job_t *job = argument;
     scratch_t *scratch = &job->pass->plan->scratch[thread];
     bundle_t bundle = bundle_at(job, task);
-    load_queries(job, &bundle, &scratch->queries);
     for (int span = 0; span < bundle.spans; span++) {
-        job->pass->kernels->attend(&bundle.kv, span, &scratch->queries,
-                                   span ? scratch->next : scratch->total);
+        attend(job, &bundle, span, span > 0, &scratch->queries,
+               span ? scratch->next : scratch->total);
         if (span) merge_span(job, &bundle, scratch->total, scratch->next);
     }
     write_results(job, &bundle, scratch->total);
@@ -115,8 +139,7 @@ static void attend_span(const void *argument, int task, int thread) {
     int index = task / job->spans, span = task % job->spans;
     bundle_t bundle = bundle_at(job, index);
     if (span >= bundle.spans) return;
-    load_queries(job, &bundle, queries);
-    job->pass->kernels->attend(&bundle.kv, span, queries, partials_of(job, index, span));
+    attend(job, &bundle, span, false, queries, partials_of(job, index, span));
 }
 
 static void merge_bundle(const void *argument, int task, int thread) {
@@ -140,7 +163,8 @@ void run_attention(const pass_t *pass) {
         int queries = segment->rows * job.group;
         job.first_bundle[s + 1] =
             job.first_bundle[s] + step->kv_heads * CEIL_DIV(queries, SPAN_QUERIES);
-        job.spans = MAX(job.spans, CEIL_DIV(segment->position + segment->rows, SPAN_TOKENS));
+        job.spans = MAX(job.spans, spans_between(step, segment->position,
+                                                 segment->position + segment->rows - 1));
         job.widest = MAX(job.widest, MIN(queries, SPAN_QUERIES));
     }
     int bundles = job.first_bundle[pass->segment_count];

@@ -35,9 +35,10 @@ static void prepare_row(const pass_t *pass, int row, scratch_t *scratch) {
 
 static int strips_of(const product_t *product) { return CEIL_DIV(product->weights.rows, STRIP); }
 
-static void affine(const pass_t *pass, const matrix_t *matrix, size_t bias, int row,
+static void affine(const pass_t *pass, const matrix_t *matrix, int expert, size_t bias, int row,
                    const tokens_t *x, float (*out)[STRIP], scratch_t *scratch) {
     weights_t weights = weights_of(pass->plan, matrix);
+    weights.data += expert * matrix->expert_bytes;
     pass->kernels->multiply(&weights, row, x, out, &scratch->panel);
     if (bias) pass->kernels->add_bias(out, x->tokens, floats_at(pass, bias) + row);
 }
@@ -48,16 +49,21 @@ static void multiply_strip(const void *argument, int task, int thread) {
     scratch_t *scratch = &pass->plan->scratch[thread];
     const product_t *product = pass->step->matmul.products;
     int strip = task % job->strips, token = task / job->strips * job->group_tokens;
+    group_t group = {0, token, MIN(job->group_tokens, pass->rows - token)};
+    if (pass->routing) group = pass->routing->groups[task / job->strips], token = group.first;
     while (strip >= strips_of(product)) strip -= strips_of(product++);
     const int row = strip * STRIP, rows = product->weights.rows;
 
     const operand_t *operand = &pass->step->matmul.operands[product->operand];
     tokens_t x = {row_of(pass, operand->floats, token), quantized_row(pass, operand, token),
-                  operand->floats.stride, MIN(job->group_tokens, pass->rows - token)};
+                  operand->floats.stride, group.count};
     if (product->gate.rows)
-        affine(pass, &product->gate, product->gate_bias, row, &x, scratch->gate, scratch);
-    affine(pass, &product->weights, product->bias, row, &x, scratch->strip, scratch);
-    if (product->gate.rows) pass->kernels->swiglu(scratch->strip, scratch->gate, x.tokens);
+        affine(pass, &product->gate, group.expert, product->gate_bias, row, &x, scratch->gate,
+               scratch);
+    affine(pass, &product->weights, group.expert, product->bias, row, &x, scratch->strip, scratch);
+    if (product->gate.rows || product->activation || product->scale != 1)
+        pass->kernels->activate(scratch->strip, product->gate.rows ? scratch->gate : NULL, x.tokens,
+                                product->activation, product->scale);
 
     bool logits = product->result == LOGITS;
     float *out = logits ? pass->logits + (size_t)token * rows : row_of(pass, product->out, token);
@@ -75,6 +81,6 @@ void run_matmul(const pass_t *pass) {
     int groups = MAX(CEIL_DIV(pass->rows, GROUP_TOKENS),
                      TASKS_PER_THREAD * pass->plan->threads / job.strips);
     job.group_tokens = ROUND_UP(CEIL_DIV(pass->rows, groups), TOKEN_MULTIPLE);
-    pool_run(pass->plan->pool, multiply_strip, &job,
-             job.strips * CEIL_DIV(pass->rows, job.group_tokens));
+    groups = pass->routing ? pass->routing->group_count : CEIL_DIV(pass->rows, job.group_tokens);
+    pool_run(pass->plan->pool, multiply_strip, &job, job.strips * groups);
 }

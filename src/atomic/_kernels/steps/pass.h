@@ -10,6 +10,7 @@ typedef struct {
     int segment_count, rows;
     int first_row[MAX_ROWS];  // of each segment
     int segment_of[MAX_ROWS]; // each row
+    routing_t *routing;       // while the rows are experts' slots
     float *logits;
 } pass_t;
 
@@ -35,8 +36,8 @@ INLINE int position_of(const pass_t *pass, int row) {
 }
 
 INLINE weights_t weights_of(const plan_t *plan, const matrix_t *m) {
-    const uint8_t *base = m->packed ? plan->arena : plan->file;
-    return (weights_t){base + m->offset, m->format, m->rows, m->cols, m->packed};
+    const uint8_t *data = m->packed ? plan->arena + m->offset : (const uint8_t *)m->offset;
+    return (weights_t){data, m->format, m->rows, m->cols, m->packed};
 }
 
 // Calls `visit` for every row. A few rows stay on the calling thread, which is quicker than a job.
@@ -51,3 +52,9 @@ void run_narrow(pass_t *);
 void run_matmul(const pass_t *);
 void run_attention(const pass_t *);
 void run_glra(const pass_t *);
+void run_map(const pass_t *);
+void run_bonus(const pass_t *);
+void run_convolution(const pass_t *);
+void run_recurrence(const pass_t *);
+void run_route(pass_t *);
+void run_combine(pass_t *);

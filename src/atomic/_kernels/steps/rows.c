@@ -27,6 +27,7 @@ static void embed_row(const pass_t *pass, int row, scratch_t *scratch) {
     const embed_t *step = &pass->step->embed;
     weights_t table = weights_of(pass->plan, &step->table);
     int token = segment_of(pass, row)->tokens[index_of(pass, row)];
+    if (step->by_position) token = MIN(position_of(pass, row), table.rows - 1);
     float *out = row_of(pass, step->out, row);
     pass->kernels->decode_row(&table, token, out, &scratch->panel);
     for (int i = step->out.width; i % BLOCK; i++) out[i] = 0; // Q4_1 does not keep padding at zero
@@ -37,11 +38,53 @@ void run_embed(const pass_t *pass) { each_row(pass, embed_row); }
 static void norm_row(const pass_t *pass, int row, scratch_t *scratch) {
     (void)scratch;
     const norm_t *step = &pass->step->norm;
-    pass->kernels->rmsnorm(row_of(pass, step->source, row), floats_at(pass, step->weight),
-                           step->source.width, step->epsilon, row_of(pass, step->out, row));
+    const int n = step->source.width / step->groups;
+    for (int i = 0; i < step->source.width; i += n)
+        pass->kernels->group_norm(row_of(pass, step->source, row) + i,
+                                  floats_at(pass, step->weight) + i,
+                                  step->bias ? floats_at(pass, step->bias) + i : NULL, n,
+                                  step->epsilon, step->centered, row_of(pass, step->out, row) + i);
 }
 
 void run_norm(const pass_t *pass) { each_row(pass, norm_row); }
+
+static const float *part_of(const pass_t *pass, buffer_t buffer, int row, int column) {
+    return buffer.offset ? row_of(pass, buffer, row) + column : NULL;
+}
+
+static void map_row(const pass_t *pass, int row, scratch_t *scratch) {
+    (void)scratch;
+    const map_t *step = &pass->step->map;
+    const int n = step->out.width / step->groups;
+    for (int group = 0, i = 0; group < step->groups; group++, i += n) {
+        map_row_t part = {
+            .x = part_of(pass, step->x, row, group * step->pitch),
+            .scale = part_of(pass, step->scale, row, i),
+            .bias = part_of(pass, step->bias, row, i),
+            .times = part_of(pass, step->times, row, i),
+            .plus = part_of(pass, step->plus, row, i),
+            .out = row_of(pass, step->out, row) + i,
+            .activation = step->activation,
+        };
+        pass->kernels->map(&part, n);
+    }
+}
+
+void run_map(const pass_t *pass) { each_row(pass, map_row); }
+
+static void bonus_row(const pass_t *pass, int row, scratch_t *scratch) {
+    (void)scratch;
+    const bonus_t *step = &pass->step->bonus;
+    const int n = step->a.width / step->groups, width = step->out.width / step->groups;
+    for (int group = 0; group < step->groups; group++) {
+        float factor = pass->kernels->dot(part_of(pass, step->a, row, group * n),
+                                          part_of(pass, step->b, row, group * n), n);
+        pass->kernels->add_multiple(row_of(pass, step->out, row) + group * width,
+                                    part_of(pass, step->v, row, group * width), factor, width);
+    }
+}
+
+void run_bonus(const pass_t *pass) { each_row(pass, bonus_row); }
 
 static void shift_row(const pass_t *pass, int row, scratch_t *scratch) {
     (void)scratch;
@@ -70,9 +113,9 @@ static void turns_row(const pass_t *pass, int row, scratch_t *scratch) {
     const float *frequencies = floats_at(pass, step->frequencies);
     float *out = row_of(pass, step->out, row);
     for (int pair = 0; pair < step->out.width / 2; pair++) {
-        double angle = (double)position_of(pass, row) * frequencies[pair];
-        out[2 * pair] = (float)cos(angle);
-        out[2 * pair + 1] = (float)sin(angle);
+        double angle = (double)MIN(position_of(pass, row), step->last) * frequencies[pair];
+        out[2 * pair] = (float)cos(angle) * step->magnitude;
+        out[2 * pair + 1] = (float)sin(angle) * step->magnitude;
     }
 }
 

@@ -3,9 +3,7 @@
 
 INLINE vf activations_load(bool half, const void *from, size_t at) {
     if (!half) return vf_load((const float *)from + at);
-    vh bits;
-    memcpy(&bits, (const uint16_t *)from + at, sizeof bits);
-    return (vf)(__builtin_convertvector(bits, vu) << 16);
+    return (vf)(vu_load_halves((const uint16_t *)from + at) << 16);
 }
 
 // Rounds to nearest, ties away from zero.

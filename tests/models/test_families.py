@@ -1,0 +1,105 @@
+"""Each family three ways: its reference implementation, llama.cpp on our file, and our engine."""
+
+import os
+import subprocess
+import warnings
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import atomic
+from atomic.convert._conversion import convert
+from support import checkpoints, families, references
+from support.references import IDS
+
+TOLERANCE = 0.01  # of a logit; keys and values are rounded to F16
+
+
+@pytest.fixture(scope="module", params=families.CONFIGS)
+def reference(request, tmp_path_factory):
+    return references.of(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def logits_of(path, **options):
+    return atomic.load(path, threads=1, **options).session().feed(IDS, all_logits=True)
+
+
+def agrees(actual, expected):
+    return np.abs(actual - expected).max() < TOLERANCE
+
+
+def test_logits_equal_the_references(reference, isa):
+    np.testing.assert_allclose(logits_of(reference.gguf), reference.logits, rtol=0, atol=TOLERANCE)
+    assert checkpoints.kl(reference.logits, logits_of(reference.gguf)) < 1e-5
+
+
+def test_every_tensor_matters(reference, tmp_path):
+    """So the comparison above would notice any one that was dropped or taken for another."""
+    original = reference.gguf.read_bytes()
+    tensors = gguf.GGUFReader(reference.gguf).tensors
+    for index, tensor in enumerate(tensors):
+        if tensor.name.startswith(
+            ("blk.0.time_mix_v0", "blk.0.time_mix_v1", "blk.0.time_mix_v2", "rope_factors")
+        ):
+            continue  # placeholders, and two tables of which a context uses one
+        twins = [
+            t
+            for t in tensors[index + 1 :]
+            if t.n_bytes == tensor.n_bytes and not np.array_equal(t.data, tensor.data)
+        ]
+        for replacement in [bytes(tensor.n_bytes), *(twin.data.tobytes() for twin in twins[:1])]:
+            changed = bytearray(original)
+            changed[tensor.data_offset : tensor.data_offset + tensor.n_bytes] = replacement
+            (tmp_path / "changed.gguf").unlink(missing_ok=True)
+            (tmp_path / "changed.gguf").write_bytes(changed)
+            assert not agrees(logits_of(tmp_path / "changed.gguf", pack=False), reference.logits), (
+                tensor.name
+            )
+
+
+def test_verify_finds_the_reference(reference, tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        assert convert(str(reference.source), tmp_path / "f16.gguf", "f16", verify=True).kl < 2e-3
+
+
+@pytest.fixture(scope="module")
+def llama_logits(tmp_path_factory):
+    root = Path(os.environ["LLAMA_CPP_BIN"]).parent
+    program, source = (
+        tmp_path_factory.mktemp("peer") / "logits",
+        Path(references.__file__).with_name("llama_logits.c"),
+    )
+    flags = [f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lllama", "-lggml"]
+    subprocess.run(["cc", source, "-o", program, *flags], check=True)
+
+    def run(path):
+        done = subprocess.run([program, path, *map(str, IDS)], capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()[-1500:]
+        return np.frombuffer(done.stdout, np.float32).reshape(len(IDS), -1)
+
+    return run
+
+
+@pytest.mark.peer
+def test_llama_cpp_computes_the_same_from_our_file(reference, llama_logits):
+    np.testing.assert_allclose(llama_logits(reference.gguf), reference.logits, rtol=0, atol=0.05)
+
+
+@pytest.mark.peer
+def test_mamba_2_with_groups_agrees_with_llama_cpp(llama_logits, tmp_path):
+    """Not with transformers, whose norm ignores the groups."""
+    path = families.write_random(tmp_path / "m.gguf", "mamba2", "f32", num_heads=4, n_groups=2)
+    assert agrees(logits_of(path), llama_logits(path))
+
+
+def test_long_rope_takes_its_short_factors_for_a_short_context(tmp_path):
+    reference = references.of(tmp_path, "phi3", original_max_position_embeddings=128)
+    assert agrees(logits_of(reference.gguf, context=128), reference.logits)
+    assert not agrees(logits_of(reference.gguf), reference.logits)
+
+
+def test_phi_3_slides_its_window(tmp_path):
+    reference = references.of(tmp_path, "phi3", sliding_window=9)
+    assert agrees(logits_of(reference.gguf), reference.logits)

@@ -1,0 +1,178 @@
+"""Files as other programs write them: split, in rare types, with extra parts, or too large."""
+
+import math
+import re
+import warnings
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+import atomic
+from atomic import _model, _os
+from atomic._engine import Engine
+from atomic._errors import Notice
+from atomic._gguf import GGUF
+from atomic.convert import _conversion, _random
+from atomic.models._registry import plan_for
+from support import commands, families, tiny
+
+IDS = tiny.ids(20)
+
+
+def logits_of(path, **options):
+    return atomic.load(path, **options).session().feed(IDS)
+
+
+def blueprint_of(path):
+    file = GGUF(path)
+    model = tiny.Blueprint(file.keys.pop("general.architecture"), 0)
+    model.keys = {
+        key: value.tolist() if isinstance(value, np.ndarray) else value
+        for key, value in file.keys.items()
+        if "template" not in key
+    }
+    model.tensors = {
+        name: t.stored().view(np.float32).reshape(t.shape) for name, t in file.tensors.items()
+    }
+    return model
+
+
+@pytest.fixture
+def parts(tmp_path):
+    model = tiny.llama()
+    writer = gguf.GGUFWriter(
+        tmp_path / "m.gguf", "llama", split_max_tensors=12, small_first_shard=True
+    )
+    for key, value in model.keys.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, values in model.tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(tmp_path.glob("m-0000?-of-00003.gguf"))
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_a_split_file_runs_as_the_whole_one(parts, tiny_file, pack):
+    assert (logits_of(parts[0], pack=pack) == logits_of(tiny_file("llama", "f32"))).all()
+
+
+def test_faults_of_split_files(parts):
+    with pytest.raises(atomic.ModelError, match=f"later part.* name {parts[0].name}"):
+        atomic.load(parts[1])
+    parts[1].replace(parts[2])
+    assert f"its part {parts[1].name} is missing" in commands.refusal("run", parts[0], "-p", "a")
+    parts[1].write_bytes(parts[2].read_bytes())
+    with pytest.raises(atomic.ModelError, match="not part 3"):
+        atomic.load(parts[0])
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("kind", ["tq1_0", "mxfp4"])
+def test_a_type_without_kernels_is_converted_with_a_notice(tmp_path, kind, pack):
+    model = tiny.llama(layers=1, width=256, heads=4, hidden=256)
+    with pytest.warns(Notice, match=f"no kernels for {kind.upper()}"):
+        actual = logits_of(model.write(tmp_path / "rare.gguf", kind), pack=pack)
+    for name, values in model.tensors.items():
+        if values.ndim == 2:
+            model.tensors[name] = gguf.dequantize(
+                gguf.quantize(values, Type[kind.upper()]), Type[kind.upper()]
+            )
+    assert (actual == logits_of(model.write(tmp_path / "plain.gguf", "q8_0"))).all()
+
+
+def test_ollamas_qwen35_and_a_draft_layer(tiny_file, tmp_path):
+    model = blueprint_of(tiny_file("qwen35", "f32"))
+    model.tensors["blk.0.ssm_dt"] = model.tensors.pop("blk.0.ssm_dt.bias")
+    model.keys |= {
+        "qwen35.attention.head_count_kv": [0, 2, 2],
+        "qwen35.block_count": 3,
+        "qwen35.nextn_predict_layers": 1,
+    }
+    for name in ("v.patch_embed.weight", "mtp.fc.weight", "blk.2.nextn.enorm.weight"):
+        model.vector(name, 8)
+    assert (
+        logits_of(model.write(tmp_path / "m.gguf")) == logits_of(tiny_file("qwen35", "f32"))
+    ).all()
+
+
+def test_joined_experts(tiny_file, tmp_path):
+    model = blueprint_of(tiny_file("qwen3moe", "f32"))
+    halves = [model.tensors.pop(f"blk.0.ffn_{part}_exps.weight") for part in ("gate", "up")]
+    model.tensors["blk.0.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+    for pack in (True, False):
+        assert (
+            logits_of(model.write(tmp_path / f"{pack}.gguf"), pack=pack)
+            == logits_of(tiny_file("qwen3moe", "f32"))
+        ).all()
+
+
+@pytest.mark.parametrize("name", families.CONFIGS)
+def test_a_wrong_number_in_any_key_is_refused_or_runs(name, tiny_file):
+    file = GGUF(tiny_file(name))
+    for key, value in dict(file.keys).items():
+        for wrong in (
+            (0, 1, 3, 2**31 - 1) if type(value) is int and key.startswith(file.architecture) else ()
+        ):
+            file.keys[key] = wrong
+            try:
+                model = atomic.Model(Engine(plan_for(file, False), 1, None), None)
+            except atomic.ModelError:
+                continue
+            assert model.session().feed(IDS[:3]).shape == (families.VOCABULARY,)
+        file.keys[key] = value
+
+
+def test_a_model_larger_than_memory_runs_from_the_file_or_is_refused(tmp_path, monkeypatch):
+    path = families.write_random(tmp_path / "m.gguf", "qwen3", "f32", vocab_size=60_000)
+    expected = logits_of(path)
+    monkeypatch.setattr(_model, "_HEADROOM", 0)
+    monkeypatch.setattr(_os, "available_memory", lambda: 10e6)
+    with pytest.warns(Notice, match="10 MB is free, so it runs from the file"):
+        assert (logits_of(path) == expected).all()
+    monkeypatch.setattr(_os, "available_memory", lambda: 1e3)
+    with (
+        warnings.catch_warnings(action="error"),
+        pytest.raises(atomic.StorageError, match="smaller model"),
+    ):
+        atomic.load(path)
+
+
+def test_available_memory_is_the_least_of_the_systems_and_the_groups(tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 5000 kB",
+        "proc/self/cgroup": "0::/a/b",
+        "sys/fs/cgroup/a/b/memory.max": "max",
+        "sys/fs/cgroup/a/memory.max": "3000000",
+        "sys/fs/cgroup/a/memory.stat": "anon 1000000\nfile 1500000",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        assert _os.available_memory(tmp_path) == (
+            2e6 if name.endswith("stat") else 3e6 if text == "3000000" else 5000 * 1024
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*has no tokenizer")
+@pytest.mark.parametrize("shape", _random.SHAPES)
+def test_a_random_shape_has_the_size_in_its_name(shape):
+    checkpoint = _random.RandomCheckpoint(f"random:{shape}")
+    entries = _conversion._family_of(checkpoint).recipe_for(checkpoint).entries
+    named = {
+        "gpt2": "124m",
+        "phi-3-mini": "3.8b",
+        "rwkv7-0.1b": "191m",
+        "llama-3.2-1b": "1.24b",
+    }.get(shape, shape)
+    number, unit = re.search(r"(?:^|-)([\d.]+)([mb])\b", named).groups()
+    expected = float(number) * {"m": 1e6, "b": 1e9}[unit]
+    assert sum(math.prod(entry.shape) for entry in entries) == pytest.approx(expected, rel=0.08)
+
+
+def test_an_unknown_shape_lists_the_known_ones(tmp_path):
+    assert "qwen3.5-0.8b" in commands.refusal("convert", "random:x", "-o", tmp_path / "m.gguf")

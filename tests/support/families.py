@@ -1,0 +1,132 @@
+"""A tiny configuration of each published family, in the words of its config.json."""
+
+import warnings
+
+from atomic.convert._conversion import convert
+from atomic.convert._random import RandomCheckpoint
+
+VOCABULARY = 272
+
+
+def decoder(kind, **changes):
+    return {
+        "model_type": kind,
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": None,
+    } | changes
+
+
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+DELTA = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e3,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 0.25,
+    },
+}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+HYBRID = GRANITE | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 9.0],
+}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 4.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+
+CONFIGS = {
+    "llama-yarn": decoder("llama", rope_parameters=YARN),
+    "mixtral": decoder("mixtral", num_local_experts=4, num_experts_per_tok=2),
+    "qwen2": decoder("qwen2"),
+    "qwen3": decoder("qwen3", head_dim=32, tie_word_embeddings=True),
+    "qwen3moe": decoder("qwen3_moe", head_dim=32, num_experts=8, **EXPERTS),
+    "gpt2": {
+        "model_type": "gpt2",
+        "vocab_size": VOCABULARY,
+        "n_embd": 64,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 2048,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    },
+    "qwen35": decoder("qwen3_5_text", **DELTA),
+    "qwen35moe": decoder(
+        "qwen3_5_moe_text", num_experts=8, shared_expert_intermediate_size=64, **DELTA, **EXPERTS
+    ),
+    "lfm2": decoder("lfm2", layer_types=["conv", "full_attention"], block_multiple_of=32),
+    "lfm2moe": decoder(
+        "lfm2_moe",
+        layer_types=["full_attention", "conv"],
+        num_dense_layers=1,
+        num_experts=8,
+        **EXPERTS,
+    ),
+    "mamba": decoder("mamba", intermediate_size=128, state_size=8, time_step_rank=6),
+    "falcon-mamba": decoder(
+        "falcon_mamba", intermediate_size=128, state_size=8, time_step_rank=6, mixer_rms_eps=1e-5
+    ),
+    "mamba2": decoder("mamba2", num_heads=2, head_dim=64, n_groups=1, state_size=16, chunk_size=16),
+    "granite": decoder("granite", **GRANITE),
+    "granitemoe": decoder("granitemoe", num_local_experts=4, num_experts_per_tok=2, **GRANITE),
+    "granitehybrid": decoder("granitemoehybrid", num_local_experts=0, **HYBRID),
+    "granitehybrid-moe": decoder(
+        "granitemoehybrid", num_local_experts=4, num_experts_per_tok=2, **HYBRID
+    ),
+    "rwkv7": decoder(
+        "rwkv7", hidden_size=128, head_dim=64, w_rank=32, a_rank=16, v_rank=8, g_rank=48
+    ),
+    "gemma3": decoder(
+        "gemma3_text",
+        head_dim=32,
+        query_pre_attn_scalar=32,
+        sliding_window=20,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_parameters=GEMMA_ROPE,
+    ),
+    "phi3": decoder("phi3", original_max_position_embeddings=32, rope_parameters=LONG_ROPE),
+}
+
+
+def write_random(path, family, kind="q8_0", **changes):
+    """Without PyTorch, so that the emulators can run it."""
+    with warnings.catch_warnings(action="ignore"):  # that it has no tokenizer
+        convert(RandomCheckpoint(family, CONFIGS[family] | changes), path, kind)
+    return path

@@ -1,0 +1,66 @@
+"""Each family's reference implementation, with random weights, saved as its users hold it."""
+
+import warnings
+
+import torch
+
+from atomic.convert import _references, _rwkv7
+from atomic.convert._checkpoint import Checkpoint
+from atomic.convert._conversion import convert
+from atomic.convert._random import RandomCheckpoint
+from support import checkpoints, families, tiny
+
+IDS = tiny.ids(70)
+
+
+def _save_rwkv(path, config):
+    class Recording(RandomCheckpoint):
+        def stand_in(self, name, shape):
+            stored = super().stand_in(name, shape)
+            values = torch.tensor(stored.read()) - 0.5 * name.endswith(("0", "bias"))
+            held[name] = values[None, None] if values.ndim == 1 and "ln" not in name else values
+            return stored
+
+    held = {}
+    _rwkv7.recipe_for(Recording("rwkv7", config))
+    torch.save(held, path)
+    return _references.in_rwkv(Checkpoint(str(path)))
+
+
+def _save(folder, config):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = checkpoints.randomize(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)), 0
+    )
+    for name, values in model.state_dict().items():
+        if name.endswith(("expert_bias", "conv1d.weight", "conv.weight")):
+            values.normal_(0, 0.4)
+        elif name.endswith(("A_log", "dt_bias", "dt_proj.bias")):  # memories of many tokens
+            values.normal_(-1, 0.7)
+        elif (
+            "norm" in name
+            and "linear_attn" not in name
+            and config["model_type"].startswith(("gemma", "qwen3_5"))
+        ):
+            values -= 1  # these add 1 to it
+        elif values.ndim == 3:
+            values.normal_(0, values.shape[2] ** -0.5)
+    model.save_pretrained(folder)
+    return model
+
+
+class Reference:
+    def __init__(self, folder, config):
+        self.folder, self.gguf = folder, folder / "f32.gguf"
+        is_rwkv = config["model_type"] == "rwkv7"
+        self.source = folder / "model.pth" if is_rwkv else folder
+        with warnings.catch_warnings(action="ignore"):  # that it has no tokenizer
+            self.logits = checkpoints.logits_of(
+                (_save_rwkv if is_rwkv else _save)(self.source, config), IDS
+            )
+            convert(str(self.source), self.gguf, "f32")
+
+
+def of(folder, family, **changes):
+    return Reference(folder, families.CONFIGS[family] | changes)
