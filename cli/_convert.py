@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 
 from atomic import _files
 from atomic._errors import InputError
@@ -13,17 +12,17 @@ TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a checkpoint folder, a weights file, or a hub name")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a checkpoint folder, a weights file, a hub name, or random:SHAPE",
+    )
     add("-o", "--outfile", required=True, metavar="OUT.gguf")
     add("--type", "--outtype", type=str.lower, choices=TYPES, default="q8_0", help="default: q8_0")
     add("--verify", action="store_true", help="compare the result's logits with PyTorch's")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    # The hub's client reads these as it is imported.
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from atomic.convert._conversion import convert
 
     if arguments.outfile.endswith(os.sep):
