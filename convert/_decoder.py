@@ -136,7 +136,8 @@ class Decoder(Recipe):
         )
         if not config.get("norm_topk_prob", bool, True):
             raise config.error(
-                "experts' weights that are not made to add up to 1 are not supported; use a model with norm_topk_prob"
+                "experts whose weights do not add up to 1 are not supported; "
+                "use a model with norm_topk_prob"
             )
         self.model_keys(
             {"expert_count": count, "expert_used_count": config.count("num_experts_per_tok")}

@@ -36,7 +36,9 @@ SHAPES = {
         linear_num_key_heads=16, linear_num_value_heads=16,
         linear_key_head_dim=128, linear_value_head_dim=128,
     ),
-    "lfm2-350m": _decoder("lfm2", 16, 1024, 6656, 65536, 16, 8, full_attn_idxs=[2, 5, 8, 10, 12, 14]),
+    "lfm2-350m": _decoder(
+        "lfm2", 16, 1024, 6656, 65536, 16, 8, full_attn_idxs=[2, 5, 8, 10, 12, 14]
+    ),
     "granite-4.0-h-350m": _decoder(
         "granitemoehybrid", 32, 768, 2048, 100_352, 12, 4, num_local_experts=0,
         shared_intermediate_size=2048, mamba_n_heads=48, mamba_d_state=128,

@@ -76,5 +76,6 @@ def add_rope(recipe: Recipe, config: Settings, head_dim: int, may_be_partial: bo
         _add_long_rope(recipe, rope, rotated // 2, trained, context)
     elif kind not in ("default", "linear"):
         raise config.error(
-            f"RoPE scaling {kind!r} is not supported; use a model with none, linear, YaRN or Llama 3's"
+            f"RoPE scaling {kind!r} is not supported; "
+            "use a model with none, linear, YaRN or Llama 3's"
         )

@@ -77,7 +77,10 @@ class Engine:
     def _pack(self) -> None:
         file = self.plan.file
         if foreign := {t.type.name for t in file.tensors.values() if not t.type.has_kernels}:
-            warning = f"there are no kernels for {', '.join(sorted(foreign))}; it is converted to Q8_0, which takes time and more memory"
+            warning = (
+                f"there are no kernels for {', '.join(sorted(foreign))}; "
+                "it is converted to Q8_0, which takes time and more memory"
+            )
             warnings.warn(warning, Notice, stacklevel=2)
         for name, panels in self.plan.arena.packed.items():
             tensor = file.tensors[name]
@@ -119,10 +122,13 @@ class Engine:
         """
         for feed in feeds:
             self.check_fit(len(feed.sequence.tokens) + len(feed.tokens), "the text")
-            if window := self.plan.window:
-                if 0 <= SINKS + window - len(feed.sequence.tokens) < len(feed.tokens):
-                    warning = f"the model starts to forget: attention now sees only the first {SINKS} tokens and the latest {window:,}"
-                    warnings.warn(warning, Notice, stacklevel=2)
+            window = self.plan.window
+            if window and 0 <= SINKS + window - len(feed.sequence.tokens) < len(feed.tokens):
+                warning = (
+                    "the model starts to forget: attention now sees only "
+                    f"the first {SINKS} tokens and the latest {window:,}"
+                )
+                warnings.warn(warning, Notice, stacklevel=2)
         logits = np.empty((sum(feed.wanted for feed in feeds), self.plan.vocabulary), np.float32)
         waiting = deque((feed, 0) for feed in feeds if feed.tokens)
         written = 0

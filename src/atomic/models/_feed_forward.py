@@ -16,8 +16,8 @@ def _add_experts(plan: Plan, x: Buffer, n: Buffer, block: str, hidden: int, scal
         or gating > _SIGMOID
     ):
         raise plan.file.error(
-            f"its routing to {used} of {experts} experts is not supported; use a model with softmax "
-            f"or sigmoid routing to at most {native.MAX_USED_EXPERTS} of {native.MAX_EXPERTS}"
+            f"its routing to {used} of {experts} experts is not supported; use a model with "
+            f"softmax or sigmoid routing to at most {native.MAX_USED_EXPERTS} of {native.MAX_EXPERTS}"
         )
     plan.shape |= {"experts": experts, "experts_used": used, "expert_width": hidden}
     activation = "sigmoid" if gating == _SIGMOID else "identity"

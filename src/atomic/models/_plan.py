@@ -1,7 +1,7 @@
 """The steps that an architecture is written in. Each adds one or two of plan.h's steps.
 
-A result lives in a buffer named for its role, which the next layer writes over. The steps with state
-are in `_attention.py` and `_recurrence.py`.
+A result lives in a buffer named for its role, which the next layer writes over. The steps with
+state are in `_attention.py` and `_recurrence.py`.
 """
 
 import re
