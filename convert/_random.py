@@ -15,8 +15,8 @@ PREFIX = "random:"
 
 
 def _decoder(kind: str, *sizes: int, **more: object) -> dict[str, Any]:
-    names = "num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size"
-    names += "num_attention_heads", "num_key_value_heads", "head_dim"
+    names = ["num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size"]
+    names += ["num_attention_heads", "num_key_value_heads", "head_dim"]
     usual = {"model_type": kind, "tie_word_embeddings": True, "max_position_embeddings": 131_072}
     return usual | dict(zip(names, sizes, strict=False)) | more
 

@@ -1,7 +1,10 @@
 import os
 import platform
+import subprocess
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from atomic import _kernels
@@ -83,6 +86,22 @@ def llama_cpp():
     """Gives the path of one of llama.cpp's programs."""
     folder = os.environ.get("LLAMA_CPP_BIN") or pytest.fail("LLAMA_CPP_BIN is not set")
     return lambda program: f"{folder}/{program}"
+
+
+@pytest.fixture(scope="session")
+def llama_logits(llama_cpp, tmp_path_factory):
+    """Gives llama.cpp's logits after each token, through its library beside its programs."""
+    root, program = Path(llama_cpp("")).parent, tmp_path_factory.mktemp("peer") / "logits"
+    flags = [f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lllama", "-lggml"]
+    source = Path(__file__).parent / "support/llama_logits.c"
+    subprocess.run(["cc", source, "-o", program, *flags], check=True)
+
+    def run(path, ids):
+        done = subprocess.run([program, path, *map(str, ids)], capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()[-1500:]
+        return np.frombuffer(done.stdout, np.float32).reshape(len(ids), -1)
+
+    return run
 
 
 @pytest.fixture(scope="session")

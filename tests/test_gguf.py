@@ -91,4 +91,9 @@ def test_a_damaged_header_is_refused_or_runs(family, tiny_file, tmp_path):
 
 
 def test_an_unsupported_type_is_named(tmp_path):
-    assert "type Q5_1" in refusal(tiny.llama().write(tmp_path / "model.gguf", "q5_1"))
+    path = tiny.llama().write(tmp_path / "model.gguf", "q8_0")
+    data = bytearray(path.read_bytes())
+    name = b"token_embd.weight"
+    data[data.index(name) + len(name) + 20] = 15  # after its two dimensions
+    path.write_bytes(data)
+    assert "type Q8_K" in refusal(path)

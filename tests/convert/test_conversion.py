@@ -243,7 +243,8 @@ def test_a_missing_shard(llama):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "RoPE scaling 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "RoPE scaling 'dynamic'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}}, "YaRN with its own"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"num_hidden_layers": 1}, "has no place"),

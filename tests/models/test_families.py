@@ -1,9 +1,6 @@
 """Each family three ways: its reference implementation, llama.cpp on our file, and our engine."""
 
-import os
-import subprocess
 import warnings
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -64,34 +61,18 @@ def test_verify_finds_the_reference(reference, tmp_path):
         assert convert(str(reference.source), tmp_path / "f16.gguf", "f16", verify=True).kl < 2e-3
 
 
-@pytest.fixture(scope="module")
-def llama_logits(tmp_path_factory):
-    root = Path(os.environ["LLAMA_CPP_BIN"]).parent
-    program, source = (
-        tmp_path_factory.mktemp("peer") / "logits",
-        Path(references.__file__).with_name("llama_logits.c"),
-    )
-    flags = [f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lllama", "-lggml"]
-    subprocess.run(["cc", source, "-o", program, *flags], check=True)
-
-    def run(path):
-        done = subprocess.run([program, path, *map(str, IDS)], capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()[-1500:]
-        return np.frombuffer(done.stdout, np.float32).reshape(len(IDS), -1)
-
-    return run
-
-
 @pytest.mark.peer
 def test_llama_cpp_computes_the_same_from_our_file(reference, llama_logits):
-    np.testing.assert_allclose(llama_logits(reference.gguf), reference.logits, rtol=0, atol=0.05)
+    np.testing.assert_allclose(
+        llama_logits(reference.gguf, IDS), reference.logits, rtol=0, atol=0.05
+    )
 
 
 @pytest.mark.peer
 def test_mamba_2_with_groups_agrees_with_llama_cpp(llama_logits, tmp_path):
     """Not with transformers, whose norm ignores the groups."""
     path = families.write_random(tmp_path / "m.gguf", "mamba2", "f32", num_heads=4, n_groups=2)
-    assert agrees(logits_of(path), llama_logits(path))
+    assert agrees(logits_of(path), llama_logits(path, IDS))
 
 
 def test_long_rope_takes_its_short_factors_for_a_short_context(tmp_path):

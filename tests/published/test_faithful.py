@@ -38,3 +38,18 @@ def test_divergence_beside_llama_cpp(smollm2, llama_cpp, size):
     for kind, (ours, theirs) in means.items():
         print(f"{size} {kind}: KL {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}")
     assert all(ours <= 1.05 * theirs for ours, theirs in means.values())
+
+
+def test_the_usual_mixes_beside_llama_cpp(smollm2, llama_cpp, llama_logits):
+    smol = smollm2("135M")
+    samples = [smol.tokenizer.encode(corpus.text(name)[:4000])[:500] for name in corpus.NAMES]
+    expected = np.concatenate([logits_of(smol.pytorch, ids) for ids in samples])
+    ratios = []
+    for kind in ("q6_k", "q5_k_m", "q4_k_m", "q4_k_s", "iq4_xs", "iq4_nl", "q3_k_m", "q2_k"):
+        path = smol.quantized_by(llama_cpp("llama-quantize"), kind)
+        model = atomic.load(path)
+        ours = kl(expected, np.concatenate([model.session().feed(ids, True) for ids in samples]))
+        theirs = kl(expected, np.concatenate([llama_logits(path, ids) for ids in samples]))
+        print(f"135M {kind}: KL {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}")
+        ratios.append(ours / theirs)
+    assert max(ratios) <= 1.05

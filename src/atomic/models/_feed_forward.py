@@ -17,7 +17,7 @@ def _add_experts(plan: Plan, x: Buffer, n: Buffer, block: str, hidden: int, scal
     ):
         raise plan.file.error(
             f"its routing to {used} of {experts} experts is not supported; use a model with "
-            f"softmax or sigmoid routing to at most {native.MAX_USED_EXPERTS} of {native.MAX_EXPERTS}"
+            f"softmax or sigmoid, and at most {native.MAX_USED_EXPERTS} of {native.MAX_EXPERTS}"
         )
     plan.shape |= {"experts": experts, "experts_used": used, "expert_width": hidden}
     activation = "sigmoid" if gating == _SIGMOID else "identity"

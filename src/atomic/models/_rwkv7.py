@@ -46,9 +46,8 @@ def _time_mix(plan: Plan, n: Buffer, name: str, first_v: Buffer | None) -> tuple
         first_v = plan.map("first values", v)
         plan.arena.leave_out(*(f"{name}_v{part}." for part in "012"))
     else:
-        w, a, g, share = plan.project(
-            *ups, up(*plan.project(down(x_v, "v", "value_residual_mix")), "v")
-        )
+        (low,) = plan.project(down(x_v, "v", "value_residual_mix"))
+        w, a, g, share = plan.project(*ups, up(low, "v"))
         plan.map(v, v, scale=every(-1), bias=first_v, times=share, plus=v)
 
     probe = plan.map("probe", k, scale=plan.constant(vector("k_k")))

@@ -69,6 +69,8 @@ class _Pass:
             layer("linear", *sizes, scored, source=source, weight=weight, out=out)
             return out
 
+        x = rows("residual", width, kind=torch.float32)
+
         def mix(weight: _Dual, update: _Dual | None) -> _Dual:
             nonlocal x
             branches = weight.value.shape[1]
@@ -78,7 +80,6 @@ class _Pass:
             layer("mix", width, branches, False, **arrays, **({"source": update} if update else {}))
             return out
 
-        x = rows("residual", width, kind=torch.float32)
         layer("lookup", width, weight=w["table"], kept=x)
         update, updates = None, rows("update", width)
         for i in range(c.n_layers):

@@ -18,7 +18,7 @@ _QUINTICS = (8.2051, -22.9019, 16.4607), (4.0669, -2.8612, 0.5184), (3.9096, -2.
 def _orthogonal(stack: Tensor, dtype: torch.dtype) -> Tensor:
     """Brings every singular value of each matrix near to 1, by Newton-Schulz iteration."""
     tall = stack.shape[1] > stack.shape[2]
-    x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-20)).to(dtype)
+    x: Tensor = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-20)).to(dtype)
     x = x.mT.contiguous() if tall else x
     for a, b, c in _QUINTICS:
         gram = x @ x.mT

@@ -82,7 +82,8 @@ def initial(
 ) -> Parameters:
     """Long memories, decided token shifts, and later layers that can copy from the start."""
     layers, width, inner = config.n_layers, config.d_model, config.n_heads * config.d_head
-    forgetting = torch.logspace(*map(math.log10, INITIAL_FORGETTING), config.d_head)
+    fastest, slowest = map(math.log10, INITIAL_FORGETTING)
+    forgetting = torch.logspace(fastest, slowest, config.d_head)
     parameters = {
         "table": torch.zeros(padded(config.vocab_size), width),
         "matrix.project": torch.zeros(layers, 5, inner, width),

@@ -17,7 +17,7 @@ _TRAINING_DRAWS = 1000  # of each kind, to find held-out lines that read like tr
 
 
 def _write(path: Path, wordings: Split, excluded: set[str]) -> None:
-    random, lines = Random(path.name), []
+    random, lines = Random(path.name), list[str]()
     for kind in KINDS:
         questions: dict[str, str] = {}
         while len(questions) < _EACH_KIND:

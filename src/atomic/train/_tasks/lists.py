@@ -121,7 +121,7 @@ def list_problem(cast: Cast, rule: str, in_range: bool = True) -> Problem:
     text = cast.fill(
         wording,
         list=written(random, items, with_and=rule != "progression"),
-        n=random.choice([str, numbers.in_words])(len(items)),
+        n=random.choice([str(len(items)), numbers.in_words(len(items))]),
         even=rule.removeprefix("count_"),
         least=random.choice(_EXTREMES.get(rule, ("",))),
         a=str(items[0]),
