@@ -135,10 +135,10 @@ class Repository:
         return path if tag or self._offered or _type_of(file) == default else None
 
     def fetch(self, tag: str) -> Path:
-        from atomic.convert import _checkpoint
+        from atomic.convert import _downloads
 
         try:
-            self.name, files = _checkpoint.hub_listing(self.name)
+            self.name, files = _downloads.hub_listing(self.name)
         except ModelError as error:
             return self._make_do(tag, error)
         offered = _ggufs(files)
@@ -152,27 +152,27 @@ class Repository:
         return self._convert(tag)
 
     def _make_do(self, tag: str, error: ModelError) -> Path:
-        from atomic.convert import _checkpoint
+        from atomic.convert import _downloads
 
         if file := _choose(self._cached, tag):
             name = f"{self.name}:{_tag_of(file, self._cached)}"
             _terminal.say(f"note: using {name} from the cache, as the hub is not available")
             return self._cached[file][0]
-        if _checkpoint.cached_checkpoint(self.name):
+        if _downloads.cached_checkpoint(self.name):
             return self._convert(tag)
         if names := [name for name, *_ in self.models()]:
             raise ModelError(f"{error}, or use {' or '.join(names)} from the cache")
         raise error
 
     def _download(self, file: str, files: Collection[str]) -> Path:
-        from atomic.convert import _checkpoint
+        from atomic.convert import _downloads
 
         if missing := [part for part in _parts(file) if part not in files]:
             raise ModelError(f"{self.name} lacks the part {missing[0]}; use another tag")
         paths = []
         for part in _parts(file):
             _terminal.say(f"downloading {self.name}/{part}")
-            paths.append(_checkpoint.hub_file(self.name, part))
+            paths.append(_downloads.hub_file(self.name, part))
         with suppress(OSError, StorageError):  # it only saves asking again
             self._folder.mkdir(parents=True, exist_ok=True)
             with _files.replacing(self._folder / "files.txt") as temporary:
