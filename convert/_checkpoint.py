@@ -69,7 +69,8 @@ class Checkpoint:
 
     def _download(self, suffixes: tuple[str, ...]) -> None:
         for file in self._hub_files:
-            if file.lower().endswith(suffixes):
+            twice = file.startswith("consolidated") and _USUAL_SAFETENSORS[1] in self._hub_files
+            if file.lower().endswith(suffixes) and not twice:  # Mistral publishes two forms
                 self.folder = hub_file(self._hub_name, file).parent
 
     def _listing(self) -> list[Path]:

@@ -48,7 +48,7 @@ _FAMILIES = {
     **dict.fromkeys(["granite", "granitemoe", "granitemoehybrid"], Family(_granite.recipe_for)),
     **dict.fromkeys(["lfm2", "lfm2_moe"], Family(_lfm2.recipe_for)),
     **dict.fromkeys(["llama", "mistral", "mixtral"], Family(_llama.recipe_for)),
-    **dict.fromkeys(["mamba", "falcon_mamba", "mamba2"], Family(_mamba.recipe_for)),
+    **dict.fromkeys(["mamba", "mamba2"], Family(_mamba.recipe_for)),
     "phi3": Family(_phi3.recipe_for),
     **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], Family(_qwen.recipe_for)),
     **dict.fromkeys(
@@ -65,6 +65,8 @@ def _family_of(checkpoint: Checkpoint) -> Family:
             _rwkv7.config_of(checkpoint.tensors) or checkpoint.settings("config.json").values
         )
     name = config.get("model_type", str, "atomic")
+    if "ssm_cfg" in config.values and "model_type" not in config.values:
+        raise config.error("this is Mamba in its makers' form; use the one for transformers (-hf)")
     if name not in _FAMILIES:
         raise config.error(
             f"model type {name!r} is not supported; use one of {', '.join(_FAMILIES)}"

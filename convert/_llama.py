@@ -11,10 +11,10 @@ def recipe_for(checkpoint: Checkpoint) -> Recipe:
     hidden, context = (
         model.config.count(key) for key in ("intermediate_size", "max_position_embeddings")
     )
-    # The file has no key for Mistral's sliding window, so it ends where the window would slide.
-    model.model_keys(
-        {"context_length": min(context, model.config.count("sliding_window", context))}
-    )
+    if model.config.get("model_type", str) != "llama":
+        # The file has no key for Mistral's sliding window, so it ends where that would slide.
+        context = min(context, model.config.count("sliding_window", context))
+        model.model_keys({"context_length": context})
     for _, ours, theirs in model.layers():
         model.both_norms(ours, theirs)
         model.attention(ours, theirs, paired=True)

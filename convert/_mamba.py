@@ -1,4 +1,4 @@
-"""Mamba, FalconMamba and Mamba-2 checkpoints, in the form that transformers reads."""
+"""Mamba and Mamba-2 checkpoints, in the form that transformers reads."""
 
 import math
 
@@ -19,17 +19,13 @@ def _mixer(model: Decoder, ours: str, theirs: str) -> None:
     inner, size = config.count("expand", 2) * width, config.count("state_size", 16)
     automatic = config.values.get("time_step_rank", "auto") == "auto"
     rank = math.ceil(width / 16) if automatic else config.count("time_step_rank")
-    taps, is_falcon = (
-        config.count("conv_kernel", 4),
-        config.get("model_type", str) == "falcon_mamba",
-    )
+    taps = config.count("conv_kernel", 4)
     model.model_keys(
         {
             "ssm.conv_kernel": taps,
             "ssm.inner_size": inner,
             "ssm.state_size": size,
             "ssm.time_step_rank": rank,
-            "ssm.dt_b_c_rms": is_falcon,
         }
     )
     model.linear(f"{ours}.ssm_in", f"{theirs}.in_proj", (2 * inner, width))
@@ -80,7 +76,9 @@ def recipe_for(checkpoint: Checkpoint) -> Recipe:
         max_position_embeddings=2**20,
         tie_word_embeddings=not second,
     )
-    model.model_keys({"feed_forward_length": 0, "attention.head_count": 0})
+    # llama.cpp writes 0 heads, but some of its releases take Mamba-2's count from this key.
+    heads = given.count("num_heads", 128) if second else 0
+    model.model_keys({"feed_forward_length": 0, "attention.head_count": heads})
     usual = {"expand": 2, "num_heads": 128, "n_groups": 8, "state_size": 128, "conv_kernel": 4}
     table = "backbone.embedding" + "s" * ("backbone.embedding.weight" not in model.tensors)
     for _, ours, theirs in model.layers(table, "backbone.layers"):

@@ -176,3 +176,48 @@ def test_a_random_shape_has_the_size_in_its_name(shape):
 
 def test_an_unknown_shape_lists_the_known_ones(tmp_path):
     assert "qwen3.5-0.8b" in commands.refusal("convert", "random:x", "-o", tmp_path / "m.gguf")
+
+
+def test_qwen35_with_its_matrices_joined(tiny_file, tmp_path):
+    model = blueprint_of(tiny_file("qwen35", "f32"))
+    for both, *parts in (
+        ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+    ):
+        rows = [model.tensors.pop(f"blk.0.{part}.weight") for part in parts]
+        model.tensors[f"blk.0.{both}.weight"] = np.concatenate(rows)
+        assert (
+            logits_of(model.write(tmp_path / f"{both}.gguf"))
+            == logits_of(tiny_file("qwen35", "f32"))
+        ).all()
+
+
+def test_ollamas_gemma3(tmp_path):
+    rope = {"full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}}
+    usual = families.write_random(
+        tmp_path / "usual.gguf",
+        "gemma3",
+        "f32",
+        rope_parameters=rope,
+        max_position_embeddings=131_072,
+    )
+    model = blueprint_of(usual)
+    model.keys = {k: v for k, v in model.keys.items() if ".rope." not in k and "epsilon" not in k}
+    tokens = ["<start_of_turn>", "<end_of_turn>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += ["\u2581", *(f"<unused{i}>" for i in range(20))]
+    model.keys |= {
+        "gemma3.final_logit_softcapping": 30.0,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [0.0] * len(tokens),
+        "tokenizer.ggml.token_type": [3, 3] + [6] * 256 + [1] * 21,
+    }
+    model.vector("v.patch_embedding.weight", 8)
+    theirs = atomic.load(model.write(tmp_path / "theirs.gguf"))
+    assert (theirs.session().feed(IDS) == logits_of(usual)).all()
+    turns = zip(["system", "user", "assistant", "user"], ["Be kind", "a", "b", "c"], strict=True)
+    ids, _ = theirs._chat_format.prompt([{"role": role, "content": text} for role, text in turns])
+    assert theirs.tokenizer.decode(ids) == (
+        "<start_of_turn>user\nBe kind\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
+        "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
+    )

@@ -19,6 +19,7 @@ def refusal(model, tmp_path):
         ("llama.rope.scaling.type", "ntk", "RoPE scaling 'ntk'"),
         ("general.type", "adapter", "LoRA adapter"),
         ("general.type", "mmproj", "projector"),
+        ("llama.attention.causal", False, "an encoder"),
         ("split.count", 3, "one of 3 parts"),
         ("tokenizer.ggml.pre", "falcon", "pre-tokenizer 'falcon'"),
         ("tokenizer.ggml.model", "t5", "tokenizer 't5'"),

@@ -100,9 +100,6 @@ CONFIGS = {
         **EXPERTS,
     ),
     "mamba": decoder("mamba", intermediate_size=128, state_size=8, time_step_rank=6),
-    "falcon-mamba": decoder(
-        "falcon_mamba", intermediate_size=128, state_size=8, time_step_rank=6, mixer_rms_eps=1e-5
-    ),
     "mamba2": decoder("mamba2", num_heads=2, head_dim=64, n_groups=1, state_size=16, chunk_size=16),
     "granite": decoder("granite", **GRANITE),
     "granitemoe": decoder("granitemoe", num_local_experts=4, num_experts_per_tok=2, **GRANITE),

@@ -49,6 +49,7 @@ def byte_level(name, *how):
         ("qwen2", True, ["isolated"]),
         ("qwen2", False, ["isolated"]),
         ("qwen35", True, ["isolated"]),
+        ("gpt-4o", False, ["isolated"]),
         ("olmo", True, []),
         ("dbrx", False, ["isolated"]),
         ("dbrx", True, ["removed", True]),

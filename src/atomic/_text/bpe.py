@@ -33,6 +33,12 @@ _TEKKEN_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|\p{{N}}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT_4O_PATTERN = (
+    _TEKKEN_PATTERN.replace(f"{_LOWER}+|", f"{_LOWER}+{_CONTRACTION}|")
+    .replace(f"{_LOWER}*|", f"{_LOWER}*{_CONTRACTION}|")
+    .replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+)
 
 
 class Splitting(NamedTuple):
@@ -51,6 +57,7 @@ SPLITTINGS = {
     "smollm": Splitting(single_digits=True),
     "llama-bpe": Splitting(_LLAMA_3_PATTERN, whole_words=True, adds_bos=True),
     "dbrx": Splitting(_LLAMA_3_PATTERN),
+    "gpt-4o": Splitting(_GPT_4O_PATTERN),
     "olmo": Splitting(nfc=True),
     "qwen2": Splitting(_QWEN_2_PATTERN, nfc=True),
     "qwen35": Splitting(_QWEN_3_5_PATTERN, nfc=True),

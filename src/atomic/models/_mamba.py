@@ -1,4 +1,4 @@
-"""Mamba and FalconMamba: a small state for each channel, whose every cell has a rate of its own."""
+"""Mamba: a small state for each channel, whose every cell has a rate of its own."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from atomic.models._recurrence import convolve, recur
 
 
 def write_plan(plan: Plan) -> None:
+    if plan.file.keys.get(plan.key("ssm.dt_b_c_rms")):
+        raise plan.file.error("FalconMamba is not supported; use a Mamba or Mamba-2 model")
     inner, size = plan.count("ssm.inner_size"), plan.count("ssm.state_size")
     rank = plan.count("ssm.time_step_rank")
     x = plan.embed(plan.count("embedding_length"))
@@ -16,9 +18,7 @@ def write_plan(plan: Plan) -> None:
         u, gate = split(plan.project(Linear(n, f"{block}.ssm_in", 2 * inner))[0], inner, inner)
         u = convolve(plan, u, f"{block}.ssm_conv1d", plan.count("ssm.conv_kernel"), "silu")
         (projected,) = plan.project(Linear(u, f"{block}.ssm_x", rank + 2 * size))
-        t, b, c = parts = split(projected, rank, size, size)
-        for part in parts if plan.file.get(plan.key("ssm.dt_b_c_rms"), bool, False) else ():
-            plan.norm(part, part, plan.constant(np.ones(part["width"])), plan.epsilon)
+        t, b, c = split(projected, rank, size, size)
         t = plan.map("rank", t)  # a product reads whole blocks, so it takes no slice
         (step,) = plan.project(Linear(t, f"{block}.ssm_dt", inner, "softplus"))
 

@@ -1,5 +1,7 @@
 """Qwen3.5, text only, with or without experts: the gated delta rule, and some gated attention."""
 
+from itertools import chain
+
 from atomic.models._arena import Buffer
 from atomic.models._attention import Attention
 from atomic.models._feed_forward import add_feed_forward
@@ -13,22 +15,31 @@ def _delta_net(plan: Plan, n: Normed, block: str) -> Buffer:
     key_heads, heads = plan.count("ssm.group_count"), plan.count("ssm.time_step_rank")
     size = plan.count("ssm.state_size")
     keys, values = key_heads * size, heads * size
-    by_ollama = f"{block}.ssm_dt" in plan.file.tensors
-    step_bias = f"{block}.ssm_dt" if by_ollama else f"{block}.ssm_dt.bias"
-    mixed, gate, step, strength = plan.project(
-        Linear(n, f"{block}.attn_qkv", 2 * keys + values),
-        Linear(n, f"{block}.attn_gate", values, "silu"),
-        Linear(n, f"{block}.ssm_alpha", heads, "softplus", bias=step_bias),
-        Linear(n, f"{block}.ssm_beta", heads, "sigmoid"),
-    )
+    # Newer files join each of these pairs of matrices.
+    pairs = {
+        "attn_qkv_gate": {"attn_qkv": 2 * keys + values, "attn_gate": values},
+        "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+    }
+    matrices: dict[str, list[int]] = {}
+    for both, parts in pairs.items():
+        joined = f"{block}.{both}.weight" in plan.file.tensors
+        matrices |= {both: [*parts.values()]} if joined else {k: [v] for k, v in parts.items()}
+    projected = plan.project(*(Linear(n, f"{block}.{k}", sum(v)) for k, v in matrices.items()))
+    slices = (split(x, *widths) for x, widths in zip(projected, matrices.values(), strict=True))
+    mixed, gate, strength, step = chain.from_iterable(slices)
+
     mixed = convolve(plan, mixed, f"{block}.ssm_conv1d", plan.count("ssm.conv_kernel"), "silu")
     both, v = split(mixed, 2 * keys, values)
     # Each head to length 1, and the queries to 1 / √size, as an RMS norm.
     lengths = plan.constant([1 / size] * keys + [size**-0.5] * keys)
     plan.norm(both, both, lengths, _LENGTH_EPSILON / size, 2 * key_heads)
+    by_ollama = f"{block}.ssm_dt" in plan.file.tensors
+    bias = plan.vector(f"{block}.ssm_dt" if by_ollama else f"{block}.ssm_dt.bias", heads)
+    plan.map(step, step, "softplus", bias=bias)
+    plan.map(strength, strength, "sigmoid")
     decay = plan.map(step, step, "exp", scale=plan.vector(f"{block}.ssm_a", heads))
     y = recur(plan, "delta", [*split(both, keys, keys), v], heads, key_heads, decay, strength)
-    return plan.map(y, plan.norm_heads(y, f"{block}.ssm_norm", heads), times=gate)
+    return plan.map(y, gate, "silu", times=plan.norm_heads(y, f"{block}.ssm_norm", heads))
 
 
 def _is_recurrent(plan: Plan, layer: int) -> bool:

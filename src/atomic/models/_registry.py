@@ -57,6 +57,8 @@ def plan_for(
             f"architecture {file.architecture!r} is not supported; "
             f"use a model of one of these: {', '.join(ARCHITECTURES)}"
         )
+    if file.keys.get(f"{file.architecture}.attention.causal") is False:
+        raise file.error("this is an encoder, which writes no text; use a chat or base model")
     plan = Plan(file, pack, context, kv)
     ARCHITECTURES[file.architecture](plan)
     plan.arena.refuse_unused_tensors()
