@@ -42,14 +42,19 @@ def test_divergence_beside_llama_cpp(smollm2, llama_cpp, size):
 
 def test_the_usual_mixes_beside_llama_cpp(smollm2, llama_cpp, llama_logits):
     smol = smollm2("135M")
-    samples = [smol.tokenizer.encode(corpus.text(name)[:4000])[:500] for name in corpus.NAMES]
-    expected = np.concatenate([logits_of(smol.pytorch, ids) for ids in samples])
+    # Many short texts, since the rounding of a first token colours all that follow it.
+    texts = [smol.tokenizer.encode(corpus.text(name)[:60_000]) for name in corpus.NAMES]
+    samples = [ids[start:][:96] for ids in texts for start in range(0, 12_000, 1000)]
+    expected = [logits_of(smol.pytorch, ids) for ids in samples]
     ratios = []
     for kind in ("q6_k", "q5_k_m", "q4_k_m", "q4_k_s", "iq4_xs", "iq4_nl", "q3_k_m", "q2_k"):
         path = smol.quantized_by(llama_cpp("llama-quantize"), kind)
         model = atomic.load(path)
-        ours = kl(expected, np.concatenate([model.session().feed(ids, True) for ids in samples]))
-        theirs = kl(expected, np.concatenate([llama_logits(path, ids) for ids in samples]))
+        pairs = [
+            (kl(logits, model.session().feed(ids, True)), kl(logits, llama_logits(path, ids)))
+            for ids, logits in zip(samples, expected, strict=True)
+        ]
+        ours, theirs = np.mean(pairs, axis=0)
         print(f"135M {kind}: KL {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}")
         ratios.append(ours / theirs)
     assert max(ratios) <= 1.05

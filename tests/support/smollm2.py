@@ -20,7 +20,7 @@ class SmolLM2:
     def quantized_by(self, llama_quantize, kind):
         path = self.folder / f"llama-quantize-{kind}.gguf"
         if not path.exists():
-            command = [llama_quantize, self.file("f16"), path, kind]
+            command = [llama_quantize, self.file("f16"), path, kind, "2"]
             subprocess.run(command, check=True, capture_output=True)
         return path
 
