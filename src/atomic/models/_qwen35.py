@@ -21,9 +21,9 @@ def _delta_net(plan: Plan, n: Normed, block: str) -> Buffer:
         "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
     }
     matrices: dict[str, list[int]] = {}
-    for both, parts in pairs.items():
-        joined = f"{block}.{both}.weight" in plan.file.tensors
-        matrices |= {both: [*parts.values()]} if joined else {k: [v] for k, v in parts.items()}
+    for pair, parts in pairs.items():
+        joined = f"{block}.{pair}.weight" in plan.file.tensors
+        matrices |= {pair: [*parts.values()]} if joined else {k: [v] for k, v in parts.items()}
     projected = plan.project(*(Linear(n, f"{block}.{k}", sum(v)) for k, v in matrices.items()))
     slices = (split(x, *widths) for x, widths in zip(projected, matrices.values(), strict=True))
     mixed, gate, strength, step = chain.from_iterable(slices)
