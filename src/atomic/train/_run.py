@@ -129,6 +129,7 @@ def _optimize(
     """Steps until the budget is spent. Weights are saved only once a batch has shown them sound."""
     hopeless = 2 * math.log(len(state.tokenizer["vocab"]))  # twice the loss of guessing
     lowest = math.inf
+    spike = math.inf if settings.task == "mqar" else _SPIKE  # its curriculum raises the loss
     saved_step = state.step if state.tensors else None
     state = state._replace(tensors=trainer.tensors)
     saved_at = time.monotonic()
@@ -140,7 +141,7 @@ def _optimize(
             progress = progress_of(settings, trainer.step, seconds)
             outcome = trainer.measure(min(1, progress))
             lowest = min(lowest, outcome.loss)
-            sound = outcome.loss < lowest + _SPIKE
+            sound = outcome.loss < lowest + spike
             lost = not (outcome.loss < hopeless and math.isfinite(outcome.norm))
             if trainer.step and (lost or (progress >= 1 and not sound)):
                 if not folder:  # the first process says why
