@@ -63,6 +63,8 @@ def _chat_turns(record: Record) -> list[Turn]:
 
 
 class FileSource:
+    gets_harder = False
+
     """Reads and checks every file at once. Samples are drawn with replacement."""
 
     def __init__(self, paths: Sequence[Path], context: int) -> None:

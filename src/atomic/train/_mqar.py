@@ -34,6 +34,7 @@ class RecallSource:
 
     identity = "mqar"
     chat_template: str | None = ""
+    gets_harder = True
 
     def tokenizer(self, size: int) -> dict[str, Any]:
         return _vocabulary.learn([], _vocabulary.SMALLEST + len(TOKENS), TOKENS)

@@ -129,7 +129,7 @@ def _optimize(
     """Steps until the budget is spent. Weights are saved only once a batch has shown them sound."""
     hopeless = 2 * math.log(len(state.tokenizer["vocab"]))  # twice the loss of guessing
     lowest = math.inf
-    spike = math.inf if settings.task == "mqar" else _SPIKE  # its curriculum raises the loss
+    spike = math.inf if trainer.source.gets_harder else _SPIKE
     saved_step = state.step if state.tensors else None
     state = state._replace(tensors=trainer.tensors)
     saved_at = time.monotonic()

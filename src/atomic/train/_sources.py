@@ -15,6 +15,7 @@ class Sample(NamedTuple):
 class Source(Protocol):
     identity: str  # differs if the data does
     chat_template: str | None  # None is ATOMIC's usual one, for questions with one right answer
+    gets_harder: bool  # so that a rising loss is no sign of divergence
 
     def tokenizer(self, size: int) -> dict[str, Any]:
         """The content of a tokenizer.json that suits this data."""

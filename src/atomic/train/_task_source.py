@@ -81,6 +81,7 @@ def _turn(example: generator.Example) -> Turn:
 
 class TaskSource:
     chat_template: str | None = None
+    gets_harder = False
 
     def __init__(self, name: str) -> None:
         self.identity = name

@@ -74,7 +74,7 @@ class Trainer:
         pool: Executor,
         teacher: Teacher | None = None,
     ) -> None:
-        self.network, self._source, self._settings = network, source, settings
+        self.network, self.source, self._settings = network, source, settings
         self._pool, self._teacher = pool, teacher
         self._optimizer = Optimizer(network.parameters, network.dtype)
         self.tensors = network.parameters | self._optimizer.state  # with `step`, all that changes
@@ -91,7 +91,7 @@ class Trainer:
 
         def run(index: int) -> tuple[Tensor, Tensor]:
             random = Random(f"{self._settings.seed} {self.step} {index}")
-            shard, lesson = _shard(self._source.samples(random, progress, False)), None
+            shard, lesson = _shard(self.source.samples(random, progress, False)), None
             if self._teacher:
                 lesson = Lesson(self._teacher(shard).softmax(-1), self._settings.teacher_weight)
             loss, gradient = self.network.run(shard, lesson)
@@ -131,7 +131,7 @@ class Trainer:
         """None if the source holds nothing out."""
 
         def run(index: int) -> Tensor:
-            if not (shard := _shard(self._source.samples(Random(f"held out {index}"), 1, True))):
+            if not (shard := _shard(self.source.samples(Random(f"held out {index}"), 1, True))):
                 return torch.empty(0)
             logits = self.network.logits(shard)
             return functional.cross_entropy(logits, targets_of(shard), reduction="none")

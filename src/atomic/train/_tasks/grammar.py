@@ -2,6 +2,7 @@ r"""Expands the rules in `wordings/*.txt`, which share one namespace.
 
     [rule]          each line below is one alternative
     [rule] split    of every 12 lines the 6th is for validation and the 12th for the test
+    [rule] train    more lines for a rule of another file, used in training alone
     3* text         three times as likely
     <rule>          another rule
     (x|y|)          one of these
@@ -24,7 +25,7 @@ Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 _HELD_OUT: dict[int, Split] = {5: "validation", 11: "test"}  # by a line's index, modulo 12
-_HEADER = re.compile(r"\[(\w+)\]( split)?")
+_HEADER = re.compile(r"\[(\w+)\](?: (split|train))?")
 _LEXEME = re.compile(r"\\.|<\w+>|[()|\[\];]|[^\\<()|\[\];]+|.")
 
 
@@ -65,12 +66,13 @@ def _lines(split: Split) -> Iterator[tuple[str, float, str]]:
     """Each line that `split` may use, with its rule and its weight."""
     files = (resources.files("atomic.train") / "wordings").iterdir()
     for file in sorted(files, key=lambda file: file.name):
-        rule, is_split, index = "", False, 0
+        rule, use, index = "", None, 0
         for line in map(str.strip, file.read_text("utf-8").splitlines()):
             if header := _HEADER.fullmatch(line):
-                rule, is_split, index = header[1], bool(header[2]), 0
+                rule, use, index = header[1], header[2], 0
             elif line and not line.startswith("#"):
-                if not is_split or _HELD_OUT.get(index % 12, "train") == split:
+                owner = _HELD_OUT.get(index % 12, "train") if use == "split" else use
+                if owner in (None, split):
                     weight = re.match(r"([\d.]+)\* ", line)
                     yield (
                         (rule, float(weight[1]), line[weight.end() :])
