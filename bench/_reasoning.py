@@ -64,10 +64,9 @@ def grade(model: Model, questions: Iterable[Question]) -> Iterator[Graded]:
     settings = Settings(max_tokens=MAX_TOKENS, temperature=0)
     for asked in questions:
         messages = [{"role": "user", "content": asked.question}]
-        generation, _ = model._answer(messages, settings, model.session())
-        output = "".join(generation)
-        answer = reply.join(reply.split([output], model._chat_format.prompt(messages)[1])).text
-        valid = is_valid(output) and generation.tokens < MAX_TOKENS
+        generation = model._answer(messages, settings)
+        answer, output = reply.join(generation).text, generation.raw_text
+        valid = is_valid(output) and generation.ending == "turn"
         yield Graded(asked, output, valid, _comparable(answer) == _comparable(asked.answer))
 
 

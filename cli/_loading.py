@@ -2,24 +2,38 @@
 
 import argparse
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from atomic import _files
+from atomic._errors import InputError
 from atomic.cli import _terminal
 
 if TYPE_CHECKING:
     from atomic import Model
 
 
-def at_least(low: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            if int(text) >= low:
-                return int(text)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {low}")
+_Number = TypeVar("_Number", int, float)
+
+
+def _parser_of(
+    kind: type[_Number], wanted: str, accepts: Callable[[_Number], bool]
+) -> Callable[[str], _Number]:
+    def parse(text: str) -> _Number:
+        with suppress(ValueError):
+            if accepts(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
 
     return parse
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    return _parser_of(int, f"a whole number of at least {low}", lambda value: value >= low)
+
+
+def number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    return _parser_of(float, wanted, accepts)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +68,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(name: str | None, arguments: argparse.Namespace, context: int | None) -> "Model":
+def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands that generate text."""
+    add_arguments(parser)
+    add = parser.add_argument
+    add("-c", "--ctx-size", type=at_least(0), metavar="N", help="default: the trained context")
+    add("-cram", "--cache-ram", type=at_least(0), metavar="MB", help="for the prefix cache; 512")
+    add("--chat-template-file", metavar="FILE", help="a Jinja template, in place of the model's")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("-md", "--draft", "--model-draft", metavar="MODEL", help="a smaller model that guesses")
+    either("--no-speculate", action="store_true", help="never guess ahead; the text is the same")
+
+
+def load_for_generation(name: str | None, arguments: argparse.Namespace) -> "Model":
+    from atomic._text.chat import ChatFormat
+    from atomic.cli import _names
+
+    template, more = None, dict[str, Any](speculate=not arguments.no_speculate)
+    if arguments.chat_template_file is not None:
+        template = _files.read_text(path := _files.as_path(arguments.chat_template_file))
+        if not template.strip():
+            raise InputError(f"{path} is empty; name a file with a Jinja chat template")
+    if arguments.draft is not None:
+        more["draft"] = _names.locate(arguments.draft).path
+    if arguments.cache_ram is not None:
+        more["cache_bytes"] = arguments.cache_ram << 20
+    model = load(name, arguments, arguments.ctx_size or None, **more)
+    if template:
+        model._chat_format = ChatFormat(model._engine.plan.file, model.tokenizer, template)
+    return model
+
+
+def load(
+    name: str | None, arguments: argparse.Namespace, context: int | None, **more: Any
+) -> "Model":
     from atomic import load
     from atomic.cli import _names
 
@@ -67,6 +114,7 @@ def load(name: str | None, arguments: argparse.Namespace, context: int | None) -
         pack=not arguments.no_pack,
         kv=arguments.kv,
         window=arguments.window,
+        **more,
     )
     if found:
         found.note_template(model._engine.plan.file)

@@ -24,13 +24,12 @@ _GENERAL_MODEL = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _loading.add_arguments(parser)
+    _loading.add_generation_arguments(parser)
     prompt = parser.add_mutually_exclusive_group().add_argument
     prompt("-p", "--prompt", metavar="TEXT", help="default: piped input, or a chat on a terminal")
     prompt("-f", "--file", help="read the prompt from a file")
     add = parser.add_argument
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("-c", "--ctx-size", type=at_least(0), metavar="N", help="default: the trained context")
 
     add = parser.add_argument_group("generation").add_argument
     add("-n", "--n-predict", dest="max_tokens", type=at_least(-1), metavar="N", help="most tokens")
@@ -56,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _options(arguments: argparse.Namespace) -> "Options":
     from atomic._sampling import Options, Settings
 
-    options = {name: getattr(arguments, name) for name in Options.__annotations__}
+    options = {name: getattr(arguments, name, None) for name in Options.__annotations__}
     for name in ("max_tokens", "seed"):
         if options[name] == -1:  # llama.cpp's spelling of the default
             options[name] = None
@@ -104,14 +103,13 @@ def _show(pieces: Iterable["Reply"], shown: list["Reply"]) -> None:
 def _report(generation: "Generation") -> None:
     from atomic._generation import CONTEXT_FULL
 
-    if generation.filled_context:
+    if generation.ending == "context":
         _terminal.say(f"note: {CONTEXT_FULL}")
-    if generation.tokens:
-        reading = generation.prompt_tokens / generation.prompt_seconds
-        line = f"prompt: {generation.prompt_tokens:,} tokens, {reading:,.0f} tok/s"
-        line += f" | reply: {generation.tokens:,} tokens"
-        if generation.tokens > 1:
-            line += f", {(generation.tokens - 1) / generation.seconds:,.1f} tok/s"
+    if (figures := generation.statistics).tokens:
+        line = f"prompt: {figures.prompt_tokens:,} tokens, {figures.prompt_speed:,.0f} tok/s"
+        line += f" | reply: {figures.tokens:,} tokens"
+        if figures.tokens > 1:
+            line += f", {figures.speed:,.1f} tok/s"
         _terminal.say(line, _terminal.DIM)
 
 
@@ -120,7 +118,6 @@ def _chat(model: "Model", settings: "Settings") -> None:
         import readline  # noqa: F401 (gives `input` line editing, and lines of any length)
 
     _terminal.say("Ctrl-C ends a reply; Ctrl-D leaves.", _terminal.DIM)
-    session = model.session()
     messages: list[dict[str, str]] = []
     while True:
         try:
@@ -135,8 +132,8 @@ def _chat(model: "Model", settings: "Settings") -> None:
             continue
         shown: list[Reply] = []
         try:
-            generation, pieces = model._answer([*messages, question], settings, session)
-            _show(pieces, shown)
+            generation = model._answer([*messages, question], settings)
+            _show(generation, shown)
             _report(generation)
         except InputError as error:
             _terminal.say(f"error: {error}")
@@ -147,19 +144,16 @@ def _chat(model: "Model", settings: "Settings") -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from atomic import Reply
-
     options, prompt = _options(arguments), _prompt(arguments)
-    model = _loading.load(arguments.model, arguments, arguments.ctx_size or None)
+    model = _loading.load_for_generation(arguments.model, arguments)
     settings = model._settings(options)
     if prompt is None:
         _chat(model, settings)
         return
     if arguments.raw:
         generation = model._continue(prompt, settings)
-        _show(map(Reply, generation), [])
     else:
         messages = [{"role": "user", "content": prompt}]
-        generation, pieces = model._answer(messages, settings, model.session())
-        _show(pieces, [])
+        generation = model._answer(messages, settings)
+    _show(generation, [])
     _report(generation)

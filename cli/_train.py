@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from importlib.util import find_spec
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from atomic import _files
 from atomic._errors import InputError
 from atomic.cli import _convert, _terminal
-from atomic.cli._loading import at_least
+from atomic.cli._loading import at_least, number
 from atomic.train._settings import DEFAULT_STEPS, PRESETS, RECIPES, TASKS, Settings
 
 if TYPE_CHECKING:
@@ -30,18 +30,6 @@ def duration(text: str) -> float:
     if not found or not float(found[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 20m or 1.5h")
     return float(found[1]) * _SECONDS_IN[found[2]]
-
-
-def _number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if accepts(float(text)):
-                return float(text)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-
-    return parse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-every", dest="checkpoint_seconds", type=duration, metavar="T", help="60s")
 
     add = parser.add_argument_group("optimization").add_argument
-    positive = _number("a positive number", lambda x: 0 < x < 1e30)
-    share = _number("a number from 0 to 1", lambda x: 0 <= x <= 1)
+    positive = number("a positive number", lambda x: 0 < x < 1e30)
+    share = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
     add("--lr", dest="learning_rate", type=positive, metavar="X", help="the peak rate; 0.005")
     add("--batch-tokens", type=at_least(1), metavar="N", help="in a step, over all processes; 4096")
     add("-c", "--context", type=at_least(2), metavar="N", help="longest sequence from --data; 512")

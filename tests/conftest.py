@@ -76,6 +76,14 @@ def tiny_file(tmp_path_factory):
     return path_of
 
 
+@pytest.fixture(scope="session", params=["qwen3", "mamba2", "qwen35"])
+def talking_file(request, tmp_path_factory):
+    """A transformer, a recurrent and a hybrid model in turn, each with a tokenizer and ChatML."""
+    from support import families
+
+    return families.write_talking(tmp_path_factory.mktemp("talking") / "m.gguf", request.param)
+
+
 @pytest.fixture(params=tiny.FAMILIES)
 def family(request):
     return request.param

@@ -96,7 +96,7 @@ def test_one_bos_where_the_file_asks(tmp_path, asked, prompt, expected):
     blueprint = tiny.llama()
     blueprint.keys["tokenizer.ggml.add_bos_token"] = asked
     model = atomic.load(blueprint.write(tmp_path / "m.gguf"))
-    assert model._continue(prompt, Settings())._prompt == expected
+    assert model._continue(prompt, Settings())._prompt.ids == expected
     assert model._chat_format.prompt(HELLO)[0][:2] == [256, ord("u")]
     assert model.tokenizer.encode("a") == [97]
 
@@ -106,14 +106,6 @@ def test_chat_separates_the_scratchpad(tmp_path):
     model = atomic.load(tiny.scripted(tiny.atomic(), script).write(tmp_path / "m.gguf"))
     assert model.chat(HELLO) == atomic.Reply(text="2", reasoning="1")
     assert list(model.chat(HELLO, stream=True)) == [atomic.Reply("", "1"), atomic.Reply("2", "")]
-
-
-def test_a_reused_session_answers_as_a_cold_one(model):
-    settings, session = Settings(max_tokens=9, seed=3), model.session()
-    for messages in (HELLO, HELLO, [*HELLO, {"role": "user", "content": "hello again"}]):
-        generation, pieces = model._answer(messages, settings, session)
-        assert list(pieces) == list(model.chat(messages, stream=True, max_tokens=9, seed=3))
-    assert generation.prompt_tokens < len(generation._prompt) - 4
 
 
 @pytest.mark.parametrize(
@@ -165,3 +157,31 @@ def test_bad_prompts(tiny_file):
     ]:
         with pytest.raises(atomic.InputError, match=cause):
             model.generate(prompt)
+
+
+@pytest.mark.parametrize(
+    ("options", "reasoning"), [({"think_budget": 3}, "aba"), ({"think": False}, "")]
+)
+def test_a_budget_closes_the_scratchpad(tmp_path, options, reasoning):
+    blueprint = tiny.scripted(tiny.atomic(), [8 + ord(c) for c in "\naba"])
+    blueprint.tensors["token_embd.weight"][[5, 8 + ord("z")], [10, 11]] = 1
+    blueprint.tensors["output.weight"][[8 + ord("z"), 3], [10, 11]] = 10  # "z" follows </think>
+    model = atomic.load(blueprint.write(tmp_path / "m.gguf"))
+    assert model.chat(HELLO, max_tokens=50, **options) == atomic.Reply("z", reasoning)
+
+
+def test_logit_bias(model):
+    assert (
+        "".join(model.generate("a", max_tokens=3, logit_bias={model.tokenizer.encode("x")[0]: 100}))
+        == "xxx"
+    )
+    with pytest.raises(atomic.InputError, match="out of range"):
+        model.generate("a", logit_bias={10**6: 1})
+
+
+def test_sampling_defaults_come_from_the_file(tmp_path):
+    blueprint = tiny.llama()
+    for key, value in {"temp": 0.5, "top_k": 7, "top_p": 9.0, "penalty_repeat": 1.5}.items():
+        blueprint.keys[f"general.sampling.{key}"] = value
+    settings = atomic.load(blueprint.write(tmp_path / "m.gguf"))._settings({"top_k": 3})
+    assert settings == Settings(temperature=0.5, top_k=3, repeat_penalty=1.5)

@@ -129,7 +129,7 @@ def test_a_copy_is_a_fork(model, duplicate):
 
 
 def test_batches_shrink_on_a_slow_machine_so_that_ctrl_c_is_seen(model, monkeypatch):
-    sizes, clock, runner = [], [0.0], model._engine._runner
+    sizes, clock, runner = [], [0.0], model._engine.runner
 
     class TenMillisecondsARow:
         def run(self, batch, logits):
@@ -137,7 +137,7 @@ def test_batches_shrink_on_a_slow_machine_so_that_ctrl_c_is_seen(model, monkeypa
             clock[0] += sizes[-1] / 100
             runner.run(batch, logits)
 
-    monkeypatch.setattr(model._engine, "_runner", TenMillisecondsARow())
+    monkeypatch.setattr(model._engine, "runner", TenMillisecondsARow())
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     model.session().feed(tiny.ids(600))
     assert sum(sizes) == 600 and 24 <= max(sizes[1:]) <= 50
@@ -181,7 +181,7 @@ def test_a_forked_process_can_use_and_drop_the_model(tiny_file):
 import os, atomic
 model = atomic.load({str(tiny_file())!r}, threads=3)
 expected = model.session().feed(range(50))
-model._engine._locks[os.getpid()].acquire()  # as if another thread were feeding
+model._engine.workers.lock.acquire()  # as if another thread were feeding
 if os.fork() == 0:
     same = (model.session().feed(range(50)) == expected).all()
     del model

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from atomic import _kernels, _os
 from atomic._checks import INT32_MAX
 from atomic._errors import ContextError, Notice, StorageError
-from atomic._gguf import Q8_0, Tensor
+from atomic._gguf import Tensor
 from atomic._kernels import native
 from atomic._sequence import Sequence
 from atomic.models._arena import Matrix, round_up
@@ -51,26 +51,38 @@ def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
         return np.ascontiguousarray(gguf.quantize(values, kinds.Q8_0))
 
 
+class Workers:
+    """Threads, which a model shares with its draft so that neither spins while the other works."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        try:
+            self.pool = native.Pool(count)
+        except MemoryError:
+            raise StorageError(f"the system refused to start {count} threads; use fewer") from None
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
+
+    @property
+    def lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+
 class Engine:
-    def __init__(self, plan: Plan, threads: int, context: int | None) -> None:
+    def __init__(self, plan: Plan, workers: Workers, context: int | None) -> None:
         self.plan = plan
-        self.threads = threads
+        self.workers = workers
+        self.threads = threads = workers.count
         self.context = context
+        self.longest = min(context or _LONGEST_SEQUENCE, _LONGEST_SEQUENCE)
         self.isa = _kernels.choose()
         scratch = plan.arena.workspace("threads", threads * native.SCRATCH_BYTES)
         self.arena = _os.allocate(plan.arena.size, huge=True)
         for offset, values in plan.arena.constants:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
-        try:
-            self._runner = native.Runner(
-                self.isa.table, threads, plan.steps, plan.file, self.arena, scratch
-            )
-        except MemoryError:
-            raise StorageError(
-                f"the system refused to start {threads} threads; use fewer"
-            ) from None
+        self.runner = native.Runner(
+            self.isa.table, workers.pool, plan.steps, plan.file, self.arena, scratch
+        )
         self._pack()
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
         one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
         self._speed = one_thread * min(threads, 4)
 
@@ -84,10 +96,7 @@ class Engine:
             warnings.warn(warning, Notice, stacklevel=2)
         for name, panels in self.plan.arena.packed.items():
             tensor = file.tensors[name]
-            kind, cols = (
-                tensor.type if tensor.type.has_kernels else Q8_0,
-                self.plan.arena.columns[name],
-            )
+            kind, cols = self.plan.arena.format_of(name), self.plan.arena.columns[name]
             stored = tensor.stored().reshape(-1, tensor.type.bytes_of(cols))
             budget = _PACK_BYTES if tensor.type.has_kernels else _PACK_BYTES // 32
             step = round_up(budget // stored.shape[1] + 1, native.STRIP)
@@ -102,16 +111,15 @@ class Engine:
                     cols=cols,
                     packed=False,
                 )
-                self._runner.pack(source, panels + row * kind.bytes_of(round_up(cols)))
+                self.runner.pack(source, panels + row * kind.bytes_of(round_up(cols)))
                 _os.let_go(tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes)
         for part in (file, *file.parts):
             _os.let_go(part.data, 0, len(part.data))
 
     def check_fit(self, tokens: int, what: str) -> None:
-        limit = min(self.context or _LONGEST_SEQUENCE, _LONGEST_SEQUENCE)
-        if tokens > limit:
+        if tokens > self.longest:
             raise ContextError(
-                f"{what} needs {tokens:,} tokens but the context holds {limit:,}; "
+                f"{what} needs {tokens:,} tokens but the context holds {self.longest:,}; "
                 "shorten it, or raise the context with -c (`context=` in Python)"
             )
 
@@ -133,19 +141,23 @@ class Engine:
         waiting = deque((feed, 0) for feed in feeds if feed.tokens)
         written = 0
         while waiting:
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
+            with self.workers.lock:
                 written += self._run_batch(waiting, logits[written:])
         return logits
+
+    def _row_work(self, depth: int) -> int:
+        depth = min(depth, self.plan.window or depth) + native.MAX_ROWS
+        return self.plan.token_work + _ATTENTION_COST * self.plan.position_work * depth
+
+    def batch_rows(self, depth: int, seconds: float = _BATCH_SECONDS) -> int:
+        """How many rows take about that long, with so many tokens before them."""
+        rows = max(1, min(native.MAX_ROWS, int(self._speed * seconds / self._row_work(depth))))
+        return rows - rows % _ROW_MULTIPLE if _ROW_MULTIPLE < rows < native.MAX_ROWS else rows
 
     def _run_batch(self, waiting: deque[tuple[Feed, int]], logits: NDArray[np.float32]) -> int:
         """Runs rows from the front of (feed, tokens done); returns how many logits it wrote."""
         depth = max(len(feed.sequence.tokens) for feed, _ in waiting)
-        depth = min(depth, self.plan.window or depth) + native.MAX_ROWS
-        row_work = self.plan.token_work + _ATTENTION_COST * self.plan.position_work * depth
-        limit = max(1, min(native.MAX_ROWS, int(self._speed * _BATCH_SECONDS / row_work)))
-        if _ROW_MULTIPLE < limit < native.MAX_ROWS:
-            limit -= limit % _ROW_MULTIPLE
-
+        limit = self.batch_rows(depth)
         batch, rows, written = [], 0, 0
         while waiting and rows < limit:
             feed, start = waiting.popleft()
@@ -161,7 +173,7 @@ class Engine:
             written += wanted
 
         started = time.perf_counter()
-        self._runner.run(batch, logits)
-        if rows == limit:  # a shorter batch is slower by the row, and says little
-            self._speed = rows * row_work / max(time.perf_counter() - started, 1e-6)
+        self.runner.run(batch, logits)
+        if rows >= min(limit, 4 * _ROW_MULTIPLE):  # a shorter batch is slower by the row
+            self._speed = rows * self._row_work(depth) / max(time.perf_counter() - started, 1e-6)
         return written

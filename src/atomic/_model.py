@@ -2,20 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
-from atomic import _checks, _files, _os, _sequence, _session_file
-from atomic._engine import Engine
-from atomic._errors import InputError, Notice, StorageError
-from atomic._generation import Generation
+from atomic import _checks, _files, _os, _prefix_cache, _sequence, _session_file
+from atomic._engine import Engine, Workers
+from atomic._errors import InputError, ModelError, Notice, StorageError
+from atomic._generation import Constraint, Generation, Reader
 from atomic._gguf import GGUF
+from atomic._prefix_cache import PrefixCache
 from atomic._sampling import Options, Settings, defaults_in
 from atomic._session import Session
+from atomic._speculation import Draft, Guesser, Repeats
 from atomic._text import reply
-from atomic._text.chat import ChatFormat
+from atomic._text.chat import ChatFormat, Messages, Prompt
 from atomic._text.reply import Reply
 from atomic._text.tokenizer import Tokenizer, tokenizer_of
 from atomic.models._kv import KV_TYPES, SINKS, KVOptions
@@ -28,15 +30,21 @@ _MAX_THREADS = 1024
 _MAX_WINDOW = 2**30
 _HEADROOM = 200 << 20  # bytes, for the tokenizer and the first sessions
 
-Messages = Sequence[Mapping[str, Any]]
-
 
 class Model:
     """Made by `load`. Its weights are read-only, and all its sessions share them."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        cache_bytes: int = _prefix_cache.DEFAULT_BYTES,
+        guesser: Callable[[], Guesser] | None = None,
+    ) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
+        self._cache = PrefixCache(engine.plan, cache_bytes)
+        self._guesser = guesser
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -57,21 +65,41 @@ class Model:
     def _settings(self, options: Options) -> Settings:
         return Settings.of(options, defaults_in(self._engine.plan.file))
 
-    def _continue(self, prompt: str, settings: Settings) -> Generation:
-        ids = self.tokenizer._vocabulary.with_bos(self.tokenizer.encode(prompt, special=True))
-        return Generation(self.session(), self.tokenizer, ids, settings)
+    def _plain_prompt(self, text: str) -> Prompt:
+        return Prompt(
+            self.tokenizer._vocabulary.with_bos(self.tokenizer.encode(text, special=True))
+        )
 
-    def _answer(
-        self, messages: Messages, settings: Settings, session: Session
-    ) -> tuple[Generation, Iterator[Reply]]:
-        ids, thinking = self._chat_format.prompt(messages)
-        generation = Generation(session, self.tokenizer, ids, settings)
-        return generation, reply.split(generation, thinking, self._chat_format.spaced)
+    def _chat_prompt(self, messages: Messages, settings: Settings, **variables: Any) -> Prompt:
+        if settings.think is not None:
+            variables["enable_thinking"] = settings.think
+        return self._chat_format.prompt(messages, **variables)
+
+    def _generation(
+        self,
+        prompt: Prompt,
+        settings: Settings,
+        constraint: Constraint | None = None,
+        top_logprobs: int | None = None,
+    ) -> Generation:
+        """A `constraint` takes the place of the settings' schema."""
+        if constraint is None and settings.json_schema is not None:
+            from atomic._grammar import json_constraint
+
+            constraint = json_constraint(self.tokenizer, settings.json_schema, prompt)
+        reader = Reader(self._engine, self.tokenizer, self._cache, self._guesser)
+        return Generation(reader, prompt, settings, constraint, top_logprobs)
+
+    def _continue(self, text: str, settings: Settings) -> Generation:
+        return self._generation(self._plain_prompt(text), settings)
+
+    def _answer(self, messages: Messages, settings: Settings) -> Generation:
+        return self._generation(self._chat_prompt(messages, settings), settings)
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
         """Continues `prompt` as it is, in pieces of whole characters."""
-        generation = self._continue(prompt, self._settings(options))
-        return generation.with_notice(generation)
+        pieces = self._continue(prompt, self._settings(options)).with_notice()
+        return (piece.text for piece in pieces)
 
     @overload
     def chat(
@@ -87,8 +115,7 @@ class Model:
         self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
     ) -> Reply | Iterator[Reply]:
         """Answers `[{"role": "user", "content": ...}, ...]` through the file's chat template."""
-        generation, pieces = self._answer(messages, self._settings(options), self.session())
-        pieces = generation.with_notice(pieces)
+        pieces = self._answer(messages, self._settings(options)).with_notice()
         return pieces if stream else reply.join(pieces)
 
 
@@ -122,6 +149,19 @@ def _context_of(plan: Plan, asked: int | None) -> int | None:
     return asked or (None if plan.window else trained)
 
 
+def _draft_for(engine: Engine, tokenizer: Tokenizer | None, file: GGUF, pack: bool) -> Engine:
+    plan = _plan_that_fits(file, pack, engine.context, KVOptions(engine.plan.kv.type))
+    ours, theirs = (
+        t and t._vocabulary.tokens for t in (tokenizer, tokenizer_of(file, plan.vocabulary))
+    )
+    if ours != theirs or plan.vocabulary != engine.plan.vocabulary:
+        raise ModelError(
+            f"the draft {file.path} has another vocabulary than {engine.plan.file.path}; "
+            "use a smaller model of the same family"
+        )
+    return Engine(plan, engine.workers, plan.context)
+
+
 def load(
     path: str | os.PathLike[str] | None = None,
     *,
@@ -130,6 +170,9 @@ def load(
     pack: bool = True,
     kv: str = "f16",
     window: int | None = None,
+    cache_bytes: int = _prefix_cache.DEFAULT_BYTES,
+    speculate: bool = True,
+    draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Opens a GGUF file, by default the bundled reasoning model.
 
@@ -138,6 +181,10 @@ def load(
     shared between processes: slower, with the same results. `kv="q8_0"` keeps attention's keys and
     values in half the memory. With a `window`, attention sees only the first tokens and so many of
     the latest, and the context has no limit.
+
+    `generate` and `chat` keep what they read in a prefix cache of `cache_bytes`; 0 turns it off.
+    Unless `speculate` is false they guess ahead, from the text so far or with a smaller `draft`
+    model. Neither changes a reply.
     """
     if threads is None:
         threads = _os.default_threads()
@@ -148,8 +195,17 @@ def load(
         raise InputError(f"kv must be {' or '.join(KV_TYPES)}, not {kv!r}")
     if window is not None:
         window = _checks.whole_number("window", window, 1, _MAX_WINDOW)
+    cache_bytes = _checks.whole_number("cache_bytes", cache_bytes, 0, 2**63)
+    if draft is not None and not speculate:
+        raise InputError("a draft model is only for speculation; leave it out, or speculate")
 
     file = GGUF(BUNDLED if path is None else _files.as_path(path))
     plan = _plan_that_fits(file, pack, context, KVOptions(kv, window))
     tokenizer = tokenizer_of(file, plan.vocabulary)
-    return Model(Engine(plan, threads, _context_of(plan, context)), tokenizer)
+    engine = Engine(plan, Workers(threads), _context_of(plan, context))
+    if draft is None:
+        return Model(engine, tokenizer, cache_bytes, Repeats if speculate else None)
+    small = _draft_for(engine, tokenizer, GGUF(_files.as_path(draft)), pack)
+    share = cache_bytes // 4
+    guesser = partial(Draft, small, PrefixCache(small.plan, share))
+    return Model(engine, tokenizer, cache_bytes - share, guesser)

@@ -1,14 +1,15 @@
 """The options of generation, and the choice of each token."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self, TypedDict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic._checks import real_number, whole_number
+from atomic._checks import real_number, token_ids, whole_number
 from atomic._errors import InputError, ModelError
 from atomic._gguf import GGUF
 from atomic._kernels import InstructionSet, native
@@ -28,6 +29,10 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     repeat_last_n: int | None
+    logit_bias: Mapping[int, float] | None
+    think: bool | None
+    think_budget: int | None
+    json_schema: Mapping[str, Any] | None
 
 
 @dataclass
@@ -45,10 +50,14 @@ class Settings:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repeat_last_n: int = 64
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    think: bool | None = None  # None leaves it to the template and the model
+    think_budget: int | None = None
+    json_schema: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, options: Options, defaults: Options | None = None) -> Self:
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls)]
         for name in options:
             if name not in known:
                 raise InputError(f"there is no option {name!r}; choose from {', '.join(known)}")
@@ -74,14 +83,60 @@ class Settings:
             "frequency_penalty", self.frequency_penalty, -1000, 1000
         )
         self.repeat_last_n = whole_number("repeat_last_n", self.repeat_last_n, -1)
+        if not isinstance(self.logit_bias, Mapping):
+            raise InputError("logit_bias must map token ids to numbers")
+        self.logit_bias = {
+            whole_number("a token id in logit_bias", token, 0): real_number("a bias", bias)
+            for token, bias in self.logit_bias.items()
+        }
+        if self.think is not None and not isinstance(self.think, bool):
+            raise InputError(f"think must be True or False, not {self.think!r}")
+        if self.think_budget is not None:
+            self.think_budget = whole_number("think_budget", self.think_budget, 0)
+        if self.json_schema is not None and not isinstance(self.json_schema, Mapping):
+            raise InputError("json_schema must be a JSON Schema object; {} allows any JSON")
+
+
+# llama.cpp's keys, after `general.sampling.`
+_OPTIONS_BY_KEY = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+}
 
 
 def defaults_in(file: GGUF) -> Options:
-    """The temperature that an ATOMIC file asks for: 0 where questions have one right answer."""
-    temperature = file.keys.get("general.sampling.temp")
-    if file.keys.get("general.architecture") == "atomic" and isinstance(temperature, float):
-        return {"temperature": temperature}
-    return {}
+    """What the file asks for, less any value that is out of range."""
+    found: Any = {}
+    for key, option in _OPTIONS_BY_KEY.items():
+        if (value := file.keys.get(f"general.sampling.{key}")) is not None:
+            with suppress(InputError):
+                found[option] = getattr(Settings(**{option: value}), option)
+    return Options(**found)
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, likeliest first
+    thinking: bool
+
+
+def log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    with np.errstate(invalid="ignore"):  # the sampler reports NaN
+        shifted: NDArray[np.float32] = logits - logits.max()
+        shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def scored(logprobs: NDArray[np.float32], token: int, top: int, thinking: bool) -> Scored:
+    top = min(top, len(logprobs))
+    best = np.argpartition(logprobs, -top)[-top:].tolist() if top else []
+    pairs = sorted(((i, float(logprobs[i])) for i in best), key=lambda pair: (-pair[1], pair[0]))
+    return Scored(token, float(logprobs[token]), pairs, thinking)
 
 
 class Sampler:
@@ -93,6 +148,8 @@ class Sampler:
         self._settings = settings
         self._table = isa.table
         self._banned = banned
+        self._biased = np.array(token_ids(settings.logit_bias, vocabulary), np.intp)
+        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
         self._random = random.Random(settings.seed)
         self._filters = {
             "temperature": settings.temperature,
@@ -120,6 +177,8 @@ class Sampler:
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """Changes `logits` as it goes."""
         self._penalize(logits, history)
+        if len(self._biased):
+            logits[self._biased] += self._biases
         logits[self._banned] = -np.inf
         uniform = self._random.random()
         token = native.sample(

@@ -1,6 +1,7 @@
 """What one sequence holds: its tokens, its recurrent state and its KV pages."""
 
 from array import array
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from atomic.models._plan import Plan
 _SNAPSHOT_INTERVAL = 128
 _MOST_SNAPSHOTS = 8
 _SNAPSHOT_BYTES = 32 << 20
+_MOST_PINS = 3
 
 # Pages are kept for so long after they leave a window; a rewind past them reads all again.
 _REWIND_TOKENS = 1024
@@ -34,6 +36,12 @@ class Sequence:
         self._shared_pages = 0  # so many at the start may belong to a fork too
         self._forgotten = 0  # pages, after the first
         self._snapshots: dict[int, NDArray[np.float32]] = {}  # by position, oldest first
+        self._pins: tuple[int, ...] = ()  # the snapshots that are dropped last
+        self._mark: int | None = None  # the tokens from here on are guesses
+        self._marked_state = self.state[:0]
+        self.most_snapshots = min(
+            _MOST_SNAPSHOTS, max(2, _SNAPSHOT_BYTES // (self.state.nbytes or 1))
+        )
 
     @property
     def size(self) -> int:
@@ -56,8 +64,10 @@ class Sequence:
             self.pages[1 + index] = _FORGOTTEN
         self._forgotten = max(self._forgotten, count)
 
-    def hold(self, tokens: "array[int]") -> None:
-        """Gives an empty sequence these tokens and blank pages, for a caller to fill."""
+    def hold(self, tokens: "array[int]", pins: list[int]) -> None:
+        """Gives an empty sequence these tokens, and blank pages and pinned snapshots to fill."""
+        self._snapshots = {at: np.empty_like(self.state) for at in pins}
+        self._pins = tuple(pins)
         needed, self.tokens = set(self.needed_pages(len(tokens))), tokens
         count = pages_for(len(tokens)) * bool(needed)
         self._set_pages(
@@ -87,45 +97,99 @@ class Sequence:
 
     def _take_snapshot(self) -> None:
         now = len(self.tokens)
-        self._snapshots[now] = self.state.copy()
-        if len(self._snapshots) > min(
-            _MOST_SNAPSHOTS, max(2, _SNAPSHOT_BYTES // self.state.nbytes)
-        ):
+        if now not in self._snapshots:
+            self._snapshots[now] = self.state.copy()
+        while len(self._snapshots) > self.most_snapshots:
             # Drop the one that leaves the smallest gap for its age: gaps widen into the past.
             at = [0, *self._snapshots]
+            pinned = self._pins[1 - self.most_snapshots :]
             least = min(
-                range(1, len(at) - 1), key=lambda i: (at[i + 1] - at[i - 1]) / (now - at[i])
+                range(1, len(at) - 1),
+                key=lambda i: (at[i] in pinned, (at[i + 1] - at[i - 1]) / (now - at[i])),
             )
             del self._snapshots[at[least]]
 
-    def fork(self) -> Self:
-        """A copy that shares pages, until one of the two writes, and snapshots."""
-        twin = type(self)(self.plan)
-        twin.tokens.extend(self.tokens)
-        twin.state[:] = self.state
-        twin._set_pages(list(self.pages))
-        twin._forgotten = self._forgotten
-        twin._snapshots = dict(self._snapshots)
-        twin._shared_pages = self._shared_pages = len(self.pages)
-        return twin
+    def pin(self) -> None:
+        """Keeps the state at this token, from which a later prompt is likely to differ."""
+        self._pins = (*self._pins, len(self.tokens))[-_MOST_PINS:]
+        self._take_snapshot()
 
-    def rewound(self, count: int) -> Self:
-        """A successor that holds at most the first `count` tokens; the rest must be fed again.
+    def pinned(self) -> dict[int, NDArray[np.float32]]:
+        return {at: s for at, s in self._snapshots.items() if at in self._pins}
 
-        It takes over this sequence's pages, so only one of the two may go on.
+    def mark(self) -> None:
+        """The tokens that follow are guesses, until `settle`."""
+        if self._marked_state.size != self.state.size:
+            self._marked_state = np.empty_like(self.state)
+        self._marked_state[:] = self.state
+        self._mark = len(self.tokens)
+
+    def settle(self, count: int) -> None:
+        """Drops the guesses after the first `count` tokens. Recurrent state then drops them all.
+
+        If Ctrl-C comes in the middle, a second call finishes the work.
         """
+        if self._mark is None or count >= len(self.tokens) > self._mark:
+            self._mark = None
+            return
+        count = self._mark if self.state.size else max(count, self._mark)
+        self._snapshots = {at: s for at, s in self._snapshots.items() if at <= count}
+        del self.tokens[count:]
+        self.state, self._marked_state, self._mark = self._marked_state, self.state, None
+
+    def reach(self, count: int) -> int:
+        """How many of the first `count` tokens a successor can hold without reading any again."""
+        if self.state.size and count < len(self.tokens):
+            count = max((at for at in self._snapshots if at <= count), default=0)
+        return 0 if count > PAGE_TOKENS and self._forgotten > self._out_of_sight(count) else count
+
+    def _successor(self, count: int) -> Self:
+        """With all but the state."""
         earlier = type(self)(self.plan)
-        if self.state.size:
-            earlier._snapshots = {at: s for at, s in self._snapshots.items() if at <= count}
-            count = max(earlier._snapshots, default=0)
-            earlier.state[:] = earlier._snapshots.get(count, 0)
-        if count > PAGE_TOKENS and self._forgotten > self._out_of_sight(count):
-            return type(self)(self.plan)
+        earlier._snapshots = {at: s for at, s in self._snapshots.items() if at <= count}
+        earlier._pins = tuple(at for at in self._pins if at <= count)
         earlier._forgotten = self._forgotten * (count > PAGE_TOKENS)
         earlier.tokens = self.tokens[:count]
         earlier._set_pages(self.pages[: pages_for(count)])
         earlier._shared_pages = min(self._shared_pages, len(earlier.pages))
         return earlier
+
+    def rewound(self, count: int) -> Self:
+        """A successor that holds `reach(count)` tokens; the rest must be fed again.
+
+        It takes over this sequence's pages, so only one of the two may go on.
+        """
+        earlier = self._successor(count := self.reach(count))
+        if count:
+            earlier.state[:] = self._snapshots.get(count, self.state)
+        return earlier
+
+    def branch(self, count: int) -> Self:
+        """As `rewound`, but both may go on: they share pages until one of them writes."""
+        self._shared_pages = len(self.pages)
+        return self.rewound(count)
+
+    def fork(self) -> Self:
+        return self.branch(len(self.tokens))
+
+    def frozen(self) -> Self:
+        """A fork that is only ever branched from, so its state can be its last snapshot."""
+        if self.state.size:
+            self.pin()
+        self._shared_pages = len(self.pages)
+        twin = self._successor(len(self.tokens))
+        twin.state = self._snapshots.get(len(self.tokens), twin.state)
+        return twin
+
+    def supersedes(self, other: "Sequence") -> bool:
+        count = len(other.tokens)
+        return self.tokens[:count] == other.tokens and self.reach(count) == count
+
+    @cached_property
+    def memory(self) -> dict[int, int]:
+        """Of a frozen sequence: the size of each part, by an identity that sharers agree on."""
+        parts = [*self.pages, *self._snapshots.values()]
+        return {id(part): part.nbytes for part in parts} | {id(self.tokens): 4 * len(self.tokens)}
 
     def clean_page(self, index: int) -> NDArray[np.uint8]:
         """A page without what rewound tokens left behind the last one."""

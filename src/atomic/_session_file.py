@@ -6,8 +6,9 @@ import struct
 import zlib
 from array import array
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from atomic._kernels import native
 from atomic._sequence import Sequence
 
 _MAGIC = b"ATOMSESS"
-_VERSION = 1
+_PLAIN_VERSION, _VERSION = 1, 2  # the second adds what a chat needs
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, bytes of JSON
 _CHECKSUM = struct.Struct("<I")
 _READ_BYTES = 1 << 20
@@ -30,26 +31,36 @@ def _arithmetic(engine: Engine) -> str:
     return f"{engine.isa.name} {atomic.__version__} {native.SOURCE_DIGEST} {engine.plan.variant}"
 
 
-def _parts(engine: Engine, sequence: Sequence) -> Iterator[bytes | memoryview]:
+def _parts(
+    engine: Engine, sequence: Sequence, chat: dict[str, Any] | None
+) -> Iterator[bytes | memoryview]:
     header = {
         "model": engine.plan.file.digest,
         "arithmetic": _arithmetic(engine),
         "tokens": len(sequence.tokens),
     }
+    snapshots = {} if chat is None else sequence.pinned()
+    snapshots.pop(len(sequence.tokens), None)
+    if chat is not None:
+        header |= {"chat": chat, "snapshots": list(snapshots)}
     text = json.dumps(header).encode()
-    yield _PREAMBLE.pack(_MAGIC, _VERSION, len(text)) + text
+    yield _PREAMBLE.pack(_MAGIC, _PLAIN_VERSION if chat is None else _VERSION, len(text)) + text
     yield sequence.tokens.tobytes()
     yield sequence.state.data
     for index in sequence.needed_pages(len(sequence.tokens)):
         yield sequence.clean_page(index).data
+    for state in snapshots.values():
+        yield state.data
 
 
-def save(engine: Engine, sequence: Sequence, path: Path) -> None:
+def save(
+    engine: Engine, sequence: Sequence, path: Path, chat: dict[str, Any] | None = None
+) -> None:
     if os.path.realpath(path) == os.path.realpath(engine.plan.file.path):
         raise InputError(f"{path} is the model itself; save the session under another name")
     with _files.replacing(path) as temporary, temporary.open("wb") as file:
         checksum = 0
-        for part in _parts(engine, sequence):
+        for part in _parts(engine, sequence, chat):
             file.write(part)
             checksum = zlib.crc32(part, checksum)
         file.write(_CHECKSUM.pack(checksum))
@@ -63,8 +74,40 @@ def _is_whole(file: BinaryIO, size: int) -> bool:
     return file.read() == _CHECKSUM.pack(checksum)
 
 
-def restore(engine: Engine, path: Path) -> Sequence:
-    damaged = InputError(f"the session in {path} is truncated or damaged; start a new session")
+def _damaged(path: Path) -> InputError:
+    return InputError(f"the session in {path} is truncated or damaged; start a new session")
+
+
+class _Opened(NamedTuple):
+    """A file whose checksum holds, read as far as its tokens."""
+
+    path: Path
+    file: BinaryIO
+    end: int  # where the checksum starts
+    model: object
+    arithmetic: object
+    count: int
+    snapshots: list[int]
+    chat: object
+
+    def tokens(self, engine: Engine) -> "array[int]":
+        return _checks.token_ids(array("i", self.file.read(4 * self.count)), engine.plan.vocabulary)
+
+    def sequence(self, engine: Engine) -> Sequence:
+        sequence, tokens = Sequence(engine.plan), self.tokens(engine)
+        pages = sequence.needed_pages(self.count)
+        size = (1 + len(self.snapshots)) * sequence.size + len(pages) * engine.plan.page_bytes
+        if self.end - self.file.tell() != size or (self.snapshots and not sequence.size):
+            raise _damaged(self.path)
+        sequence.hold(tokens, self.snapshots)
+        parts = [sequence.state, *(sequence.pages[i] for i in pages), *sequence.pinned().values()]
+        for memory in parts:
+            self.file.readinto(memory.view(np.uint8).data)  # type: ignore[attr-defined]
+        return sequence
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[_Opened]:
     with _files.reading(path) as file:
         preamble = file.read(_PREAMBLE.size)
         if not preamble.startswith(_MAGIC):
@@ -72,30 +115,43 @@ def restore(engine: Engine, path: Path) -> Sequence:
         _, version, header_bytes = _PREAMBLE.unpack(preamble.ljust(_PREAMBLE.size, b"\0"))
         if version > _VERSION:
             raise InputError(f"{path} is a session of version {version}; upgrade Atomic to open it")
-        size = file.seek(0, os.SEEK_END) - _CHECKSUM.size
-        if _PREAMBLE.size + header_bytes > size or not _is_whole(file, size):
-            raise damaged
+        end = file.seek(0, os.SEEK_END) - _CHECKSUM.size
+        if _PREAMBLE.size + header_bytes > end or not _is_whole(file, end):
+            raise _damaged(path)
 
         file.seek(_PREAMBLE.size)
         try:
             header = json.loads(file.read(header_bytes))
             model, arithmetic = header["model"], header["arithmetic"]
-            count = _checks.whole_number("tokens", header["tokens"], 0, (size - file.tell()) // 4)
+            count = _checks.whole_number("tokens", header["tokens"], 0, (end - file.tell()) // 4)
+            snapshots = {
+                _checks.whole_number("", at, 1, count) for at in header.get("snapshots", ())
+            }
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise damaged from None
-        if model != engine.plan.file.digest:
-            raise InputError(f"{path} was saved with another model file; open it with that one")
-        tokens = _checks.token_ids(array("i", file.read(4 * count)), engine.plan.vocabulary)
-        engine.check_fit(count, f"the session in {path}")
+            raise _damaged(path) from None
+        yield _Opened(
+            path, file, end, model, arithmetic, count, sorted(snapshots), header.get("chat")
+        )
 
+
+def restore(engine: Engine, path: Path) -> Sequence:
+    with _opened(path) as saved:
+        if saved.model != engine.plan.file.digest:
+            raise InputError(f"{path} was saved with another model file; open it with that one")
+        engine.check_fit(saved.count, f"the session in {path}")
+        if saved.arithmetic == _arithmetic(engine):
+            return saved.sequence(engine)
         sequence = Sequence(engine.plan)
-        if arithmetic != _arithmetic(engine):
-            engine.run([Feed(sequence, tokens, 0)])
-            return sequence
-        pages = sequence.needed_pages(count)
-        if size - file.tell() != sequence.size + len(pages) * engine.plan.page_bytes:
-            raise damaged
-        sequence.hold(tokens)
-        for memory in (sequence.state.view(np.uint8), *(sequence.pages[index] for index in pages)):
-            memory[:] = np.frombuffer(file.read(len(memory)), np.uint8)
+        engine.run([Feed(sequence, saved.tokens(engine), 0)])
         return sequence
+
+
+def restore_chat(engine: Engine, path: Path) -> tuple[dict[str, Any], Sequence | None]:
+    """What `save` was given. There is no sequence unless this engine would compute the same."""
+    with _opened(path) as saved:
+        if not isinstance(saved.chat, dict):
+            raise InputError(f"{path} holds tokens and no messages; name a session of a chat")
+        fits = (saved.model, saved.arithmetic) == (engine.plan.file.digest, _arithmetic(engine))
+        return saved.chat, saved.sequence(
+            engine
+        ) if fits and saved.count <= engine.longest else None

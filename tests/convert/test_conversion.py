@@ -94,7 +94,7 @@ def test_the_atomic_template_renders_the_last_question_alone(folder):
     converted(folder)
     model = atomic.load(folder.parent / "out.gguf")
     turns = [("system", "s"), ("user", "old"), ("assistant", "a"), ("user", " How\r\n\nfar? ")]
-    ids, thinking = model._chat_format.prompt([{"role": r, "content": c} for r, c in turns])
+    ids, thinking, *_ = model._chat_format.prompt([{"role": r, "content": c} for r, c in turns])
     assert (model.tokenizer.decode(ids), thinking) == ("Question: How far?\n<think>\n", True)
     assert ids[-2] == 4
 
@@ -282,7 +282,7 @@ def test_bos_endings_and_the_template_file(llama):
     (llama / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\n{{ messages[0].content }}")
     converted(llama)
     model = atomic.load(llama.parent / "out.gguf")
-    ids, _ = model._chat_format.prompt([{"role": "user", "content": "b"}])
+    ids, *_ = model._chat_format.prompt([{"role": "user", "content": "b"}])
     assert ids == tokenizer.encode("a\nb").ids and ids[0] == 0
     assert model.tokenizer._vocabulary.endings == {1, 7, 8, 9}
 

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 import atomic
 from atomic import _model, _os
-from atomic._engine import Engine
+from atomic._engine import Engine, Workers
 from atomic._errors import Notice
 from atomic._gguf import GGUF
 from atomic.convert import _conversion, _random
@@ -120,7 +120,7 @@ def test_a_wrong_number_in_any_key_is_refused_or_runs(name, tiny_file):
         ):
             file.keys[key] = wrong
             try:
-                model = atomic.Model(Engine(plan_for(file, False), 1, None), None)
+                model = atomic.Model(Engine(plan_for(file, False), Workers(1), None), None)
             except atomic.ModelError:
                 continue
             assert model.session().feed(IDS[:3]).shape == (families.VOCABULARY,)
@@ -216,7 +216,7 @@ def test_ollamas_gemma3(tmp_path):
     theirs = atomic.load(model.write(tmp_path / "theirs.gguf"))
     assert (theirs.session().feed(IDS) == logits_of(usual)).all()
     turns = zip(["system", "user", "assistant", "user"], ["Be kind", "a", "b", "c"], strict=True)
-    ids, _ = theirs._chat_format.prompt([{"role": role, "content": text} for role, text in turns])
+    ids, *_ = theirs._chat_format.prompt([{"role": role, "content": text} for role, text in turns])
     assert theirs.tokenizer.decode(ids) == (
         "<start_of_turn>user\nBe kind\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
         "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"

@@ -2,8 +2,11 @@
 
 import warnings
 
+import gguf
+
 from atomic.convert._conversion import convert
 from atomic.convert._random import RandomCheckpoint
+from support import tiny
 
 VOCABULARY = 272
 
@@ -120,6 +123,23 @@ CONFIGS = {
     ),
     "phi3": decoder("phi3", original_max_position_embeddings=32, rope_parameters=LONG_ROPE),
 }
+
+
+def write_talking(path, family, template=tiny.CHATML):
+    """A random model with `tiny.llama`'s tokenizer."""
+    random = gguf.GGUFReader(write_random(path.with_suffix(".random"), family))
+    blueprint = tiny.Blueprint(random.fields["general.architecture"].contents(), 0)
+    for key, field in random.fields.items():
+        if key.startswith(f"{blueprint.architecture}."):
+            blueprint.keys[key] = field.contents()
+    blueprint.keys |= {k: v for k, v in tiny.llama().keys.items() if k.startswith("tokenizer.")}
+    blueprint.keys["tokenizer.chat_template"] = template
+    spare = range(len(blueprint.keys["tokenizer.ggml.tokens"]), VOCABULARY)
+    blueprint.keys["tokenizer.ggml.tokens"] += [f"w{token}" for token in spare]
+    blueprint.keys["tokenizer.ggml.token_type"] += [1] * len(spare)
+    for tensor in random.tensors:
+        blueprint.tensors[tensor.name] = gguf.dequantize(tensor.data, tensor.tensor_type)
+    return blueprint.write(path)
 
 
 def write_random(path, family, kind="q8_0", **changes):

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from atomic._engine import Engine, Feed
+from atomic._engine import Engine, Feed, Workers
 from atomic._gguf import GGUF, TYPES, Tensor
 from atomic._sequence import Sequence
 from atomic.models._plan import Plan
@@ -85,7 +85,7 @@ class Rig:
     def run(self, inputs, out, tokens=None):
         """Fills each (buffer, rows), runs one batch, and returns the rows of `out`."""
         if self.engine is None:
-            self.engine, self.sequence = Engine(self.plan, 2, None), Sequence(self.plan)
+            self.engine, self.sequence = Engine(self.plan, Workers(2), None), Sequence(self.plan)
         tokens = tokens or [0] * len(inputs[0][1])
         for buffer, values in inputs:
             self._view(buffer, len(tokens))[:] = values

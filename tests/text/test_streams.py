@@ -5,7 +5,7 @@ import random
 import pytest
 
 from atomic._text import reply
-from atomic._text.stops import cut_at_stop
+from atomic._text.stops import Stops
 
 
 def cuttings(text, count=30):
@@ -15,6 +15,11 @@ def cuttings(text, count=30):
     for _ in range(count):
         cuts = sorted(rng.choices(range(len(text) + 1), k=3))
         yield [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def cut_at_stop(pieces, stops):
+    finder = Stops(stops)
+    return [text for text in [*map(finder.push, pieces), finder.finish()] if text]
 
 
 def test_stops_against_a_search_by_character():
@@ -48,4 +53,6 @@ def test_text_is_held_back_only_while_it_might_be_a_stop():
 )
 def test_scratchpad_and_answer(text, thinking, reasoning, answer):
     for pieces in cuttings(text):
-        assert reply.join(reply.split(pieces, thinking)) == reply.Reply(answer, reasoning)
+        splitter = reply.Splitter(thinking, spaced=False)
+        parts = [part for piece in pieces for part in splitter.push(piece)]
+        assert reply.join([*parts, *splitter.finish()]) == reply.Reply(answer, reasoning)

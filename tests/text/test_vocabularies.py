@@ -169,7 +169,7 @@ def test_sentence_piece_in_tokenizer_json(tmp_path, scheme, with_model):
     for text in TEXTS + WITH_TOKENS:
         assert ours.encode(text, special=True) == theirs.encode(text).ids
     prompt = ChatFormat(file, ours).prompt([{"role": "user", "content": "a "}])
-    assert prompt == (theirs.encode("<s>a <|end|>\n b<think>").ids, True)
+    assert prompt[:2] == (theirs.encode("<s>a <|end|>\n b<think>").ids, True)
 
 
 @pytest.fixture
@@ -195,7 +195,8 @@ def test_a_continuation_keeps_its_space_and_a_reply_drops_it(pieces):
     ours = tokenizer_in(file)
     text = b"".join(map(ours._bytes_of, ours.encode("Hello 𝔘"))).decode()
     assert text == " Hello 𝔘"
-    assert reply.join(reply.split(text, False, ChatFormat(file, ours).spaced)).text == "Hello 𝔘"
+    splitter = reply.Splitter(False, ChatFormat(file, ours)._spaced)
+    assert reply.join(splitter.push("".join(text))).text == "Hello 𝔘"
 
 
 def test_phi_3_files_strip_after_their_tokens(pieces):
@@ -284,7 +285,7 @@ def test_rwkv_chat(tmp_path, world, changes):
         ({"enable_thinking": True}, " <think>"),
         ({"enable_thinking": False}, " <think>\n</think>"),
     ]:
-        ids, thinking = chat.prompt(messages, **variables)
+        ids, thinking, *_ = chat.prompt(messages, **variables)
         assert (ids[0], ours.decode(ids), thinking) == (0, plain + end, end == " <think>")
 
 

@@ -23,6 +23,7 @@ enum {
     SPAN_QUERIES = 24,  // most queries in one call of `attend`
     MAX_HEAD_DIM = 256,
     CACHE_LINE = 64,
+    PROBE_WORK = 3 << 24,
 };
 
 // clang-format off
@@ -230,6 +231,9 @@ typedef struct {
     int (*find_at_least)(const float *x, int from, int n, float floor);
     // out[i] = exp((x[i] - top) * scale); returns their sum.
     float (*exp_sum)(const float *x, int n, float top, float scale, float *out);
+
+    int32_t (*probe_read)(const uint8_t *, size_t size, int streams); // 1, 2 or 4 of them
+    int32_t (*probe_dots)(const panel_scratch_t *);
 
     void (*train_layer)(shard_t *, const layer_t *, bool backward);
 } kernels_t;

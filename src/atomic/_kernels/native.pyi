@@ -21,6 +21,7 @@ ADD: int
 LOGITS: int
 QUANTIZED_BLOCK_BYTES: int
 PARTIALS_BYTES: int
+PROBE_WORK: int
 ROUTING_BYTES: int
 SCRATCH_BYTES: int
 TRAINING_TILE: int
@@ -30,19 +31,33 @@ RECALL_PLANES: int
 def tables() -> list[tuple[str, bool]]:
     """Each table of kernels in this build, best first, and whether it runs on this CPU."""
 
+class Pool:
+    """Threads. All the runners of one pool have one caller at a time."""
+
+    def __init__(self, threads: int) -> None: ...
+
 class Runner:
-    """A plan (see plan.h) with its memory and its threads. One caller at a time."""
+    """A plan (see plan.h) with its memory."""
 
     def __init__(
         self,
         kernels: int,
-        threads: int,
+        pool: Pool,
         steps: list[tuple[str, dict[str, object]]],
         file: object,
         arena: NDArray[np.uint8],
         scratch: int,
     ) -> None: ...
     def pack(self, source: Mapping[str, object], destination: int) -> None: ...
+    def profile(self, nanoseconds: NDArray[np.int64] | None) -> None:
+        """From now on, adds the time of each of the plan's steps to its element."""
+
+    def probe_read(self, memory: NDArray[np.uint8], streams: int, tasks: int) -> None:
+        """Reads the memory once. Each task goes through its part in 1, 2 or 4 streams."""
+
+    def probe_dots(self, tasks: int) -> None:
+        """Does `tasks` times PROBE_WORK integer multiply-adds."""
+
     def run(
         self,
         batch: list[tuple[array[int], array[int], NDArray[np.float32], NDArray[np.uintp], int]],

@@ -2,7 +2,7 @@
 """The binding to the C kernels. Its callers check what they pass. See native.pyi."""
 
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
@@ -20,6 +20,7 @@ cdef extern from "plan.h" nogil:
         _MAX_BRANCHES "MAX_BRANCHES"
         _MAX_EXPERTS "MAX_EXPERTS"
         _MAX_USED_EXPERTS "MAX_USED_EXPERTS"
+        _PROBE_WORK "PROBE_WORK"
         MAX_PARTIALS
     ctypedef enum step_kind_t:
         EMBED, NORM, SHIFT, MATMUL, TURNS, ATTENTION, GLRA, NARROW
@@ -154,6 +155,7 @@ cdef extern from "plan.h" nogil:
         uint8_t *arena
         scratch_t *scratch
         step_t *steps
+        int64_t *nanoseconds
         int step_count, threads
     ctypedef struct segment_t:
         const int32_t *tokens
@@ -166,6 +168,7 @@ cdef extern from "plan.h" nogil:
     void pool_destroy(pool_t *)
     void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits)
     void plan_pack(const plan_t *, const matrix_t *, size_t destination)
+    void plan_probe(const plan_t *, const uint8_t *, size_t size, int streams, int tasks)
 
 
 cdef extern from "sample.h" nogil:
@@ -188,6 +191,7 @@ STATE_RULES = dict(selective=SELECTIVE, delta=DELTA, rwkv7=RWKV7, by_cell=BY_CEL
 STORE, ADD, LOGITS = _STORE, _ADD, _LOGITS
 QUANTIZED_BLOCK_BYTES = sizeof(quantized_t)
 PARTIALS_BYTES = MAX_PARTIALS * sizeof(partial_t)
+PROBE_WORK = _PROBE_WORK
 ROUTING_BYTES = sizeof(routing_t)
 SCRATCH_BYTES = sizeof(scratch_t)
 
@@ -239,32 +243,57 @@ cdef int fill(step_t *step, str kind, dict fields) except -1:
     return 0
 
 
+cdef class Pool:
+    cdef pool_t *pool
+    cdef int threads
+
+    def __cinit__(self, int threads):
+        self.pool, self.threads = pool_create(threads), threads
+        if not self.pool:
+            raise MemoryError
+
+    def __dealloc__(self):
+        pool_destroy(self.pool)
+
+
 cdef class Runner:
     cdef plan_t plan
-    cdef object file  # these keep the memory alive
+    cdef object pool, file  # these keep the memory alive
+    cdef int64_t[::1] nanoseconds
     cdef uint8_t[::1] arena
 
-    def __cinit__(self, int kernels, int threads, list steps, file, arena, size_t scratch):
-        self.file, self.arena = file, arena
+    def __cinit__(self, int kernels, Pool pool not None, list steps, file, arena, size_t scratch):
+        self.pool, self.file, self.arena = pool, file, arena
         self.plan.arena = &self.arena[0]
         self.plan.scratch = <scratch_t *>&self.arena[scratch]
         self.plan.kernels = table(kernels)
-        self.plan.threads = threads
-        self.plan.pool = pool_create(threads)
+        self.plan.threads = pool.threads
+        self.plan.pool = pool.pool
         self.plan.steps = <step_t *>calloc(len(steps), sizeof(step_t))
-        if not self.plan.pool or not self.plan.steps:
+        if not self.plan.steps:
             raise MemoryError
         self.plan.step_count = len(steps)
         for index, (kind, fields) in enumerate(steps):
             fill(&self.plan.steps[<int>index], kind, fields)
 
     def __dealloc__(self):
-        pool_destroy(self.plan.pool)
         free(self.plan.steps)
 
     def pack(self, matrix_t source, size_t destination):
         with nogil:
             plan_pack(&self.plan, &source, destination)
+
+    def profile(self, int64_t[::1] nanoseconds):
+        self.nanoseconds = nanoseconds
+        self.plan.nanoseconds = NULL if nanoseconds is None else &nanoseconds[0]
+
+    def probe_read(self, const uint8_t[::1] memory not None, int streams, int tasks):
+        with nogil:
+            plan_probe(&self.plan, &memory[0], memory.shape[0], streams, tasks)
+
+    def probe_dots(self, int tasks):
+        with nogil:
+            plan_probe(&self.plan, NULL, 0, 0, tasks)
 
     def run(self, list batch, float[:, ::1] logits):
         cdef segment_t[_MAX_ROWS] segments

@@ -35,7 +35,9 @@ void plan_run(const plan_t *plan, const segment_t *segments, int segment_count, 
     uint64_t mode = os_set_float_mode();
     for (int i = 0; i < plan->step_count && pass.rows; i++) {
         pass.step = &plan->steps[i];
+        int64_t started = plan->nanoseconds ? os_nanoseconds() : 0;
         run_step(&pass);
+        if (plan->nanoseconds) plan->nanoseconds[i] += os_nanoseconds() - started;
     }
     os_restore_float_mode(mode);
 }
@@ -57,4 +59,25 @@ static void pack_strip(const void *argument, int task, int thread) {
 void plan_pack(const plan_t *plan, const matrix_t *source, size_t destination) {
     pack_job_t job = {plan->kernels, weights_of(plan, source), plan->arena + destination};
     pool_run(plan->pool, pack_strip, &job, CEIL_DIV(source->rows, STRIP));
+}
+
+typedef struct {
+    const plan_t *plan;
+    const uint8_t *memory;
+    size_t task_bytes;
+    int streams;
+} probe_job_t;
+
+static void probe(const void *argument, int task, int thread) {
+    const probe_job_t *job = argument;
+    const kernels_t *kernels = job->plan->kernels;
+    if (job->memory)
+        kernels->probe_read(job->memory + task * job->task_bytes, job->task_bytes, job->streams);
+    else
+        kernels->probe_dots(&job->plan->scratch[thread].panel);
+}
+
+void plan_probe(const plan_t *plan, const uint8_t *memory, size_t size, int streams, int tasks) {
+    probe_job_t job = {plan, memory, size / tasks / CACHE_LINE * CACHE_LINE, streams};
+    pool_run(plan->pool, probe, &job, tasks);
 }

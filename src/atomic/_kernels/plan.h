@@ -229,6 +229,7 @@ typedef struct {
     uint8_t *arena;
     scratch_t *scratch; // [threads]
     step_t *steps;
+    int64_t *nanoseconds; // [steps], added to if it is set
     int step_count, threads;
 } plan_t;
 
@@ -247,3 +248,6 @@ void plan_run(const plan_t *, const segment_t *, int segment_count, float *logit
 
 // Packs a matrix that is not packed.
 void plan_pack(const plan_t *, const matrix_t *source, size_t destination);
+
+// On all threads: reads the memory once, or else does `tasks` times PROBE_WORK multiply-adds.
+void plan_probe(const plan_t *, const uint8_t *memory, size_t size, int streams, int tasks);

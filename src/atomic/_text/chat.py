@@ -5,11 +5,12 @@ import re
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from atomic._errors import AtomicError, InputError, Notice
 from atomic._gguf import GGUF
 from atomic._text import rwkv
+from atomic._text.reply import Splitter
 from atomic._text.tokenizer import Tokenizer, any_of, checked_text
 
 if TYPE_CHECKING:
@@ -22,6 +23,40 @@ _BREAK = "\udfff"
 _PLAIN = "{{ messages | map(attribute='content') | join('\n') }}"
 _NAMED = {"rwkv-world": rwkv.CHAT_TEMPLATE}  # some files hold only a name
 _SHAPE = "messages must be a list such as [{'role': 'user', 'content': 'Hello'}]"
+
+_MARKED_MESSAGES = 3  # the latest, and the first besides
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    thinking: bool | None = None  # whether it leaves a scratchpad open; None for plain text
+    spaced: bool = False  # the reply starts with a space that is no part of it
+    tails: Sequence[int] = ()  # the bytes of text after the ends of some messages, least first
+
+    def splitter(self) -> Splitter | None:
+        return None if self.thinking is None else Splitter(self.thinking, self.spaced)
+
+    def message_ends(self, tokenizer: Tokenizer, after: int) -> list[int]:
+        """Token counts, rising. They are hints for the prefix cache, and need not be exact."""
+        ends, count, size = [], len(self.ids), 0
+        for tail in self.tails:
+            while size < tail and count > after:
+                count -= 1
+                size += len(tokenizer._bytes_of(self.ids[count]))
+            ends.append(count)
+        return sorted({count for count in ends if count > after})
+
+
+def _tails(text: str, messages: Messages) -> list[int]:
+    tails, end = [], len(text)
+    for message in [*messages[:1], *messages[1:][-_MARKED_MESSAGES:]][::-1]:
+        content = (message.get("content") or "").strip()
+        if content and (start := text.rfind(content, 0, end)) >= 0:
+            tails.append(len(text[start + len(content) :].encode()))
+            end = start
+    return tails
 
 
 def _refuse(reason: object) -> NoReturn:
@@ -54,16 +89,17 @@ def _compile(source: str) -> "Template":
 
 
 class ChatFormat:
-    def __init__(self, file: GGUF, tokenizer: Tokenizer) -> None:
+    def __init__(self, file: GGUF, tokenizer: Tokenizer, source: str | None = None) -> None:
+        """`source` is a template to use in place of the file's."""
         self._file = file
         self._tokenizer = tokenizer
         self._control = any_of(tokenizer._vocabulary.control)
-        source = file.get("tokenizer.chat_template", str, "")
-        self._source = _NAMED.get(source, source)
-        # Whether a reply starts with a space that is no part of it.
-        self.spaced = tokenizer._prefix.at_start or isinstance(tokenizer._method, rwkv.World)
+        self._is_the_files = source is None
+        source = file.get("tokenizer.chat_template", str, "") if source is None else source
+        self.source = _NAMED.get(source, source)
+        self._spaced = tokenizer._prefix.at_start or isinstance(tokenizer._method, rwkv.World)
         self._template: Template | None = None
-        if not self._source:
+        if not self.source:
             warning = f"{file.path} has no chat template, so the text is continued plainly"
             warnings.warn(warning, Notice, stacklevel=2)
 
@@ -77,7 +113,7 @@ class ChatFormat:
             return [self._defused(item) for item in value]
         return value
 
-    def _render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+    def _render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         if not (
             isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))
         ):
@@ -89,22 +125,19 @@ class ChatFormat:
             given[f"{name}_token"] = "" if token is None else vocabulary.tokens[token]
         try:
             given |= {name: self._defused(value) for name, value in variables.items()}
-            self._template = self._template or _compile(self._source or _PLAIN)
+            self._template = self._template or _compile(self.source or _PLAIN)
             return self._template.render(given, messages=self._defused(messages))
         except AtomicError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
+            if not self._is_the_files:
+                raise InputError(f"the chat template failed ({error}); correct it") from None
             raise self._file.error(
                 f"its chat template failed ({error}); continue plain text with --raw or `generate`"
             ) from None
 
-    def prompt(
-        self, messages: Sequence[Mapping[str, Any]], **variables: Any
-    ) -> tuple[list[int], bool]:
-        """The tokens to feed, and whether they leave a scratchpad open.
-
-        `variables` are the template's own, such as `tools` and `enable_thinking`.
-        """
+    def prompt(self, messages: Messages, **variables: Any) -> Prompt:
+        """`variables` are the template's own, such as `tools` and `enable_thinking`."""
         text = self._render(messages, variables)
         tokenizer, parts = self._tokenizer, []
         for index, part in enumerate(self._control.split(text)):
@@ -112,4 +145,5 @@ class ChatFormat:
                 [part] if index % 2 else tokenizer._plain_pattern.split(part.replace(_BREAK, ""))
             )
         ids = tokenizer._vocabulary.with_bos(list(tokenizer._ids_of(parts)))
-        return ids, text.rstrip().endswith("<think>")
+        thinking = text.rstrip().endswith("<think>")
+        return Prompt(ids, thinking, self._spaced, _tails(text.replace(_BREAK, ""), messages))

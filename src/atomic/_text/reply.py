@@ -7,6 +7,7 @@ from atomic._text.stops import undecided_from
 
 _THINK, _ANSWER = "<think>", "<answer>"
 _CLOSING = {_THINK: "</think>", _ANSWER: "</answer>"}
+END_OF_THOUGHT = _CLOSING[_THINK]
 TAGS = {*_CLOSING, *_CLOSING.values()}
 
 DECLINED = "I cannot answer that"  # what models trained on the built-in tasks answer beyond them
@@ -21,13 +22,21 @@ class Reply:
     _tagged: bool = field(default=False, repr=False, compare=False)  # text from within <answer>
 
 
-class _Splitter:
-    """A tag opens a section only at the start, or after a section: elsewhere it is just text."""
+class Splitter:
+    """A tag opens a section only at the start, or after a section: elsewhere it is just text.
+
+    `thinking` says that the prompt has already opened the scratchpad, and `spaced` that the model
+    puts a space before its first word.
+    """
 
     def __init__(self, thinking: bool, spaced: bool) -> None:
         self.section: str | None = _THINK if thinking else None  # "" is plain text to the end
         self.fresh = thinking or spaced  # a tag came last, so white space is dropped
         self.held = ""
+
+    @property
+    def thinking(self) -> bool:
+        return self.section == _THINK
 
     def _piece(self, text: str) -> Iterator[Reply]:
         if text:
@@ -65,15 +74,6 @@ class _Splitter:
     def finish(self) -> Iterator[Reply]:
         held = self.held.lstrip() if self.fresh else self.held
         yield from self._piece(held.rstrip() if self.section else held)
-
-
-def split(pieces: Iterable[str], thinking: bool, spaced: bool = False) -> Iterator[Reply]:
-    """`thinking` says that the prompt has already opened the scratchpad, and `spaced` that the
-    model puts a space before its first word."""
-    splitter = _Splitter(thinking, spaced)
-    for piece in pieces:
-        yield from splitter.push(piece)
-    yield from splitter.finish()
 
 
 def join(pieces: Iterable[Reply]) -> Reply:

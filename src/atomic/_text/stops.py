@@ -1,6 +1,6 @@
 """Finding strings in text that arrives in pieces."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 
 def undecided_from(text: str, markers: Iterable[str]) -> int:
@@ -12,17 +12,24 @@ def undecided_from(text: str, markers: Iterable[str]) -> int:
     return first
 
 
-def cut_at_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """The text before the stop string that is completed first. No piece is empty."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        found = [(at + len(stop), at) for stop in stops if (at := held.find(stop)) >= 0]
-        if found:
-            held = held[: min(found)[1]]
-            break
-        if certain := undecided_from(held, stops):
-            yield held[:certain]
-            held = held[certain:]
-    if held:
-        yield held
+class Stops:
+    """Passes on the text before the stop string that is completed first."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, piece: str) -> str:
+        if self.found or not self._stops:
+            return "" if self.found else piece
+        held = self._held + piece
+        if ends := [(at + len(stop), at) for stop in self._stops if (at := held.find(stop)) >= 0]:
+            self.found, self._held = True, ""
+            return held[: min(ends)[1]]
+        certain = undecided_from(held, self._stops)
+        self._held = held[certain:]
+        return held[:certain]
+
+    def finish(self) -> str:
+        return self._held

@@ -92,6 +92,15 @@ class Tokenizer:
         pattern = self._special_pattern if special else self._plain_pattern
         return self._ids_of(pattern.split(checked_text(text, "the text")))
 
+    def _continuation(self, text: str, special: bool = True) -> Iterator[int]:
+        """The ids of text in the middle of a reply, where no space is added or dropped."""
+        pattern = self._special_pattern if special else self._plain_pattern
+        for index, part in enumerate(pattern.split(text)):
+            if part:
+                yield from (
+                    [self._vocabulary.special[part]] if index % 2 else self._method.encode(part)
+                )
+
     def _ids_of(self, parts: list[str]) -> Iterator[int]:
         """`parts` are text and special tokens in turn, with text at both ends."""
         strips = self._vocabulary.strips

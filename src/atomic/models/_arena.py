@@ -5,7 +5,7 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic._gguf import GGUF, Q8_0, Tensor
+from atomic._gguf import GGUF, Q8_0, Tensor, TensorType
 from atomic._kernels import native
 
 _ALIGNMENT = 128
@@ -99,6 +99,11 @@ class Arena:
             raise self.file.damaged(f"tensor {name!r} holds NaN or infinity")
         return values.reshape(shape)
 
+    def format_of(self, name: str) -> TensorType:
+        """As the kernels read the tensor."""
+        kind = self.file.tensor(name).type
+        return kind if kind.has_kernels else Q8_0
+
     def matrix(
         self,
         name: str,
@@ -120,7 +125,7 @@ class Arena:
                 f"use a model whose sizes are multiples of {native.STRIP}"
             )
         packed = not tensor.type.has_kernels or (self._pack and not looked_up)
-        kind = tensor.type if tensor.type.has_kernels else Q8_0
+        kind = self.format_of(name)
         row_bytes = kind.bytes_of(round_up(cols) if packed else cols)
         if packed and name not in self.packed:
             self.packed[name] = self._claim(round_up(experts * whole, native.STRIP) * row_bytes)

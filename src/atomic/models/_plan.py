@@ -81,6 +81,7 @@ class Plan:
         # Multiply-adds for one token, and more for each position that it attends to.
         self.token_work = 0
         self.position_work = 0
+        self.weight_bytes = 0  # that one token reads
 
         self.experts, self.used_experts = 1, 1  # otherwise only while rows are routed
         self._in_last_layer = False
@@ -271,6 +272,8 @@ class Plan:
         shape = linear.rows, self._columns(source["width"])
         matrix = self.arena.matrix(f"{linear.name}.weight", *shape, self.experts, linear.half)
         self.token_work += linear.rows * source["width"] * self.used_experts
+        stored = self.arena.format_of(f"{linear.name}.weight").bytes_of(shape[1])
+        self.weight_bytes += linear.rows * stored * self.used_experts
         bias = linear.bias or f"{linear.name}.bias"
         if linear.bias or (bias in self.file.tensors and self.experts == 1 and linear.half is None):
             return matrix, self.vector(bias, linear.rows)["offset"]

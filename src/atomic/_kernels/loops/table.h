@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "glra.h"
 #include "recurrences.h"
+#include "probes.h"
 
 #include "training/precision.h"
 #include "training/mix.h"
@@ -46,5 +47,7 @@
         .largest = largest,                                                                        \
         .find_at_least = find_at_least,                                                            \
         .exp_sum = exp_sum,                                                                        \
+        .probe_read = probe_read,                                                                  \
+        .probe_dots = probe_dots,                                                                  \
         .train_layer = train_layer,                                                                \
     }
