@@ -4,18 +4,17 @@ import argparse
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from atomic import _files
 from atomic._errors import InputError
 from atomic._text.reply import DECLINED
-from atomic.cli import _loading, _terminal
-from atomic.cli._loading import at_least
+from atomic.cli import _loading, _options, _terminal
 
 if TYPE_CHECKING:
     from atomic import Model, Reply
     from atomic._generation import Generation
-    from atomic._sampling import Options, Settings
+    from atomic._sampling import Settings
 
 _GENERAL_MODEL = (
     "note: this model knows only school arithmetic, lists and logic. For a general one, run "
@@ -30,37 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt("-f", "--file", help="read the prompt from a file")
     add = parser.add_argument
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-
-    add = parser.add_argument_group("generation").add_argument
-    add("-n", "--n-predict", dest="max_tokens", type=at_least(-1), metavar="N", help="most tokens")
-    add("-r", "--reverse-prompt", "--stop", dest="stop", action="append", help="end at this text")
-    add("-s", "--seed", type=at_least(-1), metavar="N", help="default: a random one")
-    add(
-        "--temp",
-        "--temperature",
-        dest="temperature",
-        type=float,
-        metavar="T",
-        help="0.8, or the file's; 0 is greedy",
-    )
-    add("--top-k", type=at_least(0), metavar="K", help="40; 0 is off")
-    add("--top-p", type=float, metavar="P", help="0.95; 1 is off")
-    add("--min-p", type=float, metavar="P", help="0.05; 0 is off")
-    add("--repeat-penalty", type=float, metavar="X", help="1 (off)")
-    add("--presence-penalty", type=float, metavar="X", help="0 (off)")
-    add("--frequency-penalty", type=float, metavar="X", help="0 (off)")
-    add("--repeat-last-n", type=at_least(-1), metavar="N", help="tokens penalized: 64; -1 is all")
-
-
-def _options(arguments: argparse.Namespace) -> "Options":
-    from atomic._sampling import Options, Settings
-
-    options = {name: getattr(arguments, name, None) for name in Options.__annotations__}
-    for name in ("max_tokens", "seed"):
-        if options[name] == -1:  # llama.cpp's spelling of the default
-            options[name] = None
-    Settings.of(checked := cast("Options", options))  # before a model is loaded
-    return checked
+    _options.add_arguments(parser)
 
 
 def _prompt(arguments: argparse.Namespace) -> str | None:
@@ -144,7 +113,7 @@ def _chat(model: "Model", settings: "Settings") -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    options, prompt = _options(arguments), _prompt(arguments)
+    options, prompt = _options.options_of(arguments), _prompt(arguments)
     model = _loading.load_for_generation(arguments.model, arguments)
     settings = model._settings(options)
     if prompt is None:
