@@ -1,0 +1,144 @@
+"""From a request's body to generations, and from them to OpenAI's response or its chunks."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from atomic import _checks
+from atomic._errors import ContextError
+from atomic._model import Model
+from atomic._sampling import Settings
+from atomic._text.chat import Prompt
+from atomic.serve._choices import ChatChoice, Choice, Json, TextChoice
+from atomic.serve._failures import not_offered
+from atomic.serve._requests import ChatRequest, TextRequest
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+_SLICE = 4096  # characters
+
+
+def name_of(model: Model) -> str:
+    return Path(model._engine.plan.file.path).stem
+
+
+def _refuse_if_far_too_long(model: Model, texts: list[str]) -> None:
+    """Tokenizing megabytes, only to refuse them, would take seconds."""
+    longest, count = model._engine.longest, 0
+    if sum(map(len, texts)) < 8 * longest:
+        return
+    for text in texts:
+        for start in range(0, len(text), _SLICE):
+            count += len(model.tokenizer.encode(text[start : start + _SLICE], special=True))
+            if count > 2 * longest:
+                raise ContextError(
+                    f"the prompt needs over {2 * longest:,} tokens but the context holds "
+                    f"{longest:,}; shorten it, or raise the context with -c"
+                )
+
+
+def _each_seed(settings: Settings, count: int) -> list[Settings]:
+    seed = settings.seed
+    return [
+        replace(settings, seed=None if seed is None else (seed + i) % 2**64) for i in range(count)
+    ]
+
+
+class Completion:
+    """Making one checks the request. Run `generations`, and read `response` or else `chunks`."""
+
+    def __init__(
+        self,
+        model: Model,
+        url: str,
+        body: object,
+        *,
+        name: str | None = None,
+        most_tokens: int | None = None,
+        scored: bool = False,
+    ) -> None:
+        """With `scored`, a chat's generations keep scores even if the request asks for none."""
+        if url not in (CHAT, TEXT):
+            raise not_offered(repr(url), f"use {CHAT} or {TEXT}")
+        self._model = model
+        self.request = request = ChatRequest.of(body) if url == CHAT else TextRequest.of(body)
+        settings = model._settings(request.options())
+        if most_tokens and (settings.max_tokens is None or settings.max_tokens > most_tokens):
+            settings.max_tokens = most_tokens
+        self._choices: list[Choice]
+        if isinstance(request, ChatRequest):
+            self._choices = list(self._chat_choices(request, settings, scored))
+            prefix, kind, self._chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+        else:
+            self._choices = list(self._text_choices(request, settings))
+            prefix, kind, self._chunk_kind = "cmpl", "text_completion", "text_completion"
+        self.generations = [choice.generation for choice in self._choices]
+        self._head = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": name or name_of(model),
+        }
+
+    def _chat_choices(
+        self, request: ChatRequest, settings: Settings, scored: bool
+    ) -> Iterator[Choice]:
+        model, messages, tools = self._model, request.conversation(), None
+        _refuse_if_far_too_long(model, [message["content"] for message in messages])
+        has_turns = any(each["role"] == "tool" or "tool_calls" in each for each in messages)
+        if request.tools or has_turns or request.tool_choice not in (None, "none", "auto"):
+            from atomic.serve._tools import prepare
+
+            offer = request.tools, request.tool_choice or "auto", request.parallel_tool_calls
+            tools = prepare(model, messages, settings, *offer, **request.variables())
+            prompt = tools.prompt
+        else:
+            prompt = model._chat_prompt(messages, settings, **request.variables())
+        top = request.top_logprobs if request.logprobs or scored else None
+        for index, own in enumerate(_each_seed(settings, request.n)):
+            generation = model._generation(prompt, own, tools.constraint() if tools else None, top)
+            yield ChatChoice(index, generation, model.tokenizer, request.logprobs, tools)
+
+    def _text_choices(self, request: TextRequest, settings: Settings) -> Iterator[Choice]:
+        model, top = self._model, request.logprobs
+        for number, given in enumerate(request.prompts()):
+            if isinstance(given, str):
+                _refuse_if_far_too_long(model, [given])
+                prompt = model._plain_prompt(given)
+            else:
+                prompt = Prompt(_checks.token_ids(given, model._engine.plan.vocabulary).tolist())
+            for index, own in enumerate(_each_seed(settings, request.n), number * request.n):
+                generation = model._generation(prompt, own, None, top)
+                choice = TextChoice(index, generation, model.tokenizer, top is not None)
+                if request.echo:
+                    choice.echo = given if isinstance(given, str) else model.tokenizer.decode(given)
+                yield choice
+
+    def _usage(self) -> Json:
+        figures = [generation.statistics for generation in self.generations]
+        prompts = figures[:: self.request.n]
+        read, made = sum(f.prompt_tokens for f in prompts), sum(f.tokens for f in figures)
+        thought = sum(f.reasoning_tokens for f in figures)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": made,
+            "total_tokens": read + made,
+            "prompt_tokens_details": {"cached_tokens": sum(f.reused_tokens for f in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": thought},
+        }
+
+    def response(self) -> Json:
+        """Once, when all the generations have ended."""
+        choices = [choice.whole() for choice in self._choices]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def chunks(self, last: bool) -> list[Json]:
+        """What is new since the call before. `last` says that all the generations have ended."""
+        with_usage = self.request.stream_options.include_usage
+        head = self._head | {"object": self._chunk_kind} | ({"usage": None} if with_usage else {})
+        chunks = [head | {"choices": [step]} for c in self._choices for step in c.step(last)]
+        if last and with_usage:
+            chunks.append(head | {"choices": [], "usage": self._usage()})
+        return chunks
