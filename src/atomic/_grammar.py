@@ -1,0 +1,226 @@
+"""Replies that follow a grammar, through llguidance."""
+
+import json
+import re
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atomic._errors import AtomicError, InputError, ModelError
+from atomic._generation import Constraint
+from atomic._text.chat import Prompt
+from atomic._text.reply import END_OF_THOUGHT, TAGS
+from atomic._text.tokenizer import Tokenizer, any_of
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+Schema = Mapping[str, Any]
+
+MAX_DEPTH = 64  # objects and lists within one another
+MAX_SCHEMA = 200_000  # characters
+
+_WHITE_SPACE = r" |\n[ \t]{0,40}"  # once between two parts of a value, so that nothing loops on it
+_BLANKS = 3  # tokens of white space beside a tag
+
+
+def checked_json(value: Mapping[str, Any], what: str) -> str:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = list(
+            {
+                id(item): item  # a schema made in Python may hold itself
+                for each in level
+                if isinstance(each, Mapping | list | tuple)
+                for item in (each.values() if isinstance(each, Mapping) else each)
+            }.values()
+        )
+    if level:
+        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep; flatten it")
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=dict)
+        text.encode()
+    except (TypeError, ValueError):
+        raise InputError(f"{what} holds a value that JSON cannot spell; remove it") from None
+    return text
+
+
+def json_rule(schema: Schema, what: str, **options: object) -> str:
+    """In llguidance's Lark, with its `options` in place of any that the schema brings."""
+    text = checked_json({**schema, "x-guidance": options}, what)
+    if len(text) > MAX_SCHEMA:
+        raise InputError(f"{what} is over {MAX_SCHEMA:,} characters long; shorten it")
+    return f"%json {text}"
+
+
+def answer_rule(schema: Schema, prompt: Prompt) -> str:
+    return '" "? ' * prompt.spaced + json_rule(
+        schema, "the JSON schema", whitespace_pattern=_WHITE_SPACE
+    )
+
+
+class _Tokens:
+    """A vocabulary as llguidance reads it. Of the control tokens, only the `spoken` are text."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, spoken: frozenset[int]) -> None:
+        try:
+            import llguidance
+        except ImportError:
+            raise AtomicError(
+                "constrained output needs llguidance; install the `serve` extra: "
+                "in Atomic's folder, pip install '.[serve]'"
+            ) from None
+
+        vocabulary = tokenizer._vocabulary
+        self.endings = [t for t in range(vocabulary.rows) if t in vocabulary.endings]
+        if not self.endings:
+            raise ModelError("no token ends this model's turn, so no grammar can; use another")
+        self.eos_token_id = self.endings[0]
+        self.tags = {tag: vocabulary.special[tag] for tag in TAGS & vocabulary.special.keys()}
+        self.tokens = [tokenizer._bytes_of(token) for token in range(vocabulary.rows)]
+        for token in {*vocabulary.control.values(), *self.endings, *self.tags.values()} - spoken:
+            self.tokens[token] = b"\xff[%d]" % token  # no text holds this byte
+        self.blanks = [
+            token
+            for token, text in enumerate(self.tokens)
+            if 0 < len(text) <= 4 and not text.strip(b" \n")
+        ]
+        self._tokenizer = weakref.proxy(tokenizer)
+        self._spoken = any_of(vocabulary.tokens[token] for token in spoken)
+        self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+
+    def __call__(self, text: str) -> list[int]:
+        """The tokens of text that a grammar leaves no choice about."""
+        ids: list[int] = []
+        for index, part in enumerate(self._spoken.split(text)):
+            ids += self._tokenizer._continuation(part, special=bool(index % 2))
+        if b"".join(self.tokens[token] for token in ids) == text.encode():
+            return ids
+        return self.compiled.greedy_tokenize(text)  # it was normalized, or spells a tag
+
+
+_known: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], _Tokens]]
+_known, _building = weakref.WeakKeyDictionary(), threading.Lock()
+
+
+def _tokens_of(tokenizer: Tokenizer, spoken: frozenset[int]) -> _Tokens:
+    with _building:
+        known = _known.setdefault(tokenizer, {})
+        if spoken not in known:
+            known[spoken] = _Tokens(tokenizer, spoken)
+        return known[spoken]
+
+
+def _allowed(matcher: "LLMatcher", tokens: _Tokens) -> NDArray[np.bool_]:
+    allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+    allowed[tokens.endings] = matcher.is_accepting()
+    return allowed
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    line = matcher.get_error().partition("\n")[0]
+    line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*", "", line)
+    if "does not fetch" in line:
+        return "a $ref points outside it, and nothing is fetched"
+    return "".join(filter(str.isprintable, line[:200])) or "no value fits it"
+
+
+class Grammar:
+    """Compiled once, for any number of replies."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, lark: str, what: str, markers: Iterable[str] = ()
+    ) -> None:
+        """`markers` are texts in it that the vocabulary may have as control tokens."""
+        control = tokenizer._vocabulary.control
+        self._spoken = frozenset(control[text] for text in markers if text in control)
+        self._tokenizer, self._tokens = tokenizer, _tokens_of(tokenizer, self._spoken)
+
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        self._matcher = LLMatcher(self._tokens.compiled, lark, log_level=0, limits=limits)
+        if not _allowed(self._matcher, self._tokens).any() or self._matcher.is_error():
+            raise InputError(f"{what} cannot be used ({_reason(self._matcher)}); correct that part")
+
+    def constraint(self, prompt: Prompt) -> Constraint:
+        end = b"".join(map(self._tokenizer._bytes_of, prompt.ids[-16:])).rstrip()
+        thought = bool(prompt.thinking) or end.endswith(END_OF_THOUGHT.encode())
+        return _Constraint(self._matcher.deep_copy(), self._tokens, self._spoken, prompt, thought)
+
+
+class _Constraint:
+    """Around the grammar's text, allows what `Splitter` takes out again, each part optional:
+
+        blanks <think>…</think> blanks <answer> blanks TEXT blanks </answer>
+
+    A tag must be one token, or a model that knows none could stray into it. Kept out of the
+    grammar, these leave llguidance free to force the usual tokens of an opening marker.
+    """
+
+    def __init__(
+        self,
+        matcher: "LLMatcher",
+        tokens: _Tokens,
+        spoken: frozenset[int],
+        prompt: Prompt,
+        thought: bool,
+    ) -> None:
+        self.spoken = spoken
+        self._matcher, self._tokens = matcher, tokens
+        self._openings = [] if prompt.thinking is None else ["<think>", "<answer>"][thought:]
+        self._blanks = _BLANKS * (prompt.spaced or bool(prompt.thinking))
+        self._started = self._tagged = self._finished = False
+
+    def _around(self) -> list[int]:
+        """The tokens that may come next and are no part of the text."""
+        if not self._started:
+            tags = self._openings
+        elif self._tagged and self._matcher.is_accepting():
+            tags = ["</answer>"]
+        else:
+            return []
+        known, blanks = self._tokens.tags, self._tokens.blanks if self._blanks else []
+        return [known[tag] for tag in tags if tag in known] + blanks
+
+    def _failure(self) -> AtomicError:
+        return AtomicError(
+            f"the reply cannot follow its schema ({_reason(self._matcher)}); simplify the schema"
+        )
+
+    def restrict(self, logits: NDArray[np.float32]) -> None:
+        if self._finished:
+            allowed = np.zeros(len(logits), np.bool_)
+            allowed[self._tokens.endings] = True
+        else:
+            allowed = _allowed(self._matcher, self._tokens)
+            if self._matcher.is_error() or not allowed.any():
+                raise self._failure()
+        allowed[self._around()] = True
+        np.putmask(logits, ~allowed, -np.inf)
+
+    def accept(self, token: int) -> None:
+        fits = not self._finished and self._started and self._matcher.validate_tokens([token])
+        if fits or token not in self._around():
+            if not self._matcher.consume_token(token):
+                raise self._failure()
+            self._started, self._blanks = True, _BLANKS
+            return
+        self._finished = self._started
+        if token in self._tokens.blanks:
+            self._blanks -= 1
+        else:
+            self._tagged = token == self._tokens.tags.get("<answer>")
+            self._openings = [] if self._tagged else ["<answer>"]
+            self._blanks = _BLANKS
+
+
+def json_constraint(tokenizer: Tokenizer, schema: Schema, prompt: Prompt) -> Constraint:
+    lark = f"start: {answer_rule(schema, prompt)}"
+    return Grammar(tokenizer, lark, "the JSON schema").constraint(prompt)
