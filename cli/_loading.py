@@ -36,6 +36,10 @@ def number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], flo
     return _parser_of(float, wanted, accepts)
 
 
+def _on_the_hub(name: str) -> str:
+    return name if name.startswith(("hf.co/", "huggingface.co/", "https://")) else f"hf.co/{name}"
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either(
@@ -46,6 +50,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="a GGUF file, owner/repo[:TYPE] on the hub, or Ollama's name:tag; default: bundled",
     )
     either("-m", "--model", metavar="MODEL", help="the same, as in llama.cpp")
+    either("-hf", "--hf-repo", dest="model", type=_on_the_hub, metavar="REPO", help="a hub name")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,11 +3,16 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 REASONING, ANSWER, DIM = "36", "1;32", "2"
+PATIENCE = 0.25  # seconds, for a progress bar that most runs do not need
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -17,11 +22,15 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+def has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def write(stream: TextIO, text: str, style: str = "") -> None:
     """A terminal gets harmless text, in colour; anything else gets the text as it is."""
     if stream.isatty():
         text = harmless(text.replace("\r", ""))
-        if style and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        if style and has_colour(stream):
             text = f"\x1b[{style}m{text}\x1b[0m"
     stream.write(text)
     stream.flush()
@@ -47,9 +56,7 @@ def print_table(rows: Sequence[Sequence[str]], right_from: int | None = None) ->
         print("  ".join(padded).rstrip())
 
 
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of (label, done, total). On a terminal, a bar appears at its first call."""
+def _bar() -> "Progress":
     from rich.console import Console
     from rich.progress import (
         BarColumn,
@@ -59,7 +66,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         TimeRemainingColumn,
     )
 
-    bar = Progress(
+    return Progress(
         BarColumn(),
         TaskProgressColumn(),
         TimeRemainingColumn(),
@@ -68,13 +75,29 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         auto_refresh=False,  # a drawing thread would disturb timings
         transient=True,
     )
-    task = bar.add_task("")
+
+
+@contextmanager
+def progress_bar(patience: float = 0) -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function of (label, done, total). On a terminal, a bar appears at its first call.
+
+    With `patience`, the bar is drawn only once in so many seconds, so quick work shows none.
+    """
+    bar: Progress | None = None
+    due: float | None = None
     with ExitStack() as shown:
 
         def update(label: str, done: int, total: int) -> None:
-            if sys.stderr.isatty():
-                if not bar.live.is_started:
-                    shown.enter_context(bar)
-                bar.update(task, description=label, completed=done, total=total, refresh=True)
+            nonlocal bar, due
+            due = due or time.monotonic() + patience
+            if time.monotonic() < due or not sys.stderr.isatty():
+                return
+            if bar is None:
+                bar = shown.enter_context(_bar())
+                bar.add_task(label, completed=done, total=total)
+            bar.update(
+                bar.task_ids[0], description=label, completed=done, total=total, refresh=True
+            )
+            due = time.monotonic() + patience
 
         yield update

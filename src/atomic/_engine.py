@@ -6,6 +6,8 @@ import time
 import warnings
 from array import array
 from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,9 @@ _ATTENTION_COST = 3  # of a float multiply-add, in integer ones
 _ROW_MULTIPLE = 12  # whole tiles on every instruction set
 
 _LONGEST_SEQUENCE = INT32_MAX - 2**16  # leaves the kernels room to round positions up
+
+# Told how many matrices have been packed, and of how many, while a model loads.
+on_packing = ContextVar[Callable[[int, int], None] | None]("on_packing", default=None)
 
 
 class Feed(NamedTuple):
@@ -94,7 +99,9 @@ class Engine:
                 "it is converted to Q8_0, which takes time and more memory"
             )
             warnings.warn(warning, Notice, stacklevel=2)
-        for name, panels in self.plan.arena.packed.items():
+        for done, (name, panels) in enumerate(self.plan.arena.packed.items()):
+            if report := on_packing.get():
+                report(done, len(self.plan.arena.packed))
             tensor = file.tensors[name]
             kind, cols = self.plan.arena.format_of(name), self.plan.arena.columns[name]
             stored = tensor.stored().reshape(-1, tensor.type.bytes_of(cols))

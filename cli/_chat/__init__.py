@@ -1,0 +1,1 @@
+"""The parts of `atomic run`: the conversation, its commands, and the drawing of replies."""
