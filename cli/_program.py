@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 from atomic import __version__
 from atomic._errors import AtomicError, InputError
-from atomic.cli import _bench, _convert, _eval, _info, _list, _run, _terminal, _train
+from atomic.cli import _batch, _bench, _convert, _eval, _info, _list, _run, _terminal, _train
 
 COMMANDS = {
     "run": _run,
     "convert": _convert,
     "train": _train,
+    "batch": _batch,
     "bench": _bench,
     "eval": _eval,
     "info": _info,

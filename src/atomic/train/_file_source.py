@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from atomic import _files
 from atomic._errors import InputError, Notice
+from atomic._jsonl import lower_keys
 from atomic.train import _vocabulary
-from atomic.train._records import Record, lower_keys, records
+from atomic.train._records import Record, records
 from atomic.train._sources import Sample, Turn, reasoning_turn, sample_of
 
 _ROLES = {"system": "System", "developer": "System", "user": "User", "assistant": "Assistant"}
