@@ -1,25 +1,17 @@
 """Answer a prompt, or chat."""
 
 import argparse
+import json
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from atomic import _files
 from atomic._errors import InputError
-from atomic._text.reply import DECLINED
 from atomic.cli import _loading, _options, _terminal
+from atomic.cli._chat import piped
 
 if TYPE_CHECKING:
-    from atomic import Model, Reply
-    from atomic._generation import Generation
-    from atomic._sampling import Settings
-
-_GENERAL_MODEL = (
-    "note: this model knows only school arithmetic, lists and logic. For a general one, run "
-    "`atomic run HuggingFaceTB/SmolLM2-135M-Instruct`"
-)
+    from atomic import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,101 +20,87 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt("-p", "--prompt", metavar="TEXT", help="default: piped input, or a chat on a terminal")
     prompt("-f", "--file", help="read the prompt from a file")
     add = parser.add_argument
+    add(
+        "--stdin",
+        action=argparse.BooleanOptionalAction,
+        help="wait for piped input to put before the prompt, or leave it unread",
+    )
+    add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    add("--session", metavar="FILE", help="keep the messages and the state here between runs")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--think", dest="scratchpad", choices=("show", "hide", "off"), default="show", help="show")
+    add("--think-budget", type=_loading.at_least(-1), metavar="N", help="most scratchpad tokens")
+    add("--json", action="store_true", help="print the reasoning, answer, counts and timings")
+    add("-j", "--json-schema", dest="schema", help="the answer fits this: JSON, or a file of it")
     _options.add_arguments(parser)
 
 
-def _prompt(arguments: argparse.Namespace) -> str | None:
-    """None asks for a chat."""
-    if arguments.prompt is not None:
-        text: str = arguments.prompt
-    elif arguments.file is not None:
-        text = _files.read_text(_files.as_path(arguments.file)).removesuffix("\n")
-    elif sys.stdin.isatty():
-        if not arguments.raw:
-            return None
-        text = ""
-    else:
-        text = _files.decode_text(sys.stdin.buffer.read(), "the input").removesuffix("\n")
-    if not (text if arguments.raw else text.strip()):
-        raise InputError("the prompt is empty; give one with -p TEXT or -f FILE")
-    return text
-
-
-def _show(pieces: Iterable["Reply"], shown: list["Reply"]) -> None:
-    """Streams a reply. In a pipe, stdout gets the answer alone and stderr the scratchpad."""
-    scratchpad = sys.stdout if sys.stdout.isatty() else sys.stderr
-    thinking = False
+def _schema(given: str) -> Any:
+    inline = given.lstrip().startswith("{")
     try:
-        for piece in pieces:
-            shown.append(piece)
-            if piece.reasoning:
-                _terminal.write(scratchpad, piece.reasoning, _terminal.REASONING)
-            else:
-                _terminal.write(scratchpad, "\n\n" if thinking else "")
-                _terminal.write(sys.stdout, piece.text, _terminal.ANSWER if piece._tagged else "")
-            thinking = bool(piece.reasoning)
-    finally:
-        if shown:
-            _terminal.write(scratchpad if thinking else sys.stdout, "\n")
-    if "".join(piece.text for piece in shown if piece._tagged) == DECLINED:
-        _terminal.say(_GENERAL_MODEL)
+        return json.loads(given if inline else _files.read_text(_files.as_path(given)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        name = "the schema" if inline else given
+        raise InputError(f"{name} is not valid JSON ({error}); correct it") from None
 
 
-def _report(generation: "Generation") -> None:
-    from atomic._generation import CONTEXT_FULL
+def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
+    """A piped document and the text to follow it, either perhaps empty. None asks for a chat."""
+    wanted: bool | None = arguments.stdin
+    text: str = arguments.prompt or ""
+    if arguments.file is not None:
+        text = _files.read_text(_files.as_path(arguments.file)).removesuffix("\n")
+    elif wanted is None:
+        wanted = not sys.stdin.isatty() if arguments.prompt is None else piped.is_offered()
+    asked = wanted or arguments.prompt is not None or arguments.file is not None
+    if not (asked or arguments.raw or arguments.json) and sys.stdin.isatty():
+        return None
+    document = piped.text() if wanted else ""
+    if not (document + text if arguments.raw else (document + text).strip()):
+        raise InputError("the prompt is empty; give one with -p TEXT or -f FILE")
+    return (document if document.strip() else "", text) if text else ("", document)
 
-    if generation.ending == "context":
-        _terminal.say(f"note: {CONTEXT_FULL}")
-    if (figures := generation.statistics).tokens:
-        line = f"prompt: {figures.prompt_tokens:,} tokens, {figures.prompt_speed:,.0f} tok/s"
-        line += f" | reply: {figures.tokens:,} tokens"
-        if figures.tokens > 1:
-            line += f", {figures.speed:,.1f} tok/s"
-        _terminal.say(line, _terminal.DIM)
 
+def _load(arguments: argparse.Namespace) -> "Model":
+    from atomic._engine import on_packing
 
-def _chat(model: "Model", settings: "Settings") -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` line editing, and lines of any length)
-
-    _terminal.say("Ctrl-C ends a reply; Ctrl-D leaves.", _terminal.DIM)
-    messages: list[dict[str, str]] = []
-    while True:
-        try:
-            question = {"role": "user", "content": input("> ")}
-        except EOFError:
-            print()
-            return
-        except UnicodeDecodeError:
-            _terminal.say("error: that line is not valid text; set the terminal to UTF-8")
-            continue
-        if not question["content"].strip():
-            continue
-        shown: list[Reply] = []
-        try:
-            generation = model._answer([*messages, question], settings)
-            _show(generation, shown)
-            _report(generation)
-        except InputError as error:
-            _terminal.say(f"error: {error}")
-        except KeyboardInterrupt:
-            _terminal.say("(interrupted)", _terminal.DIM)
-        if shown:
-            messages += [question, {"role": "assistant", "content": "".join(p.text for p in shown)}]
+    with _terminal.progress_bar(_terminal.PATIENCE) as bar:
+        on_packing.set(lambda done, total: bar("loading", done, total))
+        model = _loading.load_for_generation(arguments.model, arguments)
+        on_packing.set(None)
+        if arguments.session is not None:
+            _ = model._engine.plan.file.digest  # slow for a large file, and a session needs it
+    return model
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from atomic._generation import CONTEXT_FULL
+    from atomic.cli._chat.branch import joined
+    from atomic.cli._chat.conversation import Conversation
+    from atomic.cli._chat.display import Display
+
+    chatty = (arguments.session, arguments.system_prompt, arguments.think_budget)
+    if arguments.raw and (chatty != (None, None, None) or arguments.scratchpad != "show"):
+        raise InputError("--raw has no messages; leave it out, or --session, -sys and --think")
+    arguments.think = False if arguments.scratchpad == "off" else None
+    arguments.think_budget = None if arguments.think_budget == -1 else arguments.think_budget
+    arguments.json_schema = None if arguments.schema is None else _schema(arguments.schema)
+    session = None if arguments.session is None else _files.as_path(arguments.session)
     options, prompt = _options.options_of(arguments), _prompt(arguments)
-    model = _loading.load_for_generation(arguments.model, arguments)
+
+    model = _load(arguments)
     settings = model._settings(options)
-    if prompt is None:
-        _chat(model, settings)
+    verbatim = arguments.raw or settings.json_schema is not None
+    output = Display(CONTEXT_FULL, arguments.scratchpad == "show", verbatim, arguments.json)
+    if prompt and arguments.raw:
+        output.show(model._continue(joined(*prompt), settings), [])
         return
-    if arguments.raw:
-        generation = model._continue(prompt, settings)
+    conversation = Conversation(model, settings, session)
+    if arguments.system_prompt not in (None, conversation.branch.system):
+        conversation.set_system(arguments.system_prompt)
+    if prompt:
+        conversation.ask(prompt[1], output.show, prompt[0])
     else:
-        messages = [{"role": "user", "content": prompt}]
-        generation = model._answer(messages, settings)
-    _show(generation, [])
-    _report(generation)
+        from atomic.cli._chat.loop import chat
+
+        chat(conversation, output)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-REASONING, ANSWER, DIM = "36", "1;32", "2"
+REASONING, DIM = "36", "2"
 PATIENCE = 0.25  # seconds, for a progress bar that most runs do not need
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -1,0 +1,31 @@
+"""Standard input, which beside `-p` may be a document, or a pipe that nobody will ever write to."""
+
+import os
+import select
+import stat
+import sys
+
+from atomic import _files
+from atomic.cli import _terminal
+
+_WAIT_SECONDS = 5
+
+
+def is_offered() -> bool:
+    descriptor = sys.stdin.fileno()
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISREG(mode):
+        return os.lseek(descriptor, 0, os.SEEK_CUR) == 0  # or it is a `while read` loop's
+    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        return False
+    if select.select([descriptor], [], [], _WAIT_SECONDS)[0]:
+        return True
+    _terminal.say(
+        f"note: nothing came through the pipe in {_WAIT_SECONDS} s, so the prompt is answered "
+        "without it; --stdin waits for it, and --no-stdin never does"
+    )
+    return False
+
+
+def text() -> str:
+    return _files.decode_text(sys.stdin.buffer.read(), "the input").removesuffix("\n")
