@@ -39,12 +39,21 @@ class Batch:
             try:
                 feeds[generation] = feed = generation.next_feed(room, alone=len(live) == 1)
                 feed.sequence.make_room(len(feed.tokens))  # here, a refusal harms no other
-            except AtomicError as error:
+            except Exception as error:
                 feeds.pop(generation, None)
-                failures[generation] = error
+                failures[generation] = self._failure(error)
                 continue
             room -= len(feed.tokens) * generation.reading
         return feeds
+
+    @staticmethod
+    def _failure(error: Exception) -> AtomicError:
+        """Even a bug that one generation meets must leave the others running."""
+        if isinstance(error, AtomicError):
+            return error
+        failure = AtomicError(f"an internal error ({type(error).__name__}) ended this reply")
+        failure.__cause__ = error
+        return failure
 
     def step(self) -> dict[Generation, AtomicError | None]:
         """Runs one pass. Returns the generations that have ended, each with its error if any."""
@@ -57,8 +66,8 @@ class Batch:
                 generation.take(logits[: feed.wanted])
                 if was_reading and not generation.reading and len(self.running) > 1:
                     generation.share()
-            except AtomicError as error:
-                failures[generation] = error
+            except Exception as error:
+                failures[generation] = self._failure(error)
             logits = logits[feed.wanted :]
         ended = {g: failures.get(g) for g in self.running if g.ending or g in failures}
         for generation in ended:
