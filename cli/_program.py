@@ -11,10 +11,22 @@ from typing import Any, NoReturn
 
 from atomic import __version__
 from atomic._errors import AtomicError, InputError
-from atomic.cli import _batch, _bench, _convert, _eval, _info, _list, _run, _terminal, _train
+from atomic.cli import (
+    _batch,
+    _bench,
+    _convert,
+    _eval,
+    _info,
+    _list,
+    _run,
+    _serve,
+    _terminal,
+    _train,
+)
 
 COMMANDS = {
     "run": _run,
+    "serve": _serve,
     "convert": _convert,
     "train": _train,
     "batch": _batch,
