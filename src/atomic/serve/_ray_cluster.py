@@ -20,7 +20,6 @@ _HOST_AND_PORT = re.compile(r"\[?([\w.:-]+)\]?:(\d{1,5})", re.ASCII)
 _CONNECT_SECONDS = 10
 
 # Ray reads these as it is imported, and its processes inherit them.
-_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _WHEN_PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds every port to loopback
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or workers would install packages
@@ -68,7 +67,7 @@ def _start(cpus: int, **settings: Any) -> None:
 @contextmanager
 def connected(address: str, cpus: int) -> Iterator[None]:
     """`cpus` is the size of a private Ray."""
-    os.environ.update(_ALWAYS)
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     on_termination = signal.getsignal(signal.SIGTERM)
     try:

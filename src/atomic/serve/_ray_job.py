@@ -65,7 +65,7 @@ def answers(
     workers = min(workers, len(chunks))
     try:
         results = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
-            _Worker,  # type: ignore[arg-type]
+            _Worker,
             fn_constructor_args=(job, load, threads),
             # A busy cluster may have room for fewer.
             compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
