@@ -139,6 +139,7 @@ def test_the_scratchpad_can_be_capped_or_turned_off(tmp_path):
         assert streamed(chunks, "reasoning_content") == "aaaaa" and len(streamed(chunks)) > 150
 
 
+UNTHINKING = {"seed": 0, "reasoning_effort": "none"}  # a random model never closes <think>
 SCHEMA = {
     "type": "object",
     "properties": {"on": {"type": "boolean"}},
@@ -149,15 +150,22 @@ SCHEMA = {
 
 def test_a_schema(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
-    for choice in server.chat("Hi", response_format=wanted, n=3, seed=0).choices:
+    for choice in server.chat("Hi", response_format=wanted, n=3, **UNTHINKING).choices:
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
-    anything = server.chat("Hi", response_format={"type": "json_object"}, **SEEDED)
+    anything = server.chat(
+        "Hi", response_format={"type": "json_object"}, max_tokens=9, **UNTHINKING
+    )
     assert text_of(anything).lstrip().startswith("{")
 
 
 def test_a_tool_call_whole_streamed_and_answered(server):
     tools = [{"type": "function", "function": {"name": "switch", "parameters": SCHEMA}}]
-    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    options = {
+        "tools": tools,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        **UNTHINKING,
+    }
     (choice,) = server.chat("Hi", **options).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)

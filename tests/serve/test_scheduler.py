@@ -11,7 +11,7 @@ from atomic.serve import _bodies
 from atomic.serve._scheduler import Job, Scheduler
 
 
-def bug(*_):
+def bug(*_, **__):
     raise KeyError("a" + " secret")
 
 

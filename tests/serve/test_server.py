@@ -105,6 +105,7 @@ def test_what_an_abandoned_request_had_read_is_kept(narrow):
     with send(narrow, TEXT, prompt="z" * 200_000):
         wait_until(lambda: narrow.metric("replies_running"))
     wait_until(lambda: narrow.metric("prompt_tokens_total") > before)
+    assert narrow.metric("prompt_tokens_total") < before + 200_000
     assert narrow.complete("z" * 12, max_tokens=1).usage.prompt_tokens_details.cached_tokens > 9
 
 
@@ -145,7 +146,8 @@ def test_host_names(name, on_loopback, on_all):
         if allowed:
             access.check_sender({"host": name})
         else:
-            pytest.raises(Refusal, access.check_sender, {"host": name})
+            with pytest.raises(Refusal):
+                access.check_sender({"host": name})
 
 
 def test_keys_cors_and_a_quiet_log(tiny_file):
