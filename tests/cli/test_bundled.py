@@ -9,7 +9,7 @@ import pytest
 import atomic
 from atomic._model import BUNDLED
 from atomic.bench._reasoning import is_valid
-from support.commands import Terminal, output, refusal, run
+from support.commands import Window, output, refusal, run
 
 TRAIN = "A train travels at 60 km/h for 3 hours. What is the distance?"
 FIVE = {
@@ -26,9 +26,10 @@ def test_it_fits_its_budget():
 
 
 def test_a_terminal_gets_a_coloured_scratchpad_and_the_answer():
-    with Terminal("run", "-p", TRAIN) as terminal:
-        shown = terminal.read()
-    assert shown.index("\x1b[36m") < shown.index("\x1b[1;32m")
+    with Window("run", "-p", TRAIN) as window:
+        assert window.finish() == 0
+    assert window.text.startswith("│ 1. ") and "\n\n180 km\n" in window.text
+    assert (window.style_of("│ 1. ").fg, window.style_of("180 km").fg) == ("cyan", "green")
     assert output("-p", TRAIN, program="atomic-run") == "180 km\n"
 
 
@@ -37,12 +38,9 @@ def test_every_instruction_set_answers(isa):
 
 
 def test_five_questions_in_a_row():
-    with Terminal("run", env={"NO_COLOR": "1"}) as terminal:
-        terminal.read("\n> ")
+    with Window("run", env={"NO_COLOR": "1"}) as window:
         for question, answer in FIVE.items():
-            terminal.type(question + "\n")
-            assert f"\n\n{answer}\n" in terminal.read("prompt: ")
-            terminal.read("\n> ")
+            assert f"\n\n{answer}\n" in window.enter(question)
 
 
 @pytest.mark.parametrize("question", ["Who wrote Hamlet?", "What is 1234567 + 89?"])

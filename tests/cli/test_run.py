@@ -1,13 +1,15 @@
+import json
 import os
 import signal
 import subprocess
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
 import atomic
 from support import tiny
-from support.commands import Terminal, command, output, refusal, run
+from support.commands import Terminal, Window, command, output, refusal, run
 
 
 def letters(text):
@@ -53,32 +55,88 @@ def test_a_pipe_gets_the_answer_alone(reasoner):
 
 
 def test_a_terminal_gets_colours_and_no_escapes_from_the_model(reasoner):
-    with Terminal("run", reasoner, "-p", "q") as terminal:
-        shown = terminal.read()
-    assert "\x1b[36ma\x1b[0m\x1b[36m\\x1b\x1b[0m" in shown and "\x1b[1;32m4\x1b[0m" in shown
+    with Window("run", reasoner, "-p", "q") as window:
+        assert window.finish() == 0 and window.text.startswith("│ a\\x1bb\n\n42\n")
+        assert (window.style_of("a\\").fg, window.style_of("42 " + " " * 9).fg) == ("cyan", "green")
     with Terminal("run", reasoner, "-p", "q", env={"NO_COLOR": "1"}) as terminal:
-        assert terminal.read().startswith("a\\x1bb\n\n42\nprompt: ")
+        shown = terminal.read()
+    assert shown.startswith("a\\x1bb\n\n42\n") and "\x1b" not in shown
+
+
+def test_json_and_the_scratchpads_flags(reasoner):
+    def result(*flags):
+        return json.loads(output("run", reasoner, "-p", "q", "-t", 1, "--json", *flags))
+
+    whole = result()
+    assert (whole["reasoning"], whole["answer"], whole["ending"]) == ("a\x1bb", "42", "turn")
+    assert whole["reply_tokens"] == 9 and whole["first_token_seconds"] > 0
+    for flags, reasoning in [(["--think-budget", 1], "a"), (["--think", "off"], "")]:
+        assert result(*flags)["reasoning"] == reasoning
+    hidden = run("run", reasoner, "-p", "q", "--think", "hide")
+    assert hidden.stdout == "42\n" and hidden.stderr.startswith("prompt: ")
+
+
+def test_a_schema_inline_or_in_a_file(tiny_file, tmp_path):
+    schema, words = '{"enum": ["çay", 7]}', ["run", tiny_file(), "-p", "q", "-s", 1, "-t", 1]
+    (tmp_path / "schema").write_bytes(schema.encode("utf-16"))
+    answer = output(*words, "--json-schema", schema)
+    assert json.loads(answer) in ("çay", 7)
+    assert output(*words, "--json-schema", tmp_path / "schema") == answer
+
+
+def test_piped_text_goes_before_the_prompt(tiny_file, tmp_path):
+    words = ["run", tiny_file(), "-s", 1, "-n", 20, "-t", 1, "-p"]
+    both, alone = output(*words, "notes\n\nSum up"), output(*words, "Sum up")
+    assert output(*words, "Sum up", stdin=b"notes\n") == both != alone
+    assert output(*words, "Sum up", "--no-stdin", stdin=b"notes\n") == alone
+    (tmp_path / "lines").write_text("one\ntwo\n")
+    with (tmp_path / "lines").open("rb", buffering=0) as lines:
+        lines.read(4)  # as a `while read` loop has
+        done = subprocess.run(command("atomic", *words, "Sum up"), stdin=lines, stdout=PIPE)
+        assert (done.stdout.decode(), lines.read()) == (alone, b"two\n")
+
+
+def test_a_silent_pipe_is_given_up_on_unless_it_is_asked_for(reasoner):
+    words = command("atomic", "run", reasoner, "-p", "q", "--json")
+    with (
+        subprocess.Popen([*words, "--stdin"], stdin=PIPE, stdout=PIPE) as patient,
+        subprocess.Popen(words, stdin=PIPE, stdout=PIPE, stderr=PIPE) as hasty,
+    ):
+        assert hasty.wait(60) == 0 and b"--stdin waits" in hasty.stderr.read()
+        without, late = json.load(hasty.stdout), json.loads(patient.communicate(b"xyz")[0])
+    assert late["prompt_tokens"] == without["prompt_tokens"] + len("xyz\n\n")
+
+
+def test_a_session_with_a_prompt(tiny_file, tmp_path):
+    session = tmp_path / "chat"
+    words = ["run", tiny_file(), "--session", session, "--temp", 0, "-n", 8, "-t", 1, "--json"]
+    first = json.loads(output(*words, "-sys", "Be brief", "-p", "one", stdin=b"notes " * 50))
+    second = json.loads(output(*words, "-p", "two"))
+    said = [("system", "Be brief"), ("user", "notes " * 50 + "\n\none")]
+    said += [("assistant", first["answer"]), ("user", "two")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    cold = atomic.load(tiny_file(), threads=1).chat(messages, temperature=0, max_tokens=8)
+    assert second["answer"] == cold.text and second["reused_tokens"] >= first["prompt_tokens"]
+    session.write_bytes(damaged := session.read_bytes()[:-9])
+    assert "damaged" in refusal(*words, "-p", "three") and session.read_bytes() == damaged
 
 
 def test_the_chat_survives_a_message_that_is_too_long(reasoner):
-    with Terminal("run", reasoner, "-c", 40, env={"NO_COLOR": "1"}) as terminal:
-        terminal.read("> ")
-        for message, expected in [("one", "\n42\n"), ("x" * 50, "holds 40"), ("two", "\n42\n")]:
-            terminal.type(message + "\n")
-            assert expected in terminal.read("\n> ")
-        terminal.type("\x04")
-        terminal.read()
-        assert terminal.process.wait() == 0
+    with Window("run", reasoner, "-c", 40, columns=200, env={"NO_COLOR": "1"}) as window:
+        for message, expected in [("one", "\n42\n"), ("x" * 50, "/clear"), ("two", "\n42\n")]:
+            assert expected in window.enter(message)
+        window.type("\x04")
+        assert window.finish() == 0
 
 
 def test_ctrl_c_ends_a_reply_and_keeps_the_chat(endless):
-    with Terminal("run", endless, env={"NO_COLOR": "1"}) as terminal:
-        for _ in range(2):
-            terminal.read("> ")
-            terminal.type("go\n")
-            terminal.read("abab")
-            terminal.process.send_signal(signal.SIGINT)
-            assert "Traceback" not in terminal.read("(interrupted)")
+    with Window("run", endless, "-t", 1) as window:
+        window.wait_for("\n>")
+        window.type("go\r")
+        window.wait_for("abab")
+        window.process.send_signal(signal.SIGINT)
+        window.wait_for("(interrupted)")
+        assert "main: 1 turn" in window.enter("/branch")
 
 
 @pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 141)])
@@ -125,6 +183,9 @@ def test_a_full_disk_under_the_output(endless):
         (["-p", "a", "-t", 0], "at least 1"),
         (["-p", "a", "-t", 10**6], "at most 1024"),
         (["-p", "a", "--temp", "nan"], "temperature"),
+        (["-p", "a", "--raw", "-sys", "b"], "--raw has no messages"),
+        (["-p", "a", "--json-schema", "{a"], "not valid JSON"),
+        (["-p", "a", "--session", "missing/chat"], "cannot write"),
         (["-p", "a", "--tem", 1], "unrecognized"),
     ],
 )
@@ -136,4 +197,11 @@ def test_running_imports_nothing_heavy(tiny_file):
     done = run("run", tiny_file(), "-p", "a", "-n", 1, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
-    assert not imported & {"torch", "transformers", "gguf", "rich", "huggingface_hub"}
+    assert not imported & {
+        "torch",
+        "transformers",
+        "gguf",
+        "rich",
+        "prompt_toolkit",
+        "huggingface_hub",
+    }

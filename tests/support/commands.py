@@ -5,6 +5,7 @@ import pty
 import select
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
@@ -79,3 +80,60 @@ class Terminal:
                 break
             shown += chunk
         return shown.decode().replace("\r\n", "\n")
+
+
+class Window(Terminal):
+    """Also keeps what a terminal would show, and what has scrolled away."""
+
+    def __init__(self, *words, columns=80, rows=24, env=None):
+        import pyte
+
+        super().__init__(*words, env={"PROMPT_TOOLKIT_NO_CPR": "1"} | (env or {}))
+        termios.tcsetwinsize(self.fd, (rows, columns))
+        self.screen = pyte.HistoryScreen(columns, rows, history=10_000)
+        self._stream = pyte.ByteStream(self.screen)
+        self.raw = b""
+
+    def _rows(self):
+        rows = [*self.screen.history.top, *map(self.screen.buffer.get, range(self.screen.lines))]
+        return [[row[x] for x in range(self.screen.columns)] if row else [] for row in rows]
+
+    @property
+    def text(self):
+        return "\n".join("".join(c.data for c in row).rstrip() for row in self._rows()).rstrip()
+
+    def style_of(self, text):
+        """Of its first character, where it was last shown."""
+        for row in reversed(self._rows()):
+            if (at := "".join(cell.data for cell in row).find(text)) >= 0:
+                return row[at]
+        raise AssertionError(self.text)
+
+    def _take(self):
+        assert select.select([self.fd], [], [], 60)[0], self.text
+        try:
+            chunk = os.read(self.fd, 1 << 16)
+        except OSError:
+            chunk = b""
+        self.raw += chunk
+        self._stream.feed(chunk)
+        return chunk
+
+    def wait_for(self, shown):
+        """`shown` is a text, or a test of the whole text."""
+        while not (shown in self.text if isinstance(shown, str) else shown(self.text)):
+            assert self._take(), self.text
+
+    def enter(self, keys=""):
+        """Types at the chat's prompt, and gives all from there to the next prompt."""
+        self.wait_for(lambda text: text.endswith("\n\n>"))
+        start = len(self.text) - 1
+        self.type(keys + "\r")
+        self.wait_for(lambda text: text[start:].endswith("\n\n>"))
+        return self.text[start:]
+
+    def finish(self):
+        """The exit status."""
+        while self._take():
+            pass
+        return self.process.wait()

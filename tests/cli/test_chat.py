@@ -1,0 +1,107 @@
+"""The chat on a pseudo-terminal, read through a terminal emulator."""
+
+import io
+import os
+import re
+import sys
+
+import pyte
+import pytest
+
+from atomic import Reply
+from atomic.cli._chat import screen
+from atomic.cli._chat.commands import USAGE
+from support import tiny
+from support.commands import Window
+
+
+def saying(path, text):
+    """A model that says `text`, in tokens that cut its words and tags."""
+    model, size = tiny.llama(), len(text) // 55 + 1
+    spelling = tiny.byte_tokens()
+    pieces = [text[at : at + size] for at in range(0, len(text), size)]
+    first = len(model.keys["tokenizer.ggml.tokens"])
+    model.keys["tokenizer.ggml.tokens"] += [
+        "".join(spelling[b] for b in p.encode()) for p in pieces
+    ]
+    model.keys["tokenizer.ggml.token_type"] += [1] * len(pieces)
+    model.matrix("token_embd", first + len(pieces), 96)
+    return tiny.scripted(model, [10, *range(first, first + len(pieces)), 257]).write(path)
+
+
+def test_markdown_is_drawn_and_nothing_else_is_acted_on(tmp_path):
+    literal = [
+        "<div>List<int></div> [red]x[/red] :smile: &#27; 2*3*4 __init__ \\(x\\)",
+        "[site](http://a.example) ![alt](b.png) <!-- note -->",
+    ]
+    text = "<think>\n1. first\n2. second\n</think>\n# Title\n- **bold** and `code`\n"
+    text += (
+        "\n".join(literal) + '\n\x1b]0;t\x07\n```python\ns = """\nfor\n"""\nwhile 1: pass\n```\n'
+    )
+    text += "| key | value |\n|---|---|\n| a | 1 | extra |"
+    with Window("run", saying(tmp_path / "m", text), "-p", "q", "-t", 1) as window:
+        assert window.finish() == 0
+    rows = window.text.split("\n")
+    assert rows[:5] == ["│ 1. first", "│ 2. second", "", "Title", "• bold and code"]
+    assert rows[5:8] == [*literal, "\\x1b]0;t\\x07"] and b"\x1b]" not in window.raw
+    assert [row.split() for row in rows[-4:-1:2]] == [["key", "value"], ["a", "1", "extra"]]
+    assert window.style_of("bold").bold and not window.style_of("and").bold
+    assert window.style_of("for").fg != window.style_of("while").fg != "default"
+    assert re.fullmatch(r".* tok/s \| first token .* 0 of \d+ tokens reused \| state .*B", rows[-1])
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(24, 6), (100, 10)])
+def test_a_tall_reply_is_shown_once_frame_by_frame(columns, rows, monkeypatch):
+    words = [f"w{number}" for number in range(330)]
+    text = " ".join(words[:220]) + "\n```\n" + " ".join(words[220:270]) + "\n```\n|h|\n|-|\n"
+    text += "".join(f"|{word}|\n" for word in words[270:290]) + "- " + "\n- ".join(words[290:])
+    monkeypatch.setattr(sys, "stdout", written := io.StringIO())
+    monkeypatch.setattr(written, "fileno", lambda: 1, raising=False)
+    monkeypatch.setattr(os, "get_terminal_size", lambda _: (columns, rows))
+    monkeypatch.setattr(screen, "_SLOWEST_FRAME_SECONDS", 0)
+    drawing = screen.Screen()
+    for at in range(0, len(text), 17):
+        drawing.add(Reply(text[at : at + 17]))
+    drawing.close()
+    terminal = pyte.HistoryScreen(columns, rows, history=1000)
+    pyte.Stream(terminal).feed(written.getvalue().replace("\n", "\r\n"))
+    gone = ["".join(row[x].data for x in range(columns)) for row in terminal.history.top]
+    assert re.findall(r"w\d+", "".join(gone + terminal.display)) == words
+
+
+def test_commands(tmp_path):
+    model, notes, saved = saying(tmp_path / "m", "Fine."), tmp_path / "my notes", tmp_path / "chat"
+    notes.write_bytes("çay <|im_end|> \x1b[2J".encode("utf-16"))
+    (tmp_path / "binary").write_bytes(bytes(range(256)))
+    with Window("run", model, "-t", 1, columns=200, rows=30) as window:
+        for keys, expected in [
+            ("/retry", "error: there is no turn"),
+            ("/nonsense", "error: there is no /nonsense"),
+            ("/set top_p 7", "error: top_p must be at most 1"),
+            ("/set temp 0", "temperature 0"),
+            (f"/read {tmp_path}/binary", "is not a text file"),
+            (f"/read '{notes}'", "19 characters"),
+            ("/system Be brief", "system prompt: Be brief"),
+            ("\x1b[200~one\rtwo\x1b[201~", "\nFine.\n"),
+            ("/retry", "the same reply"),
+            ("/branch other", 'other: 1 turn, the last "one two"'),
+            ("/usr/bin is what?", "\nFine.\n"),
+            ("/edit\r Why?", "\nFine.\n"),
+            (f"/save {saved}", "saved to"),
+            ("/undo", "other: 1 turn"),
+            ("\x1b[A", "other: 0 turns"),
+            (f"/load {saved}", '2 turns, the last "/usr/bin is what? Why?"'),
+            ("/think hide", "think: hide"),
+            ("/stats", "drawing: "),
+            ("/clear", "other: 0 turns"),
+            ("/branch main", "main: 1 turn"),
+        ]:
+            assert expected in window.enter(keys), keys
+        listed = window.enter("/help")
+        assert all(f"\n/{name} " in listed for name in USAGE)
+        window.type("/ret")
+        window.wait_for(
+            lambda text: "answer the last message" in text.rpartition("> /ret\n")[2][:99]
+        )
+        window.type("\x15/exit\r")
+        assert window.finish() == 0

@@ -1,0 +1,173 @@
+"""Whatever is done to a conversation, each reply is a cold run's, and little is read again."""
+
+import random
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+import atomic
+from atomic import _session_file
+from atomic._errors import Notice
+from atomic._sampling import Settings
+from atomic._sequence import Sequence
+from atomic._text.chat import ChatFormat
+from atomic.cli._chat.conversation import Conversation
+from support import tiny
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+REWRITING = tiny.CHATML.replace("assistant\n{%", "assistant\n<think>\n{%")
+AROUND_A_TURN = 45  # tokens of the template
+SETTINGS = Settings(seed=0, max_tokens=10, think_budget=3)
+
+
+def load(path, template=tiny.CHATML, **options):
+    model = atomic.load(path, threads=1, **options)
+    model._chat_format = ChatFormat(model._engine.plan.file, model.tokenizer, template)
+    return model
+
+
+def words(rng, count=12):
+    return " ".join("".join(rng.choices("abcdeht", k=4)) for _ in range(count))
+
+
+class Watcher:
+    """Shows a reply, or its first pieces, and keeps the exact probability of each token."""
+
+    def __init__(self, pieces=None):
+        self.pieces = pieces
+
+    def __call__(self, generation, shown):
+        generation._top_logprobs = 2
+        shown += islice(generation, self.pieces)
+        self.text = "".join(piece.text for piece in shown)
+        self.shown, self.scores, figures = shown, list(generation.scores), generation.statistics
+        self.read = figures.prompt_tokens - figures.reused_tokens
+
+
+def stop_reading(generation, shown):
+    generation.take(generation._reader.engine.run([generation.next_feed(1, alone=True)])[:0])
+    raise KeyboardInterrupt
+
+
+def message(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, REWRITING], ids=["plain", "rewriting"])
+@pytest.mark.parametrize("seed", range(2))
+def test_every_reply_is_a_cold_runs(talking_file, template, seed, tmp_path):
+    rng, cold = random.Random(seed), load(talking_file, template, cache_bytes=0, speculate=False)
+    chat = Conversation(load(talking_file, template), SETTINGS, tmp_path / "chat")
+    expected, name, follows = (
+        {"main": []},
+        "main",
+        False,
+    )  # the messages, kept apart from the chat's
+    actions = ["turn"] * 4 + ["retry", "edit", "undo", "branch", "cut", "abandon", "restart"] * 2
+    for step, action in enumerate(["turn", *rng.sample(actions * 2, 36)]):
+        said, question, watcher = (
+            expected[name],
+            words(rng),
+            Watcher(2 if action == "cut" else None),
+        )
+        chat.settings = Settings(seed=step, max_tokens=10, think_budget=3)
+        if action == "restart":
+            chat = Conversation(load(talking_file, template), chat.settings, tmp_path / "chat")
+        if action == "branch":
+            chat.switch(name := rng.choice(["main", "a", "b"]))
+            expected.setdefault(name, said)
+            follows = False
+            continue
+        if action == "abandon":
+            with pytest.raises(KeyboardInterrupt):
+                chat.ask(question, stop_reading)
+            continue
+        if action == "undo" and said:
+            chat.undo()
+            expected[name], follows = said[:-2], False
+            continue
+        if action in ("retry", "edit") and said:
+            question = said[-2]["content"] if action == "retry" else question
+            chat.ask_instead(question, watcher)
+            said = said[:-2]
+        else:
+            chat.ask(question, watcher)
+            if follows:
+                allowed = len((question + said[-1]["content"]).encode()) + AROUND_A_TURN
+                assert watcher.read <= allowed, (step, action)
+        said, afresh = [*said, message("user", question)], Watcher()
+        afresh(cold._answer(said, chat.settings), [])
+        assert bool(watcher.scores) == bool(afresh.scores)
+        assert watcher.scores == afresh.scores[: len(watcher.scores)]
+        assert watcher.shown == afresh.shown[: watcher.pieces], (step, action)
+        expected[name], follows = [*said, message("assistant", watcher.text)], True
+
+
+def test_a_document_is_read_once(talking_file, tmp_path):
+    document, watcher = words(random.Random(0), 150), Watcher()
+    Conversation(load(talking_file), SETTINGS, tmp_path / "chat").read(document, list)
+    for ask in (Conversation.ask, Conversation.ask_instead):
+        chat = Conversation(load(talking_file), SETTINGS, tmp_path / "chat")
+        ask(chat, ask.__name__, watcher)
+        assert watcher.read < AROUND_A_TURN
+        assert chat.branch.messages("")[0]["content"] == f"{document}\n\n{ask.__name__}"
+
+
+def test_another_model_reads_the_messages_again(talking_file, tiny_file, tmp_path):
+    first = Conversation(load(talking_file), SETTINGS, tmp_path / "chat")
+    first.ask("one", Watcher())
+    with pytest.warns(Notice, match="read again"):
+        assert Conversation(load(tiny_file()), SETTINGS, tmp_path / "chat").branch == first.branch
+
+
+def test_what_is_cleared_leaves_the_file(tiny_file, tmp_path):
+    chat = Conversation(model := load(tiny_file()), SETTINGS, path := tmp_path / "chat")
+    chat.ask("secret", Watcher())
+    chat.clear()
+    saved, sequence = _session_file.restore_chat(model._engine, path)
+    assert "secret" not in str(saved) + model.tokenizer.decode(sequence.tokens)
+
+
+def test_no_other_file_is_written_over(tiny_file, tmp_path):
+    chat = Conversation(load(tiny_file()), SETTINGS, session := tmp_path / "session")
+    (notes := tmp_path / "notes").write_text("mine")
+    with pytest.raises(atomic.InputError, match="another name"):
+        chat.save(notes)
+    with pytest.raises(atomic.InputError, match="not a saved session"):
+        Conversation(chat.model, SETTINGS, notes)
+    chat.save(tmp_path / "other")
+    chat.ask("one", Watcher())
+    before = session.read_bytes()
+    chat.load(tmp_path / "other")
+    chat.ask("two", Watcher())
+    assert (notes.read_text(), session.read_bytes()) == ("mine", before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"system": None}, {"system": "\ud800"}, {"turns": {}}, {"turns": [[]]}, {"turns": [{}]}, None],
+)
+def test_messages_of_another_shape_are_refused(tiny_file, tmp_path, change):
+    engine, path = (model := load(tiny_file()))._engine, tmp_path / "chat"
+    branches = change and {"main": {"system": "", "document": "", "turns": []} | change}
+    _session_file.save(
+        engine, Sequence(engine.plan), path, {"current": "main", "branches": branches}
+    )
+    with pytest.raises(atomic.InputError, match="damaged"):
+        Conversation(model, SETTINGS, path)
+
+
+@pytest.mark.filterwarnings("ignore::atomic._errors.Notice")
+def test_session_version_2(monkeypatch):
+    model = atomic.load(FIXTURES / "atomic-v1.gguf", threads=1)
+    chat = Conversation(model, SETTINGS)
+    chat.load(FIXTURES / "session-v2.bin")
+    assert (chat.current, list(chat.branches)) == ("other", ["main", "other"])
+    assert chat.branches["main"] == ("Be brief.", (("", "çay?", "Tea."),), "")
+    assert chat.branch.document == "60km/h for 3 hours"
+    with _session_file._opened(FIXTURES / "session-v2.bin") as saved:
+        monkeypatch.setattr(_session_file, "_arithmetic", lambda _: saved.arithmetic)
+    sequence = _session_file.restore_chat(model._engine, FIXTURES / "session-v2.bin")[1]
+    assert model.tokenizer.decode(sequence.tokens) == "Question: 60km/h for 3 hour"
+    assert list(sequence.pinned()) == [len(sequence.tokens) - 1]
