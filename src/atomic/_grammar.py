@@ -1,17 +1,17 @@
 """Replies that follow a grammar, through llguidance."""
 
-import json
 import re
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from atomic._errors import AtomicError, InputError, ModelError
 from atomic._generation import Constraint
+from atomic._schema import Schema, checked_schema
 from atomic._text.chat import Prompt
 from atomic._text.reply import END_OF_THOUGHT, TAGS
 from atomic._text.tokenizer import Tokenizer, any_of
@@ -19,48 +19,20 @@ from atomic._text.tokenizer import Tokenizer, any_of
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-Schema = Mapping[str, Any]
-
-MAX_DEPTH = 64  # objects and lists within one another
-MAX_SCHEMA = 200_000  # characters
+ANSWER_SCHEMA = "the JSON schema"
 
 _WHITE_SPACE = r" |\n[ \t]{0,40}"  # once between two parts of a value, so that nothing loops on it
 _BLANKS = 3  # tokens of white space beside a tag
 
 
-def checked_json(value: Mapping[str, Any], what: str) -> str:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = list(
-            {
-                id(item): item  # a schema made in Python may hold itself
-                for each in level
-                if isinstance(each, Mapping | list | tuple)
-                for item in (each.values() if isinstance(each, Mapping) else each)
-            }.values()
-        )
-    if level:
-        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep; flatten it")
-    try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=dict)
-        text.encode()
-    except (TypeError, ValueError):
-        raise InputError(f"{what} holds a value that JSON cannot spell; remove it") from None
-    return text
-
-
 def json_rule(schema: Schema, what: str, **options: object) -> str:
     """In llguidance's Lark, with its `options` in place of any that the schema brings."""
-    text = checked_json({**schema, "x-guidance": options}, what)
-    if len(text) > MAX_SCHEMA:
-        raise InputError(f"{what} is over {MAX_SCHEMA:,} characters long; shorten it")
-    return f"%json {text}"
+    return "%json " + checked_schema({**schema, "x-guidance": options}, what)
 
 
-def answer_rule(schema: Schema, prompt: Prompt) -> str:
-    return '" "? ' * prompt.spaced + json_rule(
-        schema, "the JSON schema", whitespace_pattern=_WHITE_SPACE
-    )
+def answer_grammar(schema: Schema, prompt: Prompt) -> str:
+    rule = json_rule(schema, ANSWER_SCHEMA, whitespace_pattern=_WHITE_SPACE)
+    return "start: " + '" "? ' * prompt.spaced + rule
 
 
 class _Tokens:
@@ -74,7 +46,7 @@ class _Tokens:
         except ImportError:
             raise AtomicError(
                 "constrained output needs llguidance; install the `serve` extra: "
-                "in Atomic's folder, pip install '.[serve]'"
+                "in Atomic's folder, run `pip install '.[serve]'`"
             ) from None
 
         vocabulary = tokenizer._vocabulary
@@ -126,33 +98,48 @@ def _allowed(matcher: "LLMatcher", tokens: _Tokens) -> NDArray[np.bool_]:
 def _reason(matcher: "LLMatcher") -> str:
     line = matcher.get_error().partition("\n")[0]
     line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*", "", line)
+    if "regex parse error" in line:
+        return "a pattern is malformed, or looks ahead or behind"
     if "does not fetch" in line:
         return "a $ref points outside it, and nothing is fetched"
     return "".join(filter(str.isprintable, line[:200])) or "no value fits it"
+
+
+def _failure(matcher: "LLMatcher") -> AtomicError:
+    return AtomicError(f"the reply cannot follow its schema ({_reason(matcher)}); simplify it")
 
 
 class Grammar:
     """Compiled once, for any number of replies."""
 
     def __init__(
-        self, tokenizer: Tokenizer, lark: str, what: str, markers: Iterable[str] = ()
+        self, tokenizer: Tokenizer, options: Mapping[str, str], markers: Iterable[str] = ()
     ) -> None:
-        """`markers` are texts in it that the vocabulary may have as control tokens."""
+        """A reply follows one of `options`: grammars in Lark, by what an error calls them.
+
+        They are matched apart, as llguidance's lexer could not tell two that start alike. One that
+        has made a capture rules out the others. `markers` are texts in them that the vocabulary
+        may have as control tokens.
+        """
         control = tokenizer._vocabulary.control
         self._spoken = frozenset(control[text] for text in markers if text in control)
         self._tokenizer, self._tokens = tokenizer, _tokens_of(tokenizer, self._spoken)
+        self._matchers = [self._compiled(lark, what) for what, lark in options.items()]
 
+    def _compiled(self, lark: str, what: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(self._tokens.compiled, lark, log_level=0, limits=limits)
-        if not _allowed(self._matcher, self._tokens).any() or self._matcher.is_error():
-            raise InputError(f"{what} cannot be used ({_reason(self._matcher)}); correct that part")
+        matcher = LLMatcher(self._tokens.compiled, lark, log_level=0, limits=limits)
+        if not _allowed(matcher, self._tokens).any() or matcher.is_error():
+            raise InputError(f"{what} cannot be used ({_reason(matcher)}); correct that part")
+        return matcher
 
     def constraint(self, prompt: Prompt) -> Constraint:
         end = b"".join(map(self._tokenizer._bytes_of, prompt.ids[-16:])).rstrip()
         thought = bool(prompt.thinking) or end.endswith(END_OF_THOUGHT.encode())
-        return _Constraint(self._matcher.deep_copy(), self._tokens, self._spoken, prompt, thought)
+        matchers = [matcher.deep_copy() for matcher in self._matchers]
+        return _Constraint(matchers, self._tokens, self._spoken, prompt, thought)
 
 
 class _Constraint:
@@ -166,14 +153,14 @@ class _Constraint:
 
     def __init__(
         self,
-        matcher: "LLMatcher",
+        matchers: list["LLMatcher"],
         tokens: _Tokens,
         spoken: frozenset[int],
         prompt: Prompt,
         thought: bool,
     ) -> None:
         self.spoken = spoken
-        self._matcher, self._tokens = matcher, tokens
+        self._matchers, self._tokens = matchers, tokens
         self._openings = [] if prompt.thinking is None else ["<think>", "<answer>"][thought:]
         self._blanks = _BLANKS * (prompt.spaced or bool(prompt.thinking))
         self._started = self._tagged = self._finished = False
@@ -182,36 +169,32 @@ class _Constraint:
         """The tokens that may come next and are no part of the text."""
         if not self._started:
             tags = self._openings
-        elif self._tagged and self._matcher.is_accepting():
+        elif self._tagged and any(matcher.is_accepting() for matcher in self._matchers):
             tags = ["</answer>"]
         else:
             return []
         known, blanks = self._tokens.tags, self._tokens.blanks if self._blanks else []
         return [known[tag] for tag in tags if tag in known] + blanks
 
-    def _failure(self) -> AtomicError:
-        return AtomicError(
-            f"the reply cannot follow its schema ({_reason(self._matcher)}); simplify the schema"
-        )
-
     def restrict(self, logits: NDArray[np.float32]) -> None:
-        if self._finished:
-            allowed = np.zeros(len(logits), np.bool_)
-            allowed[self._tokens.endings] = True
-        else:
-            allowed = _allowed(self._matcher, self._tokens)
-            if self._matcher.is_error() or not allowed.any():
-                raise self._failure()
+        allowed = np.zeros(len(logits), np.bool_)
+        allowed[self._tokens.endings] = self._finished
+        for matcher in () if self._finished else self._matchers:
+            allowed |= _allowed(matcher, self._tokens)
+            if matcher.is_error() or not allowed.any():
+                raise _failure(matcher)
         allowed[self._around()] = True
         np.putmask(logits, ~allowed, -np.inf)
 
     def accept(self, token: int) -> None:
-        fits = not self._finished and self._started and self._matcher.validate_tokens([token])
-        if fits or token not in self._around():
-            if not self._matcher.consume_token(token):
-                raise self._failure()
+        around = token in self._around()
+        matchers = [] if self._finished or (around and not self._started) else self._matchers
+        if fitting := [each for each in matchers if each.try_consume_tokens([token])]:
+            self._matchers = [each for each in fitting if each.get_captures()] or fitting
             self._started, self._blanks = True, _BLANKS
             return
+        if not around:
+            raise _failure(self._matchers[0])
         self._finished = self._started
         if token in self._tokens.blanks:
             self._blanks -= 1
@@ -222,5 +205,4 @@ class _Constraint:
 
 
 def json_constraint(tokenizer: Tokenizer, schema: Schema, prompt: Prompt) -> Constraint:
-    lark = f"start: {answer_rule(schema, prompt)}"
-    return Grammar(tokenizer, lark, "the JSON schema").constraint(prompt)
+    return Grammar(tokenizer, {ANSWER_SCHEMA: answer_grammar(schema, prompt)}).constraint(prompt)

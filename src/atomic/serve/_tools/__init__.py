@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from atomic._generation import Constraint
-from atomic._grammar import Grammar, answer_rule
+from atomic._grammar import ANSWER_SCHEMA, Grammar, answer_grammar
 from atomic._model import Model
 from atomic._sampling import Settings
 from atomic._text.chat import Messages, Prompt
@@ -52,13 +52,14 @@ def prepare(
         template_variables["enable_thinking"] = settings.think
     prompt = template.prompt(history, offered if allowed else [], template_variables)
 
-    form, schema, grammar = template.format, settings.json_schema, None
-    answer = None if schema is None else answer_rule(schema, prompt)
-    if allowed or any("tool_calls" in message for message in history):
+    form, schema, options = template.format, settings.json_schema, {}
+    if schema is not None and not required:
+        options[ANSWER_SCHEMA] = answer_grammar(schema, prompt)
+    free_text = schema is None and not required
+    tempted = free_text and any("tool_calls" in message for message in history)
+    markers = form.tokens if allowed or tempted else ()
+    if markers:
         several = parallel and isinstance(tool_choice, str | None)
-        lark = reply_grammar(form, allowed, required, several, answer)
-        what = "a tool's or the answer's schema" if answer else "a tool's schema"
-        grammar = Grammar(model.tokenizer, lark, what, form.tokens)
-    elif answer:
-        grammar = Grammar(model.tokenizer, f"start: {answer}", "the JSON schema")
-    return ToolUse(prompt, grammar, form, allowed, answer is not None)
+        options["a tool's schema"] = reply_grammar(form, allowed, free_text, several)
+    grammar = Grammar(model.tokenizer, options, markers) if options else None
+    return ToolUse(prompt, grammar, form, allowed, schema is not None)

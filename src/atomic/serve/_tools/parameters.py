@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote
 
 from atomic._errors import InputError
-from atomic._grammar import Schema
+from atomic._schema import Schema
 from atomic.serve._tools.request import Tool
 
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -19,6 +18,7 @@ _LISTING = _NOTES | {"type", "properties", "required", "additionalProperties"}
 _LISTING |= {"$id", "$defs", "definitions"}
 _TEXT = {"type", "enum", "const", "minLength", "maxLength"}
 _KEY = re.compile(r"[^=<>(),\n]+")
+_LOCAL_REF = re.compile(r'(?<!\\)"\$ref": "#(?=[/"])')
 _MAX_HOPS = 3  # through $ref and anyOf, in search of a parameter's types
 _MAX_BRANCHES = 16
 
@@ -52,14 +52,13 @@ class Parameter:
     @property
     def schema(self) -> Schema:
         """One that stands alone, so with its tool's if it points into that."""
-        if '"$ref"' not in json.dumps(self._given):
-            return self._given if isinstance(self._given, Mapping) else {}
-        whole = {**self._root, "$id": "urn:tool"}
-        return {"$defs": {"tool": whole}, "$ref": f"urn:tool#{self._pointer}"}
-
-    @property
-    def _pointer(self) -> str:
-        return "/properties/" + quote(self.name.replace("~", "~0").replace("/", "~1"))
+        given = self._given if isinstance(self._given, Mapping) else {}
+        if not _LOCAL_REF.search(json.dumps(given)):
+            return given
+        root = {key: value for key, value in self._root.items() if key not in ("$id", "$schema")}
+        text = json.dumps({**given, "$defs": {"tool": root}})
+        moved: Schema = json.loads(_LOCAL_REF.sub(r"\g<0>/$defs/tool", text))
+        return moved
 
     def _alternatives(self, schema: Any, hops: int) -> Iterator[Schema]:
         schema = _followed(schema, self._root)

@@ -70,6 +70,9 @@ class Parser:
         elif text:
             self._parts.append(CallDelta(self._index, None, text))
 
+    def _in_string(self, text: str) -> None:
+        self._argue(_quoted(text)[1:-1])
+
     def _until(self, *ends: str, passing: Callable[[str], None] | None = None) -> Reading[str]:
         """Takes the first of `ends`, and returns what came before it and was not passed on."""
         while not (found := [(at, end) for end in ends if (at := self._held.find(end)) >= 0]):
@@ -127,7 +130,7 @@ class Parser:
             yield from self._until("<parameter=" if xml else comma)
             name = yield from self._until(">\n" if xml else "=")
             self._argue(f"{comma}{_quoted(name)}: ")
-            yield from self._xml_value(parameters[name]) if xml else self._json()
+            yield from self._xml_value(parameters[name]) if xml else self._python_value()
             comma = ", "
         self._argue("}")
 
@@ -140,11 +143,26 @@ class Parser:
             yield from self._until(*_ENDS_OF_TEXT)
         else:
             self._argue('"')
-            rest = yield from self._until(
-                *_ENDS_OF_TEXT, passing=lambda text: self._argue(_quoted(text)[1:-1])
-            )
-            self._argue(_quoted(rest)[1:])
+            self._in_string((yield from self._until(*_ENDS_OF_TEXT, passing=self._in_string)))
+            self._argue('"')
         yield from self._until("\n")
+
+    def _python_value(self) -> Reading[None]:
+        if not (yield from self._comes("'")):
+            yield from self._json()
+            return
+        self._take(1)
+        self._argue('"')
+        while not (yield from self._comes("'")):
+            if self._held[0] != "\\":
+                self._in_string(self._take(1))
+                continue
+            while len(self._held) < 2:
+                yield
+            escape = self._take(2)
+            self._argue("'" if escape == "\\'" else escape)  # JSON has the others
+        self._take(1)
+        self._argue('"')
 
     def _json(self) -> Reading[None]:
         """Passes on one value."""

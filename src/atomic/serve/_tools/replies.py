@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable, Sequence
 
 from atomic._errors import InputError
-from atomic._grammar import Schema, json_rule
+from atomic._grammar import json_rule
+from atomic._schema import Schema
 from atomic.serve._tools.formats import Format
 from atomic.serve._tools.parameters import Parameter, choices_of, closed, parameters_of
 from atomic.serve._tools.request import Tool
@@ -28,13 +29,23 @@ def _lacking(text: str) -> str:
     return f"~({_ANY} {_literal(text)} {_ANY})"
 
 
+def _lengths(text: Schema) -> str:
+    return f"{{{text.get('minLength', 0)},{text.get('maxLength', '')}}}"
+
+
 def _bare_text(text: Schema) -> str:
     """A string without quotes, up to the end of its XML parameter."""
     if choices := choices_of(text):
         return _either(_literal(f"{choice}\n{_END}") for choice in choices)
-    least, most = text.get("minLength", 0), text.get("maxLength", "")
-    line_end = '"\\n"' if least else '"\\n"?'
-    return f"(/(?s:.{{{least},{most}}})/ & {_lacking(_END)}) {line_end} {_literal(_END)}"
+    line_end = '"\\n"' if text.get("minLength") else '"\\n"?'
+    return f"(/(?s:.{_lengths(text)})/ & {_lacking(_END)}) {line_end} {_literal(_END)}"
+
+
+def _single_quoted(text: Schema) -> list[str]:
+    """A string as Python prefers it, and some of LFM2's templates too."""
+    if choices := choices_of(text):
+        return [_literal(f"'{each}'") for each in choices if repr(each) == f"'{each}'"]
+    return [rf"""/'([^'\\\x00-\x1f]|\\['"\\nrt]){_lengths(text)}'/"""]
 
 
 class _Rules:
@@ -76,7 +87,9 @@ class _Rules:
         # From the last parameter back: `first` has no comma before it, and `later` has.
         first = later = ""
         for each in reversed(parameters_of(tool)):
-            pair = self.add(f"{_literal(each.name + '=')} {self._value(each, tool)}")
+            quoted = [option for text in each.texts for option in _single_quoted(text)]
+            value = _either([self._value(each, tool), *quoted])
+            pair = self.add(f"{_literal(each.name + '=')} {value}")
             if each.required:
                 first, later = self.add(f"{pair} {later}"), self.add(f'", " {pair} {later}')
             else:
@@ -90,21 +103,20 @@ class _Rules:
             arguments = self.json(closed(tool), tool)
         else:
             arguments = self.xml(tool) if form.arguments == "xml" else self.python(tool)
-        return f"{_literal(tool.name + form.after_name)} {arguments} {_literal(form.tail)}"
+        name = self.add(_literal(tool.name + form.after_name), options="[capture]")
+        return f"{name} {arguments} {_literal(form.tail)}"
 
 
-def reply_grammar(
-    form: Format, tools: Sequence[Tool], required: bool, several: bool, answer: str | None
-) -> str:
-    """`answer` is the rule for a reply without calls; by default, any text."""
+def reply_grammar(form: Format, tools: Sequence[Tool], free_text: bool, several: bool) -> str:
+    """With `free_text` the calls are optional, and any text without a call may stand first."""
     rules, options = _Rules(), []
     starts = _either(map(_literal, form.starts()))
-    if not required:
+    if free_text:
         no_call = f"~({starts} {_ANY})" if form.bare else _lacking(form.marker)
-        options.append(rules.add(answer) if answer else rules.add(f"{_ANY} & {no_call}", "TEXT"))
+        options.append(rules.add(f"{_ANY} & {no_call}", "TEXT"))
     if tools:
         call = rules.add(" | ".join(rules.call(form, tool) for tool in tools))
-        if not (required or answer or form.bare):
+        if free_text and not form.bare:
             starts = rules.add(f"{_ANY} {_literal(form.marker)}", options="[lazy]")
             starts += " " + _literal(form.opening + form.before_name)
         more = ""

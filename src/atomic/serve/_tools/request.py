@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from atomic._errors import InputError
-from atomic._grammar import Schema, checked_json
+from atomic._schema import Schema, checked_json, checked_schema
 from atomic._text.chat import Messages
 from atomic._text.tokenizer import checked_text
 
@@ -48,7 +48,7 @@ def _tool(entry: object, where: str) -> Tool:
         parameters = {"type": "object", "properties": {}}
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise InputError(f'the parameters of {where} must be a JSON Schema of type "object"')
-    checked_json(parameters, f"the schema of {where}")
+    checked_schema(parameters, f"the schema of {where}")
     description = checked_text(function.get("description") or "", f"the description of {where}")
     return Tool(function["name"], description, parameters, bool(function.get("strict")))
 

@@ -18,7 +18,6 @@ To call one, write this, with its name and arguments filled in:
 <tool_call>
 {{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}
 </tool_call>
-Its result will come back between <tool_response> and </tool_response>. \
 If no function is needed, just answer."""
 
 # Goes before an LFM2 template that writes no calls. Only a template can spell control tokens.
