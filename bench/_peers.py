@@ -1,47 +1,160 @@
 """Other engines, each run in a process of its own on the same file and threads."""
 
+import itertools
 import json
+import math
+import os
+import re
+import shutil
+import signal
 import subprocess
 import sys
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from atomic.bench._speed import Peer, PeerError, Test, Timer
+from atomic.bench._workload import Test
 
-PYTHON_BINDING = "llama-cpp-python"
+# Modules that stand in for llama-bench, with those of its optional flags that they take.
+_STAND_INS = {
+    "llama-cpp-python": ("atomic.bench._llama_cpp_python", {"-d", "-fa"}),
+    "pytorch": ("atomic.bench._pytorch", {"-d"}),
+}
+_USUAL_FLAGS = {"-d", "-fa"}  # of a program whose help says nothing
+_SWITCHES = ("-rtr", "-fa")  # each is tried off and on
+_LAUNCHER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_launcher.py"))]
 
 
-def _run(command: list[str]) -> float:
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
-        )
-    except OSError as error:
-        raise PeerError(f"cannot be started: {error.strerror}") from None
-    if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        raise PeerError(f"failed with status {done.returncode}: {last_line}")
-    try:
-        (result,) = json.loads(done.stdout)
-        if (speed := float(result["avg_ts"])) > 0:
-            return speed
-    except (ValueError, KeyError, TypeError):
-        pass
+class PeerError(Exception):
+    """A peer is missing or failed; this is shown in place of its speed."""
+
+
+class Reading(NamedTuple):
+    tok_s: float
+    peak_rss_bytes: int  # of the process, which may have run other tests too
+    weight_bytes: int | None  # if they are not the file's
+
+
+class _Finished(NamedTuple):
+    status: int
+    output: str
+    errors: str
+    peak_rss_bytes: int
+
+
+def _launch(command: list[str], environment: dict[str, str]) -> _Finished:
+    with subprocess.Popen(
+        _LAUNCHER + command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        env=os.environ | environment,
+        process_group=0,
+    ) as process:
+        try:
+            output, errors = process.communicate()
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode:
+        raise PeerError(f"cannot be started: {_last_line(errors)}")
+    output, _, figures = output.rstrip().rpartition("\n")
+    status, peak = map(int, figures.split())
+    return _Finished(status, output, errors, peak)
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+def _readings(done: _Finished, count: int) -> list[Reading]:
+    if done.status:
+        raise PeerError(f"failed with status {done.status}: {_last_line(done.errors)}")
+    with suppress(ValueError, KeyError, TypeError):
+        # Each result by itself, in case a build prints lines of its log among them.
+        results = map(json.loads, re.findall(r'\{\s*"[^{}]*\}', done.output))
+        readings = [
+            Reading(float(result["avg_ts"]), done.peak_rss_bytes, result.get("weight_bytes"))
+            for result in results
+        ]
+        if len(readings) == count and all(0 < each.tok_s < math.inf for each in readings):
+            return readings
     raise PeerError("did not print a speed in llama-bench's JSON")
 
 
-def peer(name: str, model: Path, threads: int) -> Peer:
-    """`name` is the path of a llama-bench program, or PYTHON_BINDING."""
-    program = [name]
-    if name == PYTHON_BINDING:
-        program = [sys.executable, "-m", "atomic.bench._llama_cpp_python"]
+class Peer:
+    """`name` is a llama-bench program, or that of a stand-in."""
 
-    def timers(test: Test) -> dict[str, Timer]:
-        prompt, generated = (test.tokens, 0) if test.kind == "pp" else (0, test.tokens)
-        flags = {"-m": model, "-t": threads, "-p": prompt, "-n": generated, "-r": 1, "-o": "json"}
-        if test.depth:
-            flags["-d"] = test.depth
-        command = program + [str(word) for flag in flags.items() for word in flag]
-        return {f"-fa {flash}": partial(_run, [*command, "-fa", flash]) for flash in "01"}
+    def __init__(self, name: str, model: Path, threads: int) -> None:
+        self.name = name
+        self._fixed = ["-m", str(model), "-t", str(threads), "-r", "1", "-o", "json"]
+        self._environment: dict[str, str] = {}
+        if name in _STAND_INS:
+            module, self._flags = _STAND_INS[name]
+            self._program = [sys.executable, "-P", "-m", module]
+        else:
+            self._program = [os.path.expanduser(name)]  # noqa: PTH111 (Path's can raise)
+            self._flags = self._flags_in_help()
+        if name == "pytorch":
+            self._environment = {
+                # Or page faults from glibc's allocator would cost more than the arithmetic.
+                "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+                "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+                "OPENBLAS_NUM_THREADS": str(threads),  # PyTorch's products on ARM
+                "HF_HUB_OFFLINE": "1",
+            }
 
-    return Peer(name, timers)
+    def _run(self, words: list[str]) -> _Finished:
+        if not shutil.which(self._program[0]):
+            raise PeerError(
+                f"cannot be started: name a llama-bench program, {' or '.join(_STAND_INS)}"
+            )
+        return _launch(self._program + words, self._environment)
+
+    def _flags_in_help(self) -> set[str]:
+        with suppress(PeerError):  # its first test says why
+            done = self._run(["--help"])
+            if "-m" in (flags := set(re.findall(r"(?m)^\s*(-\w+)", done.output + done.errors))):
+                return flags
+        return _USUAL_FLAGS
+
+    @property
+    def settings(self) -> list[str]:
+        choices = [(f"{flag} 0", f"{flag} 1") for flag in _SWITCHES if flag in self._flags]
+        return [" ".join(chosen) for chosen in itertools.product(*choices)]
+
+    def lacks(self, test: Test) -> str:
+        """Why it cannot do a test, if it cannot."""
+        if test.sequences > 1:
+            return "cannot time several sequences at once"
+        if test.depth and not self._flags & ({"-d", "-gp"} if test.kind == "tg" else {"-d"}):
+            return f"cannot time {test.kind} at a depth"
+        return ""
+
+    def time(self, tests: list[Test], setting: str) -> list[Reading]:
+        """In one process. The tests have one depth, and prompts come first, as in llama-bench."""
+        depth = tests[0].depth
+        prompts, generated = (
+            ",".join(str(test.tokens) for test in tests if test.kind == kind) or "0"
+            for kind in ("pp", "tg")
+        )
+        if depth and "-d" not in self._flags:
+            words = ["-p", "0", "-n", "0"]
+            words += [word for test in tests for word in ("-gp", f"{depth},{test.tokens}")]
+        else:
+            words = ["-p", prompts, "-n", generated, *(["-d", str(depth)] if depth else [])]
+        return _readings(self._run(self._fixed + words + setting.split()), len(tests))
+
+
+def short_names(names: list[str]) -> dict[str, str]:
+    """The shortest end of each path that tells it from the others."""
+
+    def short(name: str) -> str:
+        parts = name.split("/")
+        ends = ("/".join(parts[-count:]) for count in range(1, len(parts)))
+        others = [f"/{other}" for other in ("atomic", *names) if other != name]
+        return next((e for e in ends if e and not any(o.endswith(f"/{e}") for o in others)), name)
+
+    return {name: short(name) for name in names}

@@ -1,87 +1,82 @@
-"""Tokens a second, measured as llama-bench does: random tokens, and no sampling."""
+"""Times our own engine."""
 
-import random
+import re
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from statistics import median
-from typing import NamedTuple
+from array import array
+from collections import defaultdict
 
-from atomic._model import Model
+import numpy as np
 
+from atomic._engine import Engine, Feed
+from atomic._kernels import native
+from atomic._sequence import Sequence
+from atomic.bench._matrices import products_of, tensors_by_step
+from atomic.bench._workload import Test, context_ids
+from atomic.models._plan import Plan
 
-class Test(NamedTuple):
-    kind: str  # "pp" reads the tokens as one prompt; "tg" takes them one at a time
-    tokens: int
-    depth: int  # tokens already in the context
-
-    def token_ids(self, vocabulary: int) -> tuple[list[int], list[list[int]]]:
-        """The context, and the batches to time."""
-        ids = random.Random(0).choices(range(vocabulary), k=self.depth + self.tokens)
-        context, timed = ids[: self.depth], ids[self.depth :]
-        return context, [timed] if self.kind == "pp" else [[token] for token in timed]
+OUTSIDE = "outside C"
 
 
-class PeerError(Exception):
-    """A peer is missing or failed; this is shown in place of its speed."""
+def contexts(engine: Engine, depth: int, count: int) -> list[Sequence]:
+    """Sequences that hold so many tokens. Forks would share their pages, and so read less."""
+    first = Sequence(engine.plan)
+    engine.run([Feed(first, array("i", context_ids(depth, engine.plan.vocabulary)), 0)])
+    others = [Sequence(engine.plan) for _ in range(count - 1)]
+    for other in others:
+        other.hold(first.tokens[:], [])
+        other.state[:] = first.state
+        for page in other.needed_pages(depth):
+            other.pages[page][:] = first.pages[page]
+    return [first, *others]
 
 
-Timer = Callable[[], float]  # runs a test once; returns tokens a second
+def _step_labels(plan: Plan) -> list[str]:
+    labels = []
+    for (kind, fields), tensors in zip(plan.steps, tensors_by_step(plan), strict=True):
+        roles = [re.sub(r"^blk\.\d+\.|\.weight$", "", name) for name in tensors]
+        if any(product["result"] == native.LOGITS for product in products_of(fields)):
+            roles = ["logits"]
+        labels.append(f"{kind} {'+'.join(roles)}".strip())
+    return labels
 
 
-class Peer(NamedTuple):
-    name: str
-    timers: Callable[[Test], dict[str, Timer]]  # one for each of its settings
+class Timer:
+    """Runs one test, each time from the same contexts."""
 
+    def __init__(self, engine: Engine, test: Test, starts: list[Sequence]) -> None:
+        self._engine, self._starts = engine, starts
+        self.state_bytes = 0  # of all the sequences, at the end of a run
+        batches = (test.batches(engine.plan.vocabulary, i) for i in range(test.sequences))
+        self._passes = [[array("i", ids) for ids in rows] for rows in zip(*batches, strict=True)]
+        self._run(self._passes[:1])  # warms the caches, and faults the arena in
 
-def summary(runs: list[float]) -> dict[str, float]:
-    return {"tok_s": median(runs), "tok_s_min": min(runs), "tok_s_max": max(runs)}
-
-
-@dataclass
-class PeerResult:
-    name: str
-    runs: dict[str, list[float]] = field(default_factory=dict)  # by setting
-    error: str = ""
-
-    def beside(self, ours: list[float]) -> dict[str, object]:
-        """Its best setting, and the median ratio of each of our runs to its run beside it."""
-        if self.error:
-            return {"name": self.name, "error": self.error}
-        setting, theirs = max(self.runs.items(), key=lambda item: median(item[1]))
-        ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
-        return {"name": self.name, "setting": setting, **summary(theirs), "ratio": ratio}
-
-
-def _timer(model: Model, test: Test) -> Timer:
-    context, batches = test.token_ids(model._engine.plan.vocabulary)
-    start = model.session()
-    if context:
-        start.feed(context)
-    start.fork().feed(batches[0])  # warms the caches, and faults the arena in
-
-    def once() -> float:
-        session = start.fork()
+    def _run(self, passes: "list[list[array[int]]]") -> float:
+        sequences = [start.fork() for start in self._starts]
+        feeds = [
+            [Feed(sequence, ids, 1) for sequence, ids in zip(sequences, rows, strict=True)]
+            for rows in passes
+        ]
         started = time.perf_counter()
-        for batch in batches:
-            session.feed(batch)
-        return test.tokens / (time.perf_counter() - started)
+        for together in feeds:
+            self._engine.run(together)
+        seconds = time.perf_counter() - started
+        self.state_bytes = sum(sequence.size for sequence in sequences)
+        return seconds
 
-    return once
+    def seconds(self) -> float:
+        return self._run(self._passes)
 
-
-def measure(
-    model: Model, test: Test, repetitions: int, peers: Sequence[Peer]
-) -> tuple[list[float], list[PeerResult]]:
-    """Runs us and the peers in turn, so that a drift in the machine's speed falls on all alike."""
-    once, runs = _timer(model, test), []
-    results = [PeerResult(peer.name) for peer in peers]
-    for _ in range(repetitions):
-        runs.append(once())
-        for peer, result in zip(peers, results, strict=True):
-            try:
-                for setting, timer in () if result.error else peer.timers(test).items():
-                    result.runs.setdefault(setting, []).append(timer())
-            except PeerError as error:
-                result.error = str(error)
-    return runs, results
+    def profile(self) -> dict[str, float]:
+        """The seconds of one more run by kind of step, longest first."""
+        engine = self._engine
+        nanoseconds = np.zeros(len(engine.plan.steps), np.int64)
+        engine.runner.profile(nanoseconds)
+        try:
+            total = self.seconds()
+        finally:
+            engine.runner.profile(None)
+        seconds = defaultdict[str, float](float)
+        for label, spent in zip(_step_labels(engine.plan), nanoseconds.tolist(), strict=True):
+            seconds[label] += spent / 1e9
+        seconds[OUTSIDE] = total - sum(seconds.values())
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))

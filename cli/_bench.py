@@ -2,94 +2,123 @@
 
 import argparse
 import json
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from atomic._errors import InputError
 from atomic.cli import _loading, _terminal
 from atomic.cli._loading import at_least
 
+if TYPE_CHECKING:
+    from atomic._engine import Engine
+    from atomic.bench._workload import Test
 
-def _counts(text: str) -> list[int]:
-    return [at_least(0)(part) for part in text.split(",")]
+_PLOTTED_DEPTHS = [0, 512, 1024, 2048, 4096]
+_MOST_SEQUENCES = 1024
+
+
+def _counts(least: int) -> Callable[[str], list[int]]:
+    return lambda text: [at_least(least)(part) for part in text.split(",")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _loading.add_arguments(parser)
     add = parser.add_argument
-    add("-p", "--n-prompt", type=_counts, default=[512], metavar="N,…", help="512; 0 skips it")
-    add("-n", "--n-gen", type=_counts, default=[128], metavar="N,…", help="128; 0 skips it")
-    add("-d", "--n-depth", type=_counts, default=[0], metavar="N,…", help="tokens of context; 0")
+    add("-p", "--n-prompt", type=_counts(0), default=[512], metavar="N,…", help="512; 0 skips it")
+    add("-n", "--n-gen", type=_counts(0), default=[128], metavar="N,…", help="128; 0 skips it")
+    add(
+        "-d",
+        "--n-depth",
+        type=_counts(0),
+        metavar="N,…",
+        help="tokens of context; 0, or with --plot up to 4096",
+    )
+    add(
+        "-np",
+        "--parallel",
+        type=_counts(1),
+        default=[1],
+        metavar="N,…",
+        help="sequences that generate at once; 1",
+    )
     add("-r", "--repetitions", type=at_least(1), default=5, metavar="N", help="5")
     add(
         "--against",
         action="append",
         default=[],
         metavar="PEER",
-        help="also time a llama-bench program, or `llama-cpp-python`, in alternation",
+        help="also time a llama-bench program, `llama-cpp-python` or `pytorch`, in alternation",
     )
+    add("--profile", action="store_true", help="also show the time in each kind of step")
+    add("--plot", metavar="FILE", help="draw speed and memory against context, as .svg or .png")
     add("--json", action="store_true")
 
 
-def _print_table(results: list[dict[str, Any]]) -> None:
-    def cells(speeds: dict[str, Any]) -> list[str]:
-        spread = f"{speeds['tok_s_min']:,.1f} to {speeds['tok_s_max']:,.1f}"
-        return [f"{speeds['tok_s']:,.1f}", spread]
+def _tests(arguments: argparse.Namespace) -> list["Test"]:
+    from atomic.bench._workload import Test
 
-    compared = any(result["peers"] for result in results)
-    rows = [["test", "engine", "depth", "tok/s", "range", "atomic/peer" if compared else ""]]
-    for result in results:
-        test, depth = f"{result['test']}{result['tokens']}", str(result["depth"])
-        rows.append([test, "atomic", depth, *cells(result), ""])
-        for peer in result["peers"]:
-            if "error" in peer:
-                rows.append([test, peer["name"], depth, "failed", "", ""])
-            else:
-                name = f"{peer['name']} {peer['setting']}"
-                rows.append([test, name, depth, *cells(peer), f"{peer['ratio']:.2f}"])
-    _terminal.print_table(rows, right_from=2)
+    if max(arguments.parallel) > _MOST_SEQUENCES:
+        raise InputError(f"-np asks for too many sequences; give at most {_MOST_SEQUENCES:,}")
+    tests = []
+    for depth in arguments.n_depth or ([0] if arguments.plot is None else _PLOTTED_DEPTHS):
+        tests += [Test("pp", tokens, depth) for tokens in arguments.n_prompt if tokens]
+        tests += [
+            Test("tg", tokens, depth, sequences)
+            for tokens in arguments.n_gen
+            for sequences in arguments.parallel
+            if tokens
+        ]
+    if not tests:
+        raise InputError("there is nothing to measure; give -p or -n a number above 0")
+    return tests
+
+
+def _start(arguments: argparse.Namespace, context: int) -> tuple["Engine", float]:
+    """Also gives the seconds that Python, the imports and the load took, without any download."""
+    from atomic.cli import _names
+
+    importing = time.process_time()
+    name = None if arguments.model is None else str(_names.locate(arguments.model).path)
+    started = time.perf_counter()
+    engine = _loading.load(name, arguments, context)._engine
+    return engine, importing + time.perf_counter() - started
 
 
 def main(arguments: argparse.Namespace) -> None:
     from atomic import _os
-    from atomic.bench import _peers, _speed
+    from atomic.bench import _comparison, _peers, _plot
+    from atomic.cli import _bench_tables
 
-    tests = [
-        _speed.Test(kind, tokens, depth)
-        for depth in arguments.n_depth
-        for kind, counts in (("pp", arguments.n_prompt), ("tg", arguments.n_gen))
-        for tokens in counts
-        if tokens
-    ]
-    if not tests:
-        raise InputError("there is nothing to measure; give -p or -n a number above 0")
-    model = _loading.load(arguments.model, arguments, max(t.depth + t.tokens for t in tests))
-    engine, cpu = model._engine, _os.cpu_name()
-    peers = [_peers.peer(name, engine.plan.file.path, engine.threads) for name in arguments.against]
-    _terminal.say(f"{cpu}, {engine.isa.name} kernels, threads: {engine.threads}")
+    tests = _tests(arguments)
+    plot = None if arguments.plot is None else _plot.checked_path(arguments.plot)
+    context = max(test.depth + test.tokens for test in tests)
+    engine, startup = _start(arguments, context)
+    engine.check_fit(context, "the test")
+    file, cpu = engine.plan.file, _os.cpu_name()
+    names = _peers.short_names(arguments.against)
+    peers = [_peers.Peer(name, file.path, engine.threads) for name in names]
+    machine = f"{cpu}, {engine.isa.name} kernels, threads: {engine.threads}"
+    _terminal.say(machine)
 
-    results = []
+    comparison = _comparison.Comparison(engine, peers, arguments.repetitions, arguments.profile)
     with _terminal.progress_bar() as progress:
-        for done, test in enumerate(tests):
-            progress(f"{test.kind}{test.tokens} at depth {test.depth}", done, len(tests))
-            runs, others = _speed.measure(model, test, arguments.repetitions, peers)
-            results.append(
-                {
-                    "test": test.kind,
-                    "tokens": test.tokens,
-                    "depth": test.depth,
-                    "threads": engine.threads,
-                    **_speed.summary(runs),
-                    "isa": engine.isa.name,
-                    "cpu": cpu,
-                    "peak_rss_bytes": _os.peak_rss(),
-                    "peers": [other.beside(runs) for other in others],
-                }
-            )
-            for other in others:
-                if other.error:
-                    _terminal.say(f"note: {other.name} {other.error}")
+        results = comparison.run(tests, progress)
+    for result in results:
+        result["isa"], result["cpu"], result["startup_seconds"] = engine.isa.name, cpu, startup
+        result["weight_bytes"] = sum(tensor.size for tensor in file.tensors.values())
+    failures = (peer for result in results for peer in result["peers"] if "error" in peer)
+    for note in dict.fromkeys(f"note: {peer['name']} {peer['error']}" for peer in failures):
+        _terminal.say(note)
     if arguments.json:
         print(json.dumps(results, indent=2))
     else:
-        _print_table(results)
-        _terminal.say(f"peak memory: {_terminal.megabytes(_os.peak_rss())}")
+        _bench_tables.show(results, names)
+    if plot:
+        shown = {name: _printable(short) for name, short in names.items()}
+        _plot.draw(plot, results, shown, _printable(f"{file.path.name}\n{machine}"))
+
+
+def _printable(text: str) -> str:
+    """An SVG can hold neither control characters nor the stray bytes of a file's name."""
+    return _terminal.harmless(text).encode(errors="replace").decode()

@@ -23,6 +23,7 @@ def _decoder(kind: str, *sizes: int, **more: object) -> dict[str, Any]:
 
 SHAPES = {
     "smollm2-135m": _decoder("llama", 30, 576, 1536, 49152, 9, 3),
+    "smollm2-360m": _decoder("llama", 32, 960, 2560, 49152, 15, 5),
     "llama-3.2-1b": _decoder("llama", 16, 2048, 8192, 128_256, 32, 8),
     "llama-3.2-3b": _decoder("llama", 28, 3072, 8192, 128_256, 24, 8),
     "qwen2.5-0.5b": _decoder("qwen2", 24, 896, 4864, 151_936, 14, 2),
@@ -55,11 +56,19 @@ SHAPES = {
         "model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024,
         "vocab_size": 50257,
     },
+    "gpt2-micro": {  # the width, depth and vocabulary of the next
+        "model_type": "gpt2", "n_layer": 6, "n_embd": 256, "n_head": 8, "n_positions": 4608,
+        "vocab_size": 4096,
+    },
+    "atomic-micro": {
+        "model_type": "atomic", "n_layers": 6, "d_model": 256, "n_heads": 8, "d_head": 32,
+        "d_ffn": 688, "vocab_size": 4096,
+    },
 }  # fmt: skip
 
 
 class RandomCheckpoint(Checkpoint):
-    """Makes up whatever tensor a recipe asks for. It has no tokenizer."""
+    """Makes up whatever tensor a recipe asks for. It has no tokenizer worth the name."""
 
     def __init__(self, name: str, config: dict[str, Any] | None = None) -> None:
         known = config or SHAPES.get(name.removeprefix(PREFIX).lower())
@@ -71,6 +80,11 @@ class RandomCheckpoint(Checkpoint):
 
     def _listing(self) -> list[Path]:
         return []
+
+    def settings(self, name: str, required: bool = True) -> Settings:
+        if (name, self.config.values.get("model_type")) == ("tokenizer.json", "atomic"):
+            return Settings({"vocab": {"<unk>": 0, "<eos>": 1}}, self.folder)  # the least it takes
+        return super().settings(name, required)
 
     def stand_in(self, name: str, shape: tuple[int, ...]) -> Stored:
         def read() -> Floats:

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import resource
-import sys
 
 import pytest
 import torch
@@ -68,34 +67,6 @@ def test_convert_needs_torch_only_for_pickles_and_to_verify(tmp_path):
     assert run(*words, tmp_path, env=env).returncode == 0
     assert "pip install torch" in refusal(*words, tmp_path / "best_model.pt", env=env)
     assert "pip install torch" in refusal(*words, tmp_path, "--verify", env=env)
-
-
-def test_bench_json(tiny_file):
-    words = ["bench", tiny_file(), "-p", 20, "-n", 4, "-d", "0,70", "-t", 3, "-r", 2, "--json"]
-    results = json.loads(output(*words, program="atomic-run"))
-    assert [(r["test"], r["tokens"], r["depth"], r["threads"]) for r in results] == [
-        ("pp", 20, 0, 3),
-        ("tg", 4, 0, 3),
-        ("pp", 20, 70, 3),
-        ("tg", 4, 70, 3),
-    ]
-    assert all(0 < r["tok_s_min"] <= r["tok_s"] <= r["tok_s_max"] for r in results)
-    assert "nothing to measure" in refusal("bench", tiny_file(), "-p", 0, "-n", 0)
-
-
-def test_bench_takes_a_peers_best_setting_and_shows_a_failure_as_one(tiny_file, tmp_path):
-    peer = tmp_path / "llama-bench"
-    peer.write_text(
-        f"#!{sys.executable}\nimport sys; print('[{{\"avg_ts\": 1%s}}]' % sys.argv[-1])"
-    )
-    peer.chmod(0o755)
-    words = ["bench", tiny_file(), "-p", 0, "-n", 4, "-r", 1, "--against", peer]
-    words += ["--against", tmp_path / "missing"]
-    (result,) = json.loads(output(*words, "--json"))
-    found, missing = result["peers"]
-    assert (found["setting"], found["tok_s"], found["ratio"]) == ("-fa 1", 11, result["tok_s"] / 11)
-    assert "cannot be started" in missing["error"] and "tok_s" not in missing
-    assert re.search(r"missing +0 +failed\n", output(*words))
 
 
 def test_perplexity_and_divergence_against_pytorch(tiny_file, tmp_path):

@@ -165,6 +165,8 @@ def test_a_random_shape_has_the_size_in_its_name(shape):
     entries = _conversion._family_of(checkpoint).recipe_for(checkpoint).entries
     named = {
         "gpt2": "124m",
+        "gpt2-micro": "6.6m",
+        "atomic-micro": "6.6m",
         "phi-3-mini": "3.8b",
         "rwkv7-0.1b": "191m",
         "llama-3.2-1b": "1.24b",
