@@ -83,7 +83,8 @@ def _compare(served: Served, arguments: argparse.Namespace, stack: ExitStack) ->
             command = [arguments.llama_batched_bench, *flags]
             timers[f"llama-batched-bench -fa {flash}"] = partial(_batched, command)
 
-    random, bias = Random(0), dict.fromkeys(model.tokenizer._vocabulary.endings, -100.0)
+    endings = model.tokenizer._vocabulary.endings
+    random, bias = Random(0), {token: -100.0 for token in endings if token is not None}
     ids = model.tokenizer.encode("".join(map(chr, range(33, 127))))
     print(f"{'':28}  clients  median tok/s  range")
     for clients in sorted({1, arguments.clients}):

@@ -153,7 +153,7 @@ def test_a_schema(server):
     for choice in server.chat("Hi", response_format=wanted, n=3, **UNTHINKING).choices:
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
     anything = server.chat(
-        "Hi", response_format={"type": "json_object"}, max_tokens=9, **UNTHINKING
+        "Hi", response_format={"type": "json_object"}, max_tokens=24, **UNTHINKING
     )
     assert text_of(anything).lstrip().startswith("{")
 

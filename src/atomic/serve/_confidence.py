@@ -6,7 +6,8 @@ from typing import Literal
 from atomic._generation import Generation
 from atomic._text import reply
 
-DEFAULT_THRESHOLD = 0.5  # from `python -m atomic.bench._confidence --validation`
+# In `python -m atomic.bench._confidence --validation`, it loses under a tenth of the right answers.
+DEFAULT_THRESHOLD = 0.8
 
 Doubt = Literal["declined", "unsure"]
 
