@@ -22,9 +22,10 @@ class CodeBlock:
         """Also whether the line ends inside a string or a comment."""
         text, inside = Text(), False
         for _, kind, part in self._lexer.get_tokens_unprocessed(f"{self._context}{line}\n"):
-            plain = kind in Error or kind in Whitespace  # a lone line is often no whole program
+            families = set(kind.split())
+            plain = families & {Error, Whitespace}  # a lone line is often no whole program
             text.append(part, None if plain else _THEME.get_style_for_token(kind))
-            inside = kind in String or kind in Comment.Multiline
+            inside = bool(families & {String, Comment.Multiline})
         text = text[len(self._context) : len(text) - 1]
         return text if text.plain == line else Text(line), inside
 

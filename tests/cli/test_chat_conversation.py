@@ -4,10 +4,12 @@ import random
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import atomic
 from atomic import _session_file
+from atomic._engine import Feed
 from atomic._errors import Notice
 from atomic._sampling import Settings
 from atomic._sequence import Sequence
@@ -165,9 +167,12 @@ def test_session_version_2(monkeypatch):
     chat.load(FIXTURES / "session-v2.bin")
     assert (chat.current, list(chat.branches)) == ("other", ["main", "other"])
     assert chat.branches["main"] == ("Be brief.", (("", "çay?", "Tea."),), "")
-    assert chat.branch.document == "60km/h for 3 hours"
+    assert chat.branch.document == "60km/h for 3 hours. " * 3
     with _session_file._opened(FIXTURES / "session-v2.bin") as saved:
         monkeypatch.setattr(_session_file, "_arithmetic", lambda _: saved.arithmetic)
     sequence = _session_file.restore_chat(model._engine, FIXTURES / "session-v2.bin")[1]
-    assert model.tokenizer.decode(sequence.tokens) == "Question: 60km/h for 3 hour"
-    assert list(sequence.pinned()) == [len(sequence.tokens) - 1]
+    assert model.tokenizer.decode(sequence.tokens).startswith("Question: 60km/h for 3 hours. 60")
+    ((at, snapshot),) = sequence.pinned().items()
+    for count, state in [(at, snapshot), (len(sequence.tokens), sequence.state)]:
+        model._engine.run([Feed(cold := Sequence(model._engine.plan), sequence.tokens[:count], 0)])
+        np.testing.assert_allclose(state, cold.state, atol=1e-4)  # of another instruction set
