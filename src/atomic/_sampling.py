@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -113,9 +113,10 @@ def defaults_in(file: GGUF) -> Options:
     found: Any = {}
     for key, option in _OPTIONS_BY_KEY.items():
         if (value := file.keys.get(f"general.sampling.{key}")) is not None:
+            asked: Any = {option: value}
             with suppress(InputError):
-                found[option] = getattr(Settings(**{option: value}), option)
-    return Options(**found)
+                found[option] = getattr(Settings(**asked), option)
+    return cast(Options, found)
 
 
 class Scored(NamedTuple):

@@ -30,7 +30,8 @@ class Sequence:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.tokens = array("i")
-        self.state = _os.allocate(4 * plan.state_floats).view(np.float32)
+        size = 4 * plan.state_floats
+        self.state = _os.allocate(size, huge=size >= _os.HUGE_PAGE).view(np.float32)
         self.pages: list[NDArray[np.uint8]] = []
         self._addresses = np.empty(0, np.uintp)
         self._shared_pages = 0  # so many at the start may belong to a fork too
@@ -188,7 +189,7 @@ class Sequence:
     @cached_property
     def memory(self) -> dict[int, int]:
         """Of a frozen sequence: the size of each part, by an identity that sharers agree on."""
-        parts = [*self.pages, *self._snapshots.values()]
+        parts: list[NDArray[np.generic]] = [*self.pages, *self._snapshots.values()]
         return {id(part): part.nbytes for part in parts} | {id(self.tokens): 4 * len(self.tokens)}
 
     def clean_page(self, index: int) -> NDArray[np.uint8]:

@@ -86,16 +86,18 @@ class _Opened(NamedTuple):
     end: int  # where the checksum starts
     model: object
     arithmetic: object
-    count: int
+    length: int
     snapshots: list[int]
     chat: object
 
     def tokens(self, engine: Engine) -> "array[int]":
-        return _checks.token_ids(array("i", self.file.read(4 * self.count)), engine.plan.vocabulary)
+        return _checks.token_ids(
+            array("i", self.file.read(4 * self.length)), engine.plan.vocabulary
+        )
 
     def sequence(self, engine: Engine) -> Sequence:
         sequence, tokens = Sequence(engine.plan), self.tokens(engine)
-        pages = sequence.needed_pages(self.count)
+        pages = sequence.needed_pages(self.length)
         size = (1 + len(self.snapshots)) * sequence.size + len(pages) * engine.plan.page_bytes
         if self.end - self.file.tell() != size or (self.snapshots and not sequence.size):
             raise _damaged(self.path)
@@ -138,7 +140,7 @@ def restore(engine: Engine, path: Path) -> Sequence:
     with _opened(path) as saved:
         if saved.model != engine.plan.file.digest:
             raise InputError(f"{path} was saved with another model file; open it with that one")
-        engine.check_fit(saved.count, f"the session in {path}")
+        engine.check_fit(saved.length, f"the session in {path}")
         if saved.arithmetic == _arithmetic(engine):
             return saved.sequence(engine)
         sequence = Sequence(engine.plan)
@@ -154,4 +156,4 @@ def restore_chat(engine: Engine, path: Path) -> tuple[dict[str, Any], Sequence |
         fits = (saved.model, saved.arithmetic) == (engine.plan.file.digest, _arithmetic(engine))
         return saved.chat, saved.sequence(
             engine
-        ) if fits and saved.count <= engine.longest else None
+        ) if fits and saved.length <= engine.longest else None

@@ -44,12 +44,12 @@ def assert_product(actual, x, weights, kind):
 def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
     rng, shape = np.random.default_rng(1), fitted(shape, kind)
     stored, weights = encode(rng.normal(size=shape), kind)
-    x = rng.normal(size=(27, shape[1])).astype(np.float32)
+    x = rng.normal(size=(51, shape[1])).astype(np.float32)
     packed, mapped = (product(stored, kind, shape, pack) for pack in (True, False))
 
     whole = packed(x)
     assert_product(whole, x, weights, kind)
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 13):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 19):
         assert (packed(x[-tokens:]) == whole[-tokens:]).all()
         assert (mapped(x[-tokens:]) == whole[-tokens:]).all()
 
@@ -86,7 +86,7 @@ def test_float_rows_need_not_fill_a_block(isa, kind, cols):
         ("q4_1", [1, 2], 0xFF, 17),
     ],
 )
-@pytest.mark.parametrize("tokens", [3, 12])
+@pytest.mark.parametrize("tokens", [3, 12, 48])
 def test_extreme_codes_do_not_saturate(isa, kind, header, code, weight, tokens):
     block = np.float16(header).tobytes() + bytes([code]) * (32 if kind == "q8_0" else 16)
     stored = np.frombuffer(block * 2 * 32, np.uint8)

@@ -2,7 +2,7 @@
 #include "os.h"
 
 extern const kernels_t kernels_avx512, kernels_avxvnni, kernels_avx2;
-extern const kernels_t kernels_neon_dot, kernels_neon, kernels_scalar;
+extern const kernels_t kernels_neon_i8mm, kernels_neon_dot, kernels_neon, kernels_scalar;
 
 // A SIMDe build (see isa/x86.h) runs the x86 kernels on any CPU.
 #ifdef ATOMIC_SIMDE
@@ -20,6 +20,7 @@ static const struct {
     {&kernels_avxvnni, X86(CPU_AVX2 | CPU_AVX_VNNI)},
     {&kernels_avx2, X86(CPU_AVX2)},
 #elif defined(__aarch64__)
+    {&kernels_neon_i8mm, CPU_NEON_DOT | CPU_NEON_I8MM},
     {&kernels_neon_dot, CPU_NEON_DOT},
     {&kernels_neon, 0},
 #endif

@@ -41,10 +41,20 @@ void os_restore_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 
 #elif defined(__aarch64__)
 #if defined(__APPLE__)
-unsigned os_cpu_features(void) { return CPU_NEON_DOT; }
+#include <sys/sysctl.h>
+unsigned os_cpu_features(void) {
+    int i8mm = 0; // stays so where the system does not know the name
+    size_t size = sizeof i8mm;
+    sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, NULL, 0);
+    return CPU_NEON_DOT | (i8mm ? CPU_NEON_I8MM : 0);
+}
 #else
 #include <sys/auxv.h>
-unsigned os_cpu_features(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? CPU_NEON_DOT : 0; }
+unsigned os_cpu_features(void) {
+    enum { I8MM_BIT = 1 << 13 }; // older C libraries have no name for it
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? CPU_NEON_DOT : 0) |
+           (getauxval(AT_HWCAP2) & I8MM_BIT ? CPU_NEON_I8MM : 0);
+}
 #endif
 
 uint64_t os_set_float_mode(void) {

@@ -11,6 +11,7 @@ enum {
     CPU_AVX512_VNNI = 4, // with F, BW, DQ and VL
     CPU_NEON_DOT = 8,
     CPU_AVX512_BF16 = 16,
+    CPU_NEON_I8MM = 32,
 };
 
 // What both the processor and the operating system support.

@@ -11,6 +11,10 @@
 
 // Long enough to bridge the Python between two tokens; after that a worker sleeps.
 #define SPIN_NANOSECONDS 1000000
+// The caller waits so long for a task that another holds. Then it sleeps, so that if the holder has
+// lost its core it can have this one. Yielding instead would give a busy process a whole time
+// slice.
+#define PATIENCE_NANOSECONDS 100000
 #define SPINS_PER_YIELD 256
 #define APART _Alignas(128) // keeps a counter clear of its neighbours' cache lines
 
@@ -23,15 +27,19 @@ typedef struct {
 struct pool {
     int threads, started;
     long process;
-    os_gate_t gate;
+    os_gate_t gate, callers_gate;
     APART atomic_uint jobs_posted;
     task_fn *run; // these two are read only by the holder of a task, so they cannot be changing
     const void *job;
     atomic_bool closing;
-    APART atomic_int unfinished;
+    APART atomic_uint unfinished;
+    atomic_bool caller_sleeps;
     APART atomic_int sleepers;
     member_t members[];
 };
+
+// A forked child has the pool's memory but not its workers; its one thread does every task.
+static bool has_workers(const pool_t *pool) { return pool->process == os_process_id(); }
 
 static int claim(member_t *member, bool from_front) {
     uint64_t share = atomic_load_explicit(&member->share, memory_order_relaxed);
@@ -51,7 +59,9 @@ static void work(pool_t *pool, int thread) {
         for (int task; (task = claim(owner, i == 0)) >= 0; done++)
             pool->run(pool->job, task, thread);
     }
-    if (done) atomic_fetch_sub(&pool->unfinished, done);
+    if (!done) return;
+    atomic_fetch_sub(&pool->unfinished, done);
+    if (atomic_load(&pool->caller_sleeps) && has_workers(pool)) os_gate_wake(&pool->callers_gate);
 }
 
 static void await_job(pool_t *pool, unsigned seen) {
@@ -83,12 +93,23 @@ static void *worker(void *argument) {
     }
 }
 
-// A forked child has the pool's memory but not its workers; its one thread does every task.
-static bool has_workers(const pool_t *pool) { return pool->process == os_process_id(); }
-
 static void post(pool_t *pool) {
     atomic_fetch_add(&pool->jobs_posted, 1);
     if (atomic_load(&pool->sleepers) && has_workers(pool)) os_gate_wake(&pool->gate);
+}
+
+static void await_tasks(pool_t *pool) {
+    int64_t deadline = 0;
+    for (unsigned spins = 1, left; (left = atomic_load(&pool->unfinished)); spins++) {
+        os_spin_pause();
+        if (spins % SPINS_PER_YIELD) continue;
+        int64_t now = os_nanoseconds();
+        if (!deadline) deadline = now + PATIENCE_NANOSECONDS;
+        if (now < deadline) continue;
+        atomic_store(&pool->caller_sleeps, true);
+        os_gate_wait(&pool->callers_gate, &pool->unfinished, left);
+        atomic_store(&pool->caller_sleeps, false);
+    }
 }
 
 void pool_run(pool_t *pool, task_fn *run, const void *job, int tasks) {
@@ -107,10 +128,7 @@ void pool_run(pool_t *pool, task_fn *run, const void *job, int tasks) {
     }
     post(pool);
     work(pool, 0);
-    for (unsigned spins = 1; atomic_load(&pool->unfinished); spins++) {
-        os_spin_pause();
-        if (spins % SPINS_PER_YIELD == 0) os_yield();
-    }
+    await_tasks(pool);
 }
 
 pool_t *pool_create(int threads) {
@@ -121,6 +139,7 @@ pool_t *pool_create(int threads) {
     pool->threads = threads;
     pool->process = os_process_id();
     os_gate_init(&pool->gate);
+    os_gate_init(&pool->callers_gate);
     for (pool->started = 1; pool->started < threads; pool->started++) {
         member_t *member = &pool->members[pool->started];
         member->pool = pool;
@@ -139,6 +158,7 @@ void pool_destroy(pool_t *pool) {
         post(pool);
         for (int i = 1; i < pool->started; i++) os_thread_join(pool->members[i].thread);
         os_gate_destroy(&pool->gate);
+        os_gate_destroy(&pool->callers_gate);
     }
     free(pool);
 }

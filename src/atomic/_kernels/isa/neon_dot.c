@@ -15,18 +15,7 @@ BEGIN_TARGET("dotprod")
 BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 #include "arm.h"
-
-INLINE vi signed_dot(vi sum, vi weights, const quantized_t *x, int quad) {
-    int8x16_t w = (int8x16_t)weights, sixteen = vld1q_s8(x->codes + quad / 4 * 16);
-    switch (quad % 4) { // the lane must be a literal
-    case 0: return vdotq_laneq_s32(sum, w, sixteen, 0);
-    case 1: return vdotq_laneq_s32(sum, w, sixteen, 1);
-    case 2: return vdotq_laneq_s32(sum, w, sixteen, 2);
-    default: return vdotq_laneq_s32(sum, w, sixteen, 3);
-    }
-}
-
-#include "signed_dots.h"
+#include "arm_dot.h"
 
 #include "../loops/table.h"
 END_TARGET

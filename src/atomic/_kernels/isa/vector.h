@@ -10,6 +10,10 @@
 //   nibbles_start, nibbles_dot, nibbles_total    sums of weights in 0..15 times activations
 //   vbytes, bytes_prepare, bytes_start, bytes_dot    the same for signed 8-bit weights
 // A dot adds, in each lane, that lane's four weights times activations 4 * quad to 4 * quad + 3.
+//
+// One that can take two tokens in a dot defines PAIRED_DOTS first, and also supplies:
+//   pair_quads     rearranges two quads of weights as they are staged
+//   paired_dots    adds some quads of those, `stride` vectors apart, to both tokens' sums
 #pragma once
 #include <string.h>
 
@@ -52,3 +56,9 @@ INLINE int32_t quad_of(const quantized_t *block, int quad) {
     memcpy(&four, block->codes + 4 * quad, sizeof four);
     return four;
 }
+
+#ifndef PAIRED_DOTS
+#define PAIRED_DOTS 0
+#define pair_quads(...) (void)0
+#define paired_dots(...) (void)0
+#endif

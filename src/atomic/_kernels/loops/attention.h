@@ -93,7 +93,7 @@ INLINE void page_tile(stored_t kind, int queries, int vectors, const page_produc
         UNROLLED (v, vectors)
             sum[q][v] = p->add ? vf_load(out + q * p->out_stride + v * LANES) : vf_set(0);
     for (int i = 0; i < p->depth; i++, row += size * p->page_stride) {
-        prefetch(row + size * column, p->ahead, vectors * LANES * size);
+        fetch_to_l2((uintptr_t)row + size * column + p->ahead, vectors * LANES * size);
         // The inner loop is the shorter one, as its operands are held in registers.
         UNROLLED (step, queries * vectors) {
             int q = vectors < queries ? step / vectors : step % queries;

@@ -33,6 +33,12 @@ INLINE vf vf_exp(vf x) {
 
 INLINE vf vf_sigmoid(vf x) { return 1 / (1 + vf_exp(-x)); }
 
+// For what comes from memory: L2 can have more lines on their way than L1.
+INLINE void fetch_to_l2(uintptr_t from, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)(from + at), 0, 2);
+}
+
 INLINE void prefetch(const void *from, ptrdiff_t ahead, int bytes) {
     // Integer arithmetic, because the address may lie outside the buffer.
     UNROLLED (line, CEIL_DIV(bytes, CACHE_LINE))

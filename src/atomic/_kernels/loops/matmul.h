@@ -3,12 +3,14 @@
 // running total. So the bits do not depend on how many tokens there are.
 //
 // A few tokens read the panel as it is, at the speed of memory. Many tokens have a chunk of it
-// staged first: unpacked once into L1, as the dots want it.
+// staged first: unpacked once into L1, as the dots want it. Either way the tiles fetch what comes
+// next at an even pace, so that memory is busy while they multiply.
 #pragma once
 
 enum {
-    STREAM_AHEAD = 1536,       // bytes; how far reading runs ahead of a streamed panel
-    STAGED_BYTES = 20 << 10,   // leaves room in L1 for the tokens
+    STREAM_AHEAD = 6144, // bytes; how far reading runs ahead of a streamed panel
+    PACKED_TILE_TOKENS = MIN(4, TILE_TOKENS), // most in a tile that is not staged
+    STAGED_BYTES = 20 << 10,                  // leaves room in L1 for the tokens
     UNPACKED_CHUNK_BLOCKS = 3, // so few that memory stays busy while they are multiplied
 };
 
@@ -26,7 +28,8 @@ INLINE vf *staged_factor(format_t format, const void *block, bool minimum, int p
 // One chunk of one panel against the tokens that follow `token`.
 typedef struct {
     const uint8_t *weights;
-    const uint8_t *upcoming; // staged tiles fetch this meanwhile, a line for each block
+    uintptr_t upcoming; // fetched meanwhile, `pace` bytes for each block and token
+    size_t pace;
     tokens_t x;
     float (*out)[STRIP];
     int first_block, blocks, row_blocks, row, token;
@@ -36,19 +39,17 @@ INLINE int tile_tokens(format_t format) {
     return is_float(format) ? FLOAT_TILE_TOKENS : TILE_TOKENS;
 }
 
+INLINE unsigned block_bytes(format_t format) { // of a panel
+    return PANEL * unit_bytes(format) / unit_of(format).blocks;
+}
+
 INLINE size_t staged_size(format_t format) {
     if (is_float(format)) return PANEL * unit_bytes(F32);
     return staged_codes_size(format) +
            (1 + has_minimum(format)) * parts_of(format) * SIDES * sizeof(vf);
 }
 
-INLINE void prefetch_stream(format_t format, block_t block) {
-    const int size = PANEL * unit_bytes(format) / unit_of(format).blocks;
-    prefetch(block.unit, STREAM_AHEAD + block.index * size, size);
-}
-
 INLINE void stage(format_t format, block_t block, void *out) {
-    prefetch_stream(format, block);
     UNROLLED (s, SIDES) {
         if (is_float(format)) {
             UNROLLED (c, BLOCK)
@@ -66,6 +67,8 @@ INLINE void stage(format_t format, block_t block, void *out) {
                 ((vi *)out)[q * SIDES + s] = codes;
             else
                 ((vbytes *)out)[q * SIDES + s] = bytes_prepare(codes);
+            if (PAIRED_DOTS && q % 2)
+                pair_quads((vi *)out + (q - 1) * SIDES + s, (vi *)out + q * SIDES + s);
         }
     }
 }
@@ -111,10 +114,18 @@ INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block
             int32_t offset = offset_of(format, x + t * stride, part);
             sum[t][s] = has_nibbles(format) ? nibbles_start(offset) : bytes_start(offset);
         }
-        UNROLLED (i, quads)
-            EACH_OUTPUT (t, s)
-                sum[t][s] = add_quad(format, is_staged, block, part * quads + i, s, sum[t][s],
-                                     x + t * stride);
+        if (PAIRED_DOTS && is_staged) {
+            UNROLLED (pair, tokens / 2)
+                UNROLLED (s, SIDES)
+                    paired_dots(&sum[2 * pair][s], &sum[2 * pair + 1][s],
+                                (const vi *)block.unit + s, SIDES, x + 2 * pair * stride,
+                                x + (2 * pair + 1) * stride, part * quads, quads);
+        } else {
+            UNROLLED (i, quads)
+                EACH_OUTPUT (t, s)
+                    sum[t][s] = add_quad(format, is_staged, block, part * quads + i, s, sum[t][s],
+                                         x + t * stride);
+        }
         UNROLLED (s, SIDES)
             factor[s] = is_staged ? *staged_factor(format, block.unit, false, part, s)
                                   : unpack_scale(format, block, part, s);
@@ -135,7 +146,9 @@ INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block
     }
 }
 
-INLINE void run_tile(format_t format, bool is_staged, int tokens, const tile_t *tile) {
+INLINE void run_tile(format_t format, bool is_staged, int tokens, tile_t *tile) {
+    // For one token it is a constant, which unrolls the fetching.
+    const size_t pace = tokens == 1 && !is_staged ? block_bytes(format) : tile->pace * tokens;
     const size_t stride = is_float(format) ? tile->x.stride : (size_t)tile->row_blocks;
     float (*out)[STRIP] = tile->out + tile->token;
     vf total[MAX(TILE_TOKENS, FLOAT_TILE_TOKENS)][SIDES];
@@ -143,12 +156,9 @@ INLINE void run_tile(format_t format, bool is_staged, int tokens, const tile_t *
         total[t][s] = tile->first_block ? vf_load(out[t] + tile->row + s * LANES) : vf_set(0);
     for (size_t b = 0; b < (size_t)tile->blocks; b++) {
         block_t block = block_at(format, tile->weights, b);
-        if (is_staged) {
-            block.unit = tile->weights + b * staged_size(format);
-            prefetch(tile->upcoming, b * CACHE_LINE, CACHE_LINE);
-        } else {
-            prefetch_stream(format, block);
-        }
+        if (is_staged) block.unit = tile->weights + b * staged_size(format);
+        fetch_to_l2(tile->upcoming, pace);
+        tile->upcoming += pace;
         const size_t start = tile->token * stride, column = tile->first_block + b;
         if (is_float(format))
             add_floats(is_staged ? F32 : format, tokens, block,
@@ -158,33 +168,38 @@ INLINE void run_tile(format_t format, bool is_staged, int tokens, const tile_t *
                       total);
     }
     EACH_OUTPUT (t, s) vf_store(out[t] + tile->row + s * LANES, total[t][s]);
+    tile->token += tokens;
+}
+
+INLINE bool is_worth_staging(format_t format, int tokens) {
+    const bool unpacks_easily = (format == Q8_0 || format == Q4_0) && !PAIRED_DOTS;
+    return tokens >= (is_float(format) ? 1 : unpacks_easily ? 8 : 3) * tile_tokens(format);
 }
 
 INLINE void multiply_chunk(format_t format, tile_t tile, panel_scratch_t *scratch) {
-    const int full = tile_tokens(format), tokens = tile.x.tokens;
+    const int full = tile_tokens(format), tokens = tile.x.tokens, most = PACKED_TILE_TOKENS;
     const uint8_t *packed = tile.weights;
-    if (tokens >= full) {
+    const size_t size = PANEL * row_bytes(format, tile.blocks);
+    tile.upcoming = (uintptr_t)packed + (tokens > most ? size : STREAM_AHEAD);
+    if (is_worth_staging(format, tokens)) {
         for (int b = 0; b < tile.blocks; b++)
             stage(format, block_at(format, packed, b), scratch->staged + b * staged_size(format));
-        const size_t size = PANEL * row_bytes(format, tile.blocks);
         tile.weights = scratch->staged;
-        for (size_t fetched = 0; tile.token + full <= tokens; tile.token += full) {
-            tile.upcoming = packed + size + MIN(fetched, size);
-            fetched += tile.blocks * CACHE_LINE;
-            run_tile(format, true, full, &tile);
-        }
+        while (tile.token + full <= tokens) run_tile(format, true, full, &tile);
         tile.weights = packed;
     }
-    for (; full > 3 && tile.token + 3 <= tokens; tile.token += 3) run_tile(format, false, 3, &tile);
-    if (full > 2 && tokens - tile.token == 2) run_tile(format, false, 2, &tile);
+    while (tile.token + most <= tokens) run_tile(format, false, most, &tile);
+    if (most > 3 && tokens - tile.token == 3) run_tile(format, false, 3, &tile);
+    if (most > 2 && tokens - tile.token == 2) run_tile(format, false, 2, &tile);
     if (tokens - tile.token == 1) run_tile(format, false, 1, &tile);
 }
 
 // How many blocks of a panel to take at once: whole units, and about as many in every chunk.
 INLINE int chunk_blocks(format_t format, const weights_t *w, int tokens) {
     const int blocks = CEIL_DIV(w->cols, BLOCK), unit = unit_of(format).blocks;
-    if (tokens < tile_tokens(format))
-        return w->packed ? blocks : ROUND_UP(UNPACKED_CHUNK_BLOCKS, unit);
+    if (!w->packed && !is_worth_staging(format, tokens))
+        return ROUND_UP(UNPACKED_CHUNK_BLOCKS, unit);
+    if (tokens <= PACKED_TILE_TOKENS) return blocks;
     const int most = MIN(CHUNK_BLOCKS, STAGED_BYTES / (int)staged_size(format)) / unit * unit;
     return ROUND_UP(CEIL_DIV(blocks, CEIL_DIV(blocks, most)), unit);
 }
@@ -193,6 +208,7 @@ INLINE void multiply_as(format_t format, const weights_t *w, int row, const toke
                         float (*out)[STRIP], panel_scratch_t *scratch) {
     const int chunk = chunk_blocks(format, w, x->tokens);
     tile_t tile = {.x = *x, .out = out, .row_blocks = CEIL_DIV(w->cols, BLOCK)};
+    tile.pace = CEIL_DIV(block_bytes(format), (unsigned)x->tokens);
     for (tile.row = 0; tile.row < STRIP; tile.row += PANEL)
         for (tile.first_block = 0; tile.first_block < tile.row_blocks; tile.first_block += chunk) {
             tile.blocks = MIN(chunk, tile.row_blocks - tile.first_block);

@@ -7,7 +7,7 @@ INLINE int32_t read_streams(int streams, const uint8_t *from, size_t size) {
     for (size_t at = 0; at < part; at += CACHE_LINE)
         UNROLLED (stream, streams) {
             const uint8_t *line = from + stream * part + at;
-            prefetch(line, STREAM_AHEAD / streams, CACHE_LINE);
+            fetch_to_l2((uintptr_t)line + STREAM_AHEAD / streams, CACHE_LINE);
             UNROLLED (i, CACHE_LINE / (int)sizeof(vi)) seen |= vi_load(line + i * sizeof(vi));
         }
     return vi_sum(seen & 1);

@@ -32,6 +32,8 @@ INLINE void recur_as(state_rule_t rule, const recurrent_strip_t *strip) {
         const vf head_decay = vf_set(*decay);
         for (int i = 0; i < r.keys; i += WAYS) EACH_WAY(way, j) {
                 float *cell = r.state + (i + way) * BLOCK + j * LANES;
+                if (!t && j * LANES % 16 == 0) // the next strip
+                    fetch_to_l2((uintptr_t)(cell + r.keys * BLOCK), CACHE_LINE);
                 vf s = vf_load(cell) * (rule == RWKV7 ? vf_set(decay[i + way]) : head_decay);
                 s = vf_fma(vf_set(k[i + way]), written[j], s);
                 if (rule == RWKV7) s = vf_fma(vf_set(at(r.erase, t)[i + way]), held[0][j], s);

@@ -11,11 +11,12 @@ typedef struct {
     int group;                      // query heads for each KV head
     int first_bundle[MAX_ROWS + 1]; // of each segment
     int spans, widest;              // the most that any bundle has, of spans and of queries
+    bool stores; // each KV head of a segment has one task, which stores its keys and values too
 } attention_job_t;
 
 typedef struct {
     kv_head_t kv;
-    int kv_head, first_row;
+    int kv_head, first_row, rows;
     int first, count; // queries
     int first_span, spans;
 } bundle_t;
@@ -42,16 +43,18 @@ static int spans_between(const attention_t *step, int first_query, int last_quer
            (step->sinks > 0);
 }
 
-static void store_row(const pass_t *pass, int row, scratch_t *scratch) {
+static void store_head(const pass_t *pass, int row, int head, scratch_t *scratch) {
     const attention_t *step = &pass->step->attention;
+    const int channel = head * step->head_dim;
+    kv_head_t kv = kv_head_of(step, segment_of(pass, row), head);
     float *key = scratch->queries.queries[0];
-    for (int head = 0; head < step->kv_heads; head++) {
-        kv_head_t kv = kv_head_of(step, segment_of(pass, row), head);
-        int channel = head * step->head_dim;
-        rotate(pass, step->turns, row, row_of(pass, step->k, row) + channel, 1, key);
-        pass->kernels->store_kv(&kv, position_of(pass, row), key,
-                                row_of(pass, step->v, row) + channel);
-    }
+    rotate(pass, step->turns, row, row_of(pass, step->k, row) + channel, 1, key);
+    pass->kernels->store_kv(&kv, position_of(pass, row), key, row_of(pass, step->v, row) + channel);
+}
+
+static void store_row(const pass_t *pass, int row, scratch_t *scratch) {
+    for (int head = 0; head < pass->step->attention.kv_heads; head++)
+        store_head(pass, row, head, scratch);
 }
 
 static bundle_t bundle_at(const attention_job_t *job, int index) {
@@ -62,6 +65,7 @@ static bundle_t bundle_at(const attention_job_t *job, int index) {
     int queries = segment->rows * job->group, per_head = CEIL_DIV(queries, SPAN_QUERIES);
     bundle_t bundle = {.kv_head = index / per_head,
                        .first_row = job->pass->first_row[s],
+                       .rows = segment->rows,
                        .first = index % per_head * SPAN_QUERIES};
     bundle.kv = kv_head_of(&job->pass->step->attention, segment, bundle.kv_head);
     bundle.count = MIN(SPAN_QUERIES, queries - bundle.first);
@@ -119,6 +123,8 @@ static void attend_bundle(const void *argument, int task, int thread) {
     const attention_job_t *job = argument;
     scratch_t *scratch = &job->pass->plan->scratch[thread];
     bundle_t bundle = bundle_at(job, task);
+    for (int i = 0; job->stores && i < bundle.rows; i++)
+        store_head(job->pass, bundle.first_row + i, bundle.kv_head, scratch);
     for (int span = 0; span < bundle.spans; span++) {
         attend(job, &bundle, span, span > 0, &scratch->queries,
                span ? scratch->next : scratch->total);
@@ -155,8 +161,6 @@ static void merge_bundle(const void *argument, int task, int thread) {
 void run_attention(const pass_t *pass) {
     const attention_t *step = &pass->step->attention;
     const plan_t *plan = pass->plan;
-    each_row(pass, store_row);
-
     attention_job_t job = {.pass = pass, .group = step->heads / step->kv_heads};
     for (int s = 0; s < pass->segment_count; s++) {
         const segment_t *segment = &pass->segments[s];
@@ -171,6 +175,8 @@ void run_attention(const pass_t *pass) {
     bool by_span = plan->threads > 1 && job.spans > 1 &&
                    bundles < TASKS_PER_THREAD * plan->threads &&
                    (int64_t)bundles * job.spans * job.widest <= MAX_PARTIALS;
+    job.stores = !by_span && bundles == pass->segment_count * step->kv_heads;
+    if (!job.stores) each_row(pass, store_row);
     if (by_span) {
         pool_run(plan->pool, attend_span, &job, bundles * job.spans);
         pool_run(plan->pool, merge_bundle, &job, bundles);

@@ -4,7 +4,7 @@
 
 #include "pass.h"
 
-enum { ROWS_PER_TASK = 8 };
+enum { ROWS_PER_TASK = 4 };
 
 typedef struct {
     const pass_t *pass;
