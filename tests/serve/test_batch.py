@@ -118,6 +118,18 @@ def test_a_failure_in_one_choice_ends_its_row_alone(batch, monkeypatch):
     assert "text" in read(OUT)[1]
 
 
+@pytest.mark.parametrize("method", ["__init__", "response"])
+def test_a_bug_in_one_row_does_not_block_the_job(batch, monkeypatch, caplog, method):
+    def failing(*_):
+        raise KeyError("a secret".upper())
+
+    monkeypatch.setattr(f"atomic.serve._batch_requests.Request.{method}", failing)
+    write(IN, [request("a"), "b"])
+    said = batch()
+    assert read(OUT)[0]["response"]["status_code"] == 500 and "text" in read(OUT)[1]
+    assert "SECRET" not in said + caplog.text + OUT.read_text()
+
+
 @pytest.mark.parametrize(
     ("line", "problem"),
     [

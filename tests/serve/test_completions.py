@@ -1,12 +1,16 @@
 """The routes that generate, through OpenAI's client."""
 
 import json
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
 import atomic
+from atomic._errors import AtomicError, ContextError
+from atomic._grammar import Grammar
+from atomic.serve._completions import Completion
 from support import tiny
 from support.server import CHAT, ENDLESS, TEXT, Server, error_of, streamed, user
 
@@ -177,6 +181,64 @@ def test_a_tool_call_whole_streamed_and_answered(server):
     assert server.chat([*user("Hi"), choice.message, result], **SEEDED).usage.completion_tokens
 
 
+@pytest.mark.parametrize("stop", ["\n", "}"])
+def test_a_stop_string_does_not_break_a_required_call(server, stop):
+    tools = [{"type": "function", "function": {"name": "switch", "parameters": SCHEMA}}]
+    response = server.chat("Hi", tools=tools, tool_choice=tools[0], stop=stop, **UNTHINKING)
+    (call,) = response.choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+
+
+@pytest.mark.parametrize("route", [CHAT, TEXT])
+def test_choices_share_one_compiled_schema(model, monkeypatch, route):
+    compiled, original = [], Grammar._compiled
+    monkeypatch.setattr(Grammar, "_compiled", lambda *a: compiled.append(a) or original(*a))
+    wanted = {"type": "json_object"}
+    body = {"messages": user("Hi"), "prompt": "Hi", "n": 4, "response_format": wanted}
+    assert len(Completion(model, route, body).generations) == 4 and len(compiled) == 1
+
+
+MANY = [1] * 9000
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": MANY},
+        {"messages": user(MANY)},
+        {"messages": [{"role": "assistant", "tool_calls": MANY}]},
+        {"modalities": MANY},
+        {"stop": MANY},
+        {"logit_bias": dict.fromkeys(map(str, range(9000)), "")},
+    ],
+)
+def test_many_bad_items_take_little_memory(model, body):
+    tracemalloc.start()
+    try:
+        with pytest.raises(AtomicError):
+            Completion(model, CHAT, {"messages": user("Hi")} | body)
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_huge_tools_and_calls_are_refused_before_they_are_all_tokenized(model):
+    text = "x " * 50_000
+    entry = {"function": {"name": "f", "description": text, "arguments": json.dumps({"a": text})}}
+    called = [{"role": "assistant", "tool_calls": [entry]}]
+    for body in ({"messages": user("Hi"), "tools": [entry]}, {"messages": called}):
+        with pytest.raises(ContextError, match="needs over"):
+            Completion(model, CHAT, body)
+    Completion(model, CHAT, {"messages": user("Hi"), "tools": [entry], "tool_choice": "none"})
+    entry = {
+        "function": {
+            "name": "f",
+            "arguments": '{"a": "' + r"\u0020\u0074\u0068\u0065" * 1700 + '"}',
+        }
+    }
+    Completion(model, CHAT, {"messages": [{"role": "assistant", "tool_calls": [entry]}]})
+
+
 @pytest.mark.parametrize(
     ("body", "status", "said"),
     [
@@ -186,6 +248,9 @@ def test_a_tool_call_whole_streamed_and_answered(server):
         ({"messages": [{"role": "user"}]}, 400, "content"),
         ({"messages": user("\ud800")}, 400, "Unicode"),
         ({"messages": user([{"type": "image_url"}])}, 501, "image_url"),
+        ({"messages": user("") * 10_001}, 400, "10000"),
+        ({"logit_bias": {"1": "a"}}, 400, "bias"),
+        ({"logit_bias": {"1": 10**400}}, 400, "bias"),
         ({"n": 33}, 400, "32"),
         ({"n": True}, 400, "integer"),
         ({"temperature": -1, "stream": True}, 400, "temperature"),

@@ -54,6 +54,14 @@ def test_tokenize_and_detokenize(server):
     pieces = server.post("/tokenize", content=text, with_pieces=True).json()["tokens"]
     assert pieces[1:3] == [{"id": 261, "piece": " the"}, {"id": 0xC3, "piece": [0xC3]}]
     error_of(server.post("/detokenize", tokens=[9999]), 400)
+    error_of(server.post("/tokenize", content="a" * 250_001, with_pieces=True), 400)
+
+
+def test_clients_do_not_retry_what_is_not_offered(server):
+    before = server.metric("requests_total", status="501")
+    with pytest.raises(openai.InternalServerError):
+        server.client.with_options(max_retries=2).embeddings.create(model="", input="a")
+    assert server.metric("requests_total", status="501") == before + 1
 
 
 def test_metrics_count_tokens_and_requests(server):

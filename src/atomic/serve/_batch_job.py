@@ -13,7 +13,8 @@ from atomic._model import Model
 from atomic._sampling import Options
 from atomic._text import reply
 from atomic.serve._batch_rows import Row
-from atomic.serve._failures import status_and_body
+from atomic.serve._choices import finish_reason
+from atomic.serve._failures import reported, status_and_body
 
 _BATCHES_AHEAD = 32  # of a slow row; their answers wait in memory, and a kill loses them
 
@@ -45,12 +46,15 @@ class _Plain:
         return {
             "text": whole.text,
             "reasoning": whole.reasoning,
-            "finish_reason": "stop" if generation.ending in ("turn", "stop") else "length",
+            "finish_reason": finish_reason(generation),
             "usage": {"prompt_tokens": figures.prompt_tokens, "completion_tokens": figures.tokens},
         }
 
 
-def _answer(row: Row, outcome: Answer | AtomicError) -> Answer:
+def _answer(row: Row, outcome: Answer | Exception) -> Answer:
+    """Even a bug is an answer, or every resumed run would end at the same row."""
+    if isinstance(outcome, Exception) and not isinstance(outcome, AtomicError):
+        outcome = reported(outcome)
     status, body = status_and_body(outcome) if isinstance(outcome, AtomicError) else (200, outcome)
     if not row.is_request:
         return body
@@ -72,7 +76,7 @@ class _Task:
             batch.cancel(generation)
         try:
             self.answer = _answer(self.row, error or self.work.response())
-        except AtomicError as refusal:
+        except Exception as refusal:
             self.answer = _answer(self.row, refusal)
         self.work = None
 
@@ -100,7 +104,7 @@ class Job:
 
                 return _Task(row, Request(model, row, self.defaults))
             return _Task(row, _Plain(model, row, self.defaults, self.raw))
-        except AtomicError as error:
+        except Exception as error:
             return _Task(row, answer=_answer(row, error))
 
     def answers(self, model: Model, rows: Iterable[Row]) -> Iterator[Answer]:

@@ -19,7 +19,11 @@ MOST_NESTING = 64
 
 _UPLOAD_SECONDS = 60
 _STALL_SECONDS = 30  # a reader that takes nothing for so long is dropped, with its backlog
-_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS_BY_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    501: {"X-Should-Retry": "false"},  # OpenAI's clients would retry, as for any 5xx
+}
 
 
 async def read(request: Request) -> bytes:

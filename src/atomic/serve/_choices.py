@@ -24,6 +24,10 @@ def _taken(items: deque[_Item]) -> list[_Item]:
     return [items.popleft() for _ in range(len(items))]
 
 
+def finish_reason(generation: Generation) -> str:
+    return "stop" if generation.ending in ("turn", "stop") else "length"
+
+
 class Choice(ABC):
     """Read it either by `step` or by `whole`: both take what the generation has made."""
 
@@ -37,7 +41,7 @@ class Choice(ABC):
         return self._tokenizer._bytes_of(token).decode("utf-8", "backslashreplace")
 
     def _finish_reason(self) -> str:
-        return "stop" if self.generation.ending in ("turn", "stop") else "length"
+        return finish_reason(self.generation)
 
     def _framed(self, content: Json, logprobs: Json, last: bool) -> Json:
         return {

@@ -1,13 +1,18 @@
 """From a request's body to generations, and from them to OpenAI's response or its chunks."""
 
+import json
+import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from atomic import _checks
 from atomic._errors import ContextError
+from atomic._generation import Constraint
+from atomic._grammar import ANSWER_SCHEMA, Grammar, answer_grammar
 from atomic._model import Model
 from atomic._sampling import Settings
 from atomic._text.chat import Prompt
@@ -18,6 +23,7 @@ from atomic.serve._requests import ChatRequest, TextRequest
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 _SLICE = 4096  # characters
+_ESCAPE = re.compile(r"\\\\u[0-9a-fA-F]{4}")  # in arguments; far shorter in the prompt
 
 
 def name_of(model: Model) -> str:
@@ -37,6 +43,25 @@ def _refuse_if_far_too_long(model: Model, texts: list[str]) -> None:
                     f"the prompt needs over {2 * longest:,} tokens but the context holds "
                     f"{longest:,}; shorten it, or raise the context with -c"
                 )
+
+
+def _shown_texts(request: ChatRequest, messages: list[Json]) -> list[str]:
+    """Those that every template puts in the prompt."""
+    shown = [message.get("tool_calls") for message in messages]
+    if request.tool_choice in (None, "auto", "required"):
+        shown.append(request.tools)
+    texts = [_ESCAPE.sub("", json.dumps(each, ensure_ascii=False)) for each in shown if each]
+    return [*(message["content"] for message in messages), *texts]
+
+
+def _constraints(
+    model: Model, prompt: Prompt, settings: Settings
+) -> Callable[[], Constraint | None]:
+    """Compiles the schema once, for all `n` choices."""
+    if settings.json_schema is None:
+        return lambda: None
+    options = {ANSWER_SCHEMA: answer_grammar(settings.json_schema, prompt)}
+    return partial(Grammar(model.tokenizer, options).constraint, prompt)
 
 
 def _each_seed(settings: Settings, count: int) -> list[Settings]:
@@ -86,7 +111,7 @@ class Completion:
         self, request: ChatRequest, settings: Settings, scored: bool
     ) -> Iterator[Choice]:
         model, messages, tools = self._model, request.conversation(), None
-        _refuse_if_far_too_long(model, [message["content"] for message in messages])
+        _refuse_if_far_too_long(model, _shown_texts(request, messages))
         has_turns = any(each["role"] == "tool" or "tool_calls" in each for each in messages)
         if request.tools or has_turns or request.tool_choice not in (None, "none", "auto"):
             from atomic.serve._tools import prepare
@@ -94,11 +119,15 @@ class Completion:
             offer = request.tools, request.tool_choice or "auto", request.parallel_tool_calls
             tools = prepare(model, messages, settings, *offer, **request.variables())
             prompt = tools.prompt
+            constraint: Callable[[], Constraint | None] = tools.constraint
+            if tools.required:  # there is no text to stop, only a call to break
+                settings = replace(settings, stop=())
         else:
             prompt = model._chat_prompt(messages, settings, **request.variables())
+            constraint = _constraints(model, prompt, settings)
         top = request.top_logprobs if request.logprobs or scored else None
         for index, own in enumerate(_each_seed(settings, request.n)):
-            generation = model._generation(prompt, own, tools.constraint() if tools else None, top)
+            generation = model._generation(prompt, own, constraint(), top)
             yield ChatChoice(index, generation, model.tokenizer, request.logprobs, tools)
 
     def _text_choices(self, request: TextRequest, settings: Settings) -> Iterator[Choice]:
@@ -109,8 +138,9 @@ class Completion:
                 prompt = model._plain_prompt(given)
             else:
                 prompt = Prompt(_checks.token_ids(given, model._engine.plan.vocabulary).tolist())
+            constraint = _constraints(model, prompt, settings)
             for index, own in enumerate(_each_seed(settings, request.n), number * request.n):
-                generation = model._generation(prompt, own, None, top)
+                generation = model._generation(prompt, own, constraint(), top)
                 choice = TextChoice(index, generation, model.tokenizer, top is not None)
                 if request.echo:
                     choice.echo = given if isinstance(given, str) else model.tokenizer.decode(given)

@@ -1,6 +1,6 @@
 """The bodies of requests. Null means the default, and unknown fields are ignored."""
 
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -10,11 +10,16 @@ from atomic.serve._failures import Refusal, not_offered
 MOST_CHOICES = 32  # `n`, times the number of prompts
 _MOST_ALTERNATIVES = 20
 _MOST_STOPS, _LONGEST_STOP = 32, 256
+_MOST_MESSAGES = 10_000
 
 _EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}  # tokens of scratchpad
 _ROLES = {"developer": "system"}
 # Names that the server gives to the template, or to the functions on the way there.
 _TAKEN = {"self", "model", "messages", "settings", "tools", "tool_choice", "parallel"}
+
+_Item = TypeVar("_Item")
+# Pydantic would describe every bad item, at over a kilobyte for each two bytes of the body.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 def invalid(param: str, problem: str) -> Refusal:
@@ -58,7 +63,7 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    tokens: list[int]
+    tokens: _List[int]
 
 
 class _StreamOptions(Body):
@@ -93,7 +98,7 @@ class Sampling(Body):
     stream_options: _StreamOptions = _StreamOptions()
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: int | None = _named("max_completion_tokens", "max_tokens", "n_predict", ge=-1)
-    stop: Annotated[list[_Stop], Field(max_length=_MOST_STOPS)] | _Stop = ""
+    stop: Annotated[_List[_Stop], Field(max_length=_MOST_STOPS)] | _Stop = ""
     seed: int | None = None
     temperature: float | None = None
     top_k: int | None = Field(None, ge=-1)
@@ -103,7 +108,7 @@ class Sampling(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_last_n: int | None = None
-    logit_bias: dict[str, float] = Field(default_factory=dict)
+    logit_bias: dict[str, Any] = Field(default_factory=dict)  # `Settings` stops at the first fault
     response_format: _Format | None = None
 
     def options(self) -> Options:
@@ -159,10 +164,10 @@ class _Part(Body):
 
 class _Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | _List[_Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: _List[dict[str, Any]] | None = None
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:
@@ -176,7 +181,7 @@ class _Message(Body):
 
 
 class ChatRequest(Sampling):
-    messages: list[_Message] = Field(min_length=1)
+    messages: _List[_Message] = Field(min_length=1, max_length=_MOST_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=_MOST_ALTERNATIVES)
     tools: list[Any] = Field(default_factory=list)
@@ -186,7 +191,7 @@ class ChatRequest(Sampling):
     budget: int | None = _named("thinking_budget_tokens", "thinking_token_budget", ge=-1)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     functions: list[Any] = Field(default_factory=list)
-    modalities: list[str] = Field(default_factory=list)
+    modalities: _List[str] = Field(default_factory=list)
 
     def conversation(self) -> list[dict[str, Any]]:
         if self.functions:

@@ -27,6 +27,8 @@ _NOT_OFFERED = {
     *("fine_tuning", "assistants", "threads", "vector_stores", "conversations"),
 }
 
+_LONGEST_IN_PIECES = 250_000  # characters; each piece takes some 300 bytes of memory
+
 _router = APIRouter()
 _STARTED = int(time.time())
 
@@ -76,6 +78,8 @@ def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
 @_router.post("/tokenize")
 def _tokenize(request: Request) -> Response:
     asked = Tokenize.of(_bodies.parse(request.state.data))
+    if asked.with_pieces and len(asked.content) > _LONGEST_IN_PIECES:
+        raise invalid("content", f"with pieces, send {_LONGEST_IN_PIECES:,} characters at most")
     tokenizer = _service(request).served.model.tokenizer
     ids = tokenizer.encode(asked.content, special=asked.parse_special)
     if asked.add_special:

@@ -21,6 +21,7 @@ __all__ = ["CallDelta", "Parser", "ToolUse", "prepare"]
 @dataclass(frozen=True)
 class ToolUse:
     prompt: Prompt
+    required: bool  # the reply is calls alone
     _grammar: Grammar | None
     _format: Format
     _callable: Sequence[Tool]
@@ -62,4 +63,4 @@ def prepare(
         several = parallel and isinstance(tool_choice, str | None)
         options["a tool's schema"] = reply_grammar(form, allowed, free_text, several)
     grammar = Grammar(model.tokenizer, options, markers) if options else None
-    return ToolUse(prompt, grammar, form, allowed, schema is not None)
+    return ToolUse(prompt, required, grammar, form, allowed, schema is not None)
