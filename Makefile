@@ -30,8 +30,10 @@ format: .venv/dev ## reformat Python and C
 check: ## all that CI runs: also packaging, types, emulators, llama.cpp and published weights
 	bash .ci/run
 
-check-full: check ## also divergence and speed beside a native llama.cpp
+check-full: check ## also a native llama.cpp, more clients of the server, and Ray
 	bash .ci/native-peer
+	$(BIN)/pip install --quiet "ray[data]>=2.61"
+	$(BIN)/pytest -q -m client
 
 clean: ## remove the environment, the build and the cache
 	rm -rf .venv .cache build dist src/*.egg-info *.egg-info src/atomic/_kernels/*.so

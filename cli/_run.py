@@ -51,7 +51,7 @@ def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
     if arguments.file is not None:
         text = _files.read_text(_files.as_path(arguments.file)).removesuffix("\n")
     elif wanted is None:
-        wanted = not sys.stdin.isatty() if arguments.prompt is None else piped.is_offered()
+        wanted = not sys.stdin.isatty() if arguments.prompt is None else piped.is_offered(text)
     asked = wanted or arguments.prompt is not None or arguments.file is not None
     if not (asked or arguments.raw or arguments.json) and sys.stdin.isatty():
         return None

@@ -177,3 +177,11 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(atomic.AtomicError, match="`serve` extra"):
         constraints.load(tiny.llama(), tmp_path).chat(QUESTION, json_schema={})
+
+
+def test_the_turn_cannot_end_in_the_scratchpad(tmp_path):
+    blueprint = tiny.scripted(tiny.atomic(), [8 + ord("\n"), 3])
+    model = atomic.load(blueprint.write(tmp_path / "m.gguf"), threads=1)
+    messages, options = [{"role": "user", "content": "a"}], {"think_budget": 4, "seed": 0}
+    assert model.chat(messages, **options) == atomic.Reply()
+    assert model.chat(messages, json_schema={"const": 7}, **options).text.strip() == "7"

@@ -9,26 +9,12 @@ import atomic
 from atomic._batching import Batch
 from atomic._sampling import Settings
 from atomic._text import reply
-from atomic._text.chat import ChatFormat
 from support import tiny
-
-# As Qwen3's does, it opens a scratchpad that the history then leaves out.
-REWRITING = tiny.CHATML.replace("assistant\n{%", "assistant\n<think>\n{%")
-AROUND_A_TURN = 45  # tokens of the template
+from support.chats import AROUND_A_TURN, REWRITING, load, words
 
 
 def user(text):
     return {"role": "user", "content": text}
-
-
-def words(rng, count):
-    return " ".join("".join(rng.choices("abcdeht", k=4)) for _ in range(count))
-
-
-def load(path, template=tiny.CHATML, **options):
-    model = atomic.load(path, threads=1, **options)
-    model._chat_format = ChatFormat(model._engine.plan.file, model.tokenizer, template)
-    return model
 
 
 def drawn(generation):
@@ -107,6 +93,30 @@ def test_the_budget_holds_and_the_oldest_go_first(talking_file):
         assert sum(size for key, size in held.items() if key not in latest.memory) <= budget
     assert read_by(start(model, conversations[-3])) < 15
     assert read_by(start(model, conversations[0])) > 250
+
+
+def test_a_conversation_beyond_the_budget_stays_only_while_it_goes_on(talking_file):
+    rng, model = random.Random(0), load(talking_file)
+    small, other, large = ([user(words(rng, count))] for count in (20, 20, 380))
+    read_by(start(model, small))
+    budget = 5 * sum(model._cache._entries[0].memory.values()) // 2
+    model = load(talking_file, cache_bytes=budget)
+    reads = [read_by(start(model, each)) for each in (small, large, large)]
+    assert reads[1] > 1500 and reads[2] < 15
+    generation = start(model, other)
+    generation.next_feed(1, alone=True)
+    assert all(sum(entry.memory.values()) <= budget for entry in model._cache._entries)
+    if model._engine.plan.page_bytes:  # then the large one is gone, and has displaced nothing
+        assert read_by(start(model, small)) < 15
+
+
+@pytest.mark.filterwarnings("ignore:the model starts to forget")
+@pytest.mark.parametrize("limits", [{"window": 64}, {"cache_bytes": 1}])
+def test_a_long_scratchpad_does_not_lose_the_question(talking_file, limits):
+    model, asked = load(talking_file, REWRITING, **limits), [user(words(random.Random(0), 60))]
+    endless = Settings(seed=0, max_tokens=1300, logit_bias={257: -1000})
+    list(model._answer(asked, endless))
+    assert read_by(start(model, [*asked, {"role": "assistant", "content": "a"}, user("b")])) < 45
 
 
 def test_a_batch_gives_each_its_own_reply(talking_file):

@@ -4,13 +4,14 @@ Only text is kept here. Every reply starts from the messages, rendered and token
 prefix cache decides what need not be read again. So no edit can leave a wrong state behind.
 """
 
+import time
 import warnings
 from array import array
 from collections.abc import Callable
 from os.path import realpath
 from pathlib import Path
 
-from atomic import _session_file
+from atomic import _checks, _session_file
 from atomic._errors import InputError, Notice
 from atomic._generation import Generation
 from atomic._model import Model
@@ -35,6 +36,7 @@ class Conversation:
         """Every change is saved to `session`, which is loaded first if it exists."""
         self.model, self.settings, self.session = model, settings, session
         self.branches, self.current = {"main": Branch()}, "main"
+        self._started = time.time()  # the template's clock: a new date would change the prompt
         if session and _holds_something(session):
             self.load(session)
         else:
@@ -54,9 +56,20 @@ class Conversation:
         self.branches[self.current] = branch
         self._autosave()
 
+    def _prompt(self, branch: Branch, question: str) -> Prompt:
+        def strftime_now(layout: str) -> str:
+            return time.strftime(layout, time.localtime(self._started))
+
+        messages = branch.messages(question)
+        prompt = self.model._chat_prompt(messages, self.settings, strftime_now=strftime_now)
+        if not (branch.document and prompt.tails):
+            return prompt
+        after_document = prompt.tails[0] + len(f"\n\n{question}".encode())
+        return prompt._replace(tails=sorted([*prompt.tails, after_document]))
+
     def _reply(self, before: Branch, question: str, show: Show, waiting: str = "") -> None:
         """An interrupted reply stays as far as it was shown; if none was, nothing changes."""
-        generation = self.model._answer(before.messages(question), self.settings)
+        generation = self.model._generation(self._prompt(before, question), self.settings)
         shown: list[Reply] = []
         try:
             show(generation, shown)
@@ -88,11 +101,13 @@ class Conversation:
         self._become(Branch(branch.system, branch.turns if branch.document else branch.turns[:-1]))
 
     def clear(self) -> None:
+        if len(self.branches) == 1:
+            self._started = time.time()
         self._become(Branch(self.branch.system))
 
     def set_system(self, text: str) -> None:
         branch = self.branch._replace(system=text)
-        self.model._chat_prompt(branch.messages("?"), self.settings)  # the template may refuse it
+        self._prompt(branch, "?")  # the template may refuse it
         self._become(branch)
 
     def switch(self, name: str) -> None:
@@ -103,10 +118,7 @@ class Conversation:
 
     def _next_prompts_start(self, branch: Branch) -> "array[int]":
         """The tokens that come before the next question, whatever it is."""
-        one, other = (
-            array("i", self.model._chat_prompt(branch.messages(question), self.settings).ids)
-            for question in "a?"
-        )
+        one, other = (array("i", self._prompt(branch, question).ids) for question in "a?")
         return one[: shared_start(one, other)]
 
     def _state(self) -> Sequence:
@@ -119,12 +131,16 @@ class Conversation:
 
     def _write(self, path: Path) -> None:
         branches = {name: branch.to_json() for name, branch in self.branches.items()}
-        chat = {"current": self.current, "branches": branches}
+        chat = {"current": self.current, "branches": branches, "started": self._started}
         _session_file.save(self.model._engine, self._state(), path, chat)
 
     def _autosave(self) -> None:
         if self.session:
-            self._write(self.session)
+            try:
+                self._write(self.session)
+            except KeyboardInterrupt:  # meant for the reply, which had just ended
+                self._write(self.session)
+                raise
 
     def save(self, path: Path) -> None:
         is_ours = self.session and realpath(path) == realpath(self.session)
@@ -143,9 +159,10 @@ class Conversation:
         try:
             branches = {name: Branch.from_json(saved) for name, saved in chat["branches"].items()}
             branch = branches[chat["current"]]
+            started = _checks.real_number("", chat.get("started", time.time()), 0, 2**35)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"the messages in {path} are damaged; start a new session") from None
-        self.branches, self.current = branches, chat["current"]
+        self.branches, self.current, self._started = branches, chat["current"], started
         self.session = self.session and path
         if sequence:
             self.model._cache.keep(sequence)

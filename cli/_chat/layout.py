@@ -21,6 +21,7 @@ _INLINE = MarkdownIt("zero").enable(["backticks", "emphasis", "strikethrough"])
 _STYLES = {"em": "italic", "strong": "bold", "s": "strike"}
 _OPERAND = re.compile(r"[A-Za-z0-9)\]]")
 
+_PREVIEWED_ROWS = 8  # of an unfinished table, below its head; a frame lays them all out
 _FENCE = re.compile(r" *(`{3,}(?=[^`]*$)|~{3,}) *([\w+#-]*)")
 _HEADING = re.compile(r"(#{1,6}) +(\S.*)")
 _RULE = re.compile(r" *([-*_])( *\1){2,} *")
@@ -143,9 +144,10 @@ class Markdown(Layout):
     def preview(self, line: str, width: int) -> list[str]:
         if self._code:
             return _wrapped(self._code.highlight(line), width) if line else []
+        shown = self._table[:2] + self._table[2:][-_PREVIEWED_ROWS:]
         if line.lstrip().startswith("|"):
-            return _table([*self._table, line], width)
-        return _table(self._table, width) + (_prose(line, width) if line else [])
+            return _table([*shown, line], width)
+        return _table(shown, width) + (_prose(line, width) if line else [])
 
     def take(self, line: str, width: int) -> list[str]:
         if self._code and not self._code.is_closed_by(line):

@@ -11,12 +11,20 @@ from atomic.cli import _terminal
 _WAIT_SECONDS = 5
 
 
-def is_offered() -> bool:
+def is_offered(prompt: str) -> bool:
+    from atomic import _os
+
     descriptor = sys.stdin.fileno()
     mode = os.fstat(descriptor).st_mode
     if stat.S_ISREG(mode):
         return os.lseek(descriptor, 0, os.SEEK_CUR) == 0  # or it is a `while read` loop's
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        return False
+    # A parent that was not given the prompt, as `timeout` is, may be reading the pipe itself.
+    parent = _os.parent_sharing_input()
+    if parent and not {prompt, f"-p{prompt}", f"--prompt={prompt}"} & set(parent):
+        if select.select([descriptor], [], [], 0)[0]:
+            _terminal.say("note: the pipe is the calling program's too; --stdin reads it anyway")
         return False
     if select.select([descriptor], [], [], _WAIT_SECONDS)[0]:
         return True

@@ -94,6 +94,8 @@ class Generation:
         self._sampler = Sampler(
             settings, engine.isa, engine.plan.vocabulary, tokenizer._vocabulary.unused
         )
+        rows = range(engine.plan.vocabulary)
+        self._endings = [token for token in tokenizer._vocabulary.endings if token in rows]
         spoken = constraint.spoken if constraint else ()
         self._stream = TextStream(tokenizer, settings.stop, prompt.splitter(), spoken)
         self._speculator = Speculator(reader.guesser(), engine) if reader.guesser else None
@@ -132,7 +134,7 @@ class Generation:
         self._started = time.perf_counter()
         sequence, shared = self._reader.cache.resume(self._history[:-1])
         held = self.statistics.reused_tokens = self.statistics.read_tokens = len(sequence.tokens)
-        if sequence.state.size:
+        if sequence.state.size or sequence.plan.window:
             ends = self._prompt.message_ends(self._reader.tokenizer, held)
             likely = (*(ends if self._prompt.tails else [len(self._history) - 1]), shared)
             worthwhile = {at for at in likely if at >= held + _WORTH_A_SNAPSHOT}
@@ -172,6 +174,8 @@ class Generation:
             if self._boundaries[:1] == [len(sequence.tokens)]:
                 del self._boundaries[0]
                 sequence.pin()
+                if sequence.plan.window:  # a long reply would forget the pages in sight from here
+                    self.share()
             self.reading = not len(logits)
 
         accepted = 0
@@ -196,8 +200,10 @@ class Generation:
         unbiased = None if self._top_logprobs is None else log_probabilities(logits)
         if constraint:
             constraint.restrict(logits)
+        elif self._constraint:  # the turn may not end before its constrained part
+            logits[self._endings] = -np.inf
         token = self._sampler.choose(logits, self._history)
-        if token in self._reader.tokenizer._vocabulary.endings:
+        if token in self._endings:
             self.statistics.tokens += 1
             self._end("turn")
             return

@@ -110,6 +110,15 @@ def peak_rss() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def parent_sharing_input() -> list[str] | None:
+    """The parent's command line, if it is known to have this process's standard input."""
+    parent = Path(f"/proc/{os.getppid()}")
+    with suppress(OSError):
+        if os.path.samestat((parent / "fd/0").stat(), os.fstat(0)):
+            return os.fsdecode((parent / "cmdline").read_bytes()).split("\0")
+    return None
+
+
 def allocate(size: int, huge: bool = False) -> NDArray[np.uint8]:
     """Zeroed, page-aligned bytes, which cost memory only once touched."""
     slack = HUGE_PAGE if huge else 1

@@ -5,6 +5,7 @@ only to one of the entry's snapshots.
 """
 
 from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,9 @@ from atomic.models._plan import Plan
 DEFAULT_BYTES = 512 << 20
 
 _MOST_ENTRIES = 64  # a look-up compares with each
-_MOST_SNAPSHOTS = 16  # in an entry; together they take a quarter of the budget at most
+# An entry's snapshots take a quarter of the budget, but it needs one at the end of its reply
+# and one at each end of its question.
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 4, 16
 
 
 def shared_start(a: "array[int]", b: "array[int]") -> int:
@@ -30,7 +33,7 @@ class Found(NamedTuple):
 
 
 class PrefixCache:
-    """The latest entry is always kept, and the budget is for what the others hold besides.
+    """The budget leaves out the latest sequence's memory, which is the conversation's own state.
 
     It takes no lock: entries never change, and the tuple of them is replaced whole. So a race
     between threads can lose an entry, and nothing worse.
@@ -51,7 +54,8 @@ class PrefixCache:
         best, count, most = self.closest(prompt)
         sequence = best.branch(count) if best else Sequence(self._plan)
         fitting = self._budget // 4 // max(1, sequence.state.nbytes)
-        sequence.most_snapshots = max(2, min(_MOST_SNAPSHOTS, fitting))
+        sequence.most_snapshots = max(_LEAST_SNAPSHOTS, min(_MOST_SNAPSHOTS, fitting))
+        self._entries = self._within_budget(self._entries, sequence.parts())
         return Found(sequence, most)
 
     def keep(self, sequence: Sequence) -> None:
@@ -59,14 +63,18 @@ class PrefixCache:
         if not self._budget or not sequence.tokens:
             return
         latest = sequence.frozen()
-        entries, counted, room = [latest], set(latest.memory), self._budget
-        for entry in self._entries:
-            if latest.supersedes(entry):
-                continue
+        others = [entry for entry in self._entries if not latest.supersedes(entry)]
+        self._entries = self._within_budget([latest, *others], latest.memory)
+
+    def _within_budget(
+        self, entries: Iterable[Sequence], free: Iterable[int]
+    ) -> tuple[Sequence, ...]:
+        """Those that fit, in order. Shared parts count once, and the `free` ones not at all."""
+        kept, counted, room = [], set(free), self._budget
+        for entry in entries:
             own = entry.memory.keys() - counted
-            room -= sum(map(entry.memory.__getitem__, own))
-            if room < 0 or len(entries) == _MOST_ENTRIES:
-                break
-            counted |= own
-            entries.append(entry)
-        self._entries = tuple(entries)
+            if (size := sum(map(entry.memory.__getitem__, own))) <= room:
+                kept.append(entry)
+                counted |= own
+                room -= size
+        return tuple(kept[:_MOST_ENTRIES])

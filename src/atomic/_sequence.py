@@ -69,6 +69,7 @@ class Sequence:
         """Gives an empty sequence these tokens, and blank pages and pinned snapshots to fill."""
         self._snapshots = {at: np.empty_like(self.state) for at in pins}
         self._pins = tuple(pins)
+        self.most_snapshots = max(self.most_snapshots, len(pins) + 2)
         needed, self.tokens = set(self.needed_pages(len(tokens))), tokens
         count = pages_for(len(tokens)) * bool(needed)
         self._set_pages(
@@ -112,8 +113,9 @@ class Sequence:
 
     def pin(self) -> None:
         """Keeps the state at this token, from which a later prompt is likely to differ."""
-        self._pins = (*self._pins, len(self.tokens))[-_MOST_PINS:]
-        self._take_snapshot()
+        if self.state.size:
+            self._pins = tuple(dict.fromkeys([*self._pins, len(self.tokens)]))[-_MOST_PINS:]
+            self._take_snapshot()
 
     def pinned(self) -> dict[int, NDArray[np.float32]]:
         return {at: s for at, s in self._snapshots.items() if at in self._pins}
@@ -148,6 +150,7 @@ class Sequence:
         """With all but the state."""
         earlier = type(self)(self.plan)
         earlier._snapshots = {at: s for at, s in self._snapshots.items() if at <= count}
+        earlier.most_snapshots = self.most_snapshots
         earlier._pins = tuple(at for at in self._pins if at <= count)
         earlier._forgotten = self._forgotten * (count > PAGE_TOKENS)
         earlier.tokens = self.tokens[:count]
@@ -175,8 +178,7 @@ class Sequence:
 
     def frozen(self) -> Self:
         """A fork that is only ever branched from, so its state can be its last snapshot."""
-        if self.state.size:
-            self.pin()
+        self.pin()
         self._shared_pages = len(self.pages)
         twin = self._successor(len(self.tokens))
         twin.state = self._snapshots.get(len(self.tokens), twin.state)
@@ -186,11 +188,12 @@ class Sequence:
         count = len(other.tokens)
         return self.tokens[:count] == other.tokens and self.reach(count) == count
 
-    @cached_property
-    def memory(self) -> dict[int, int]:
-        """Of a frozen sequence: the size of each part, by an identity that sharers agree on."""
+    def parts(self) -> dict[int, int]:
+        """The size of each part, by an identity that the sequences which share it agree on."""
         parts: list[NDArray[np.generic]] = [*self.pages, *self._snapshots.values()]
         return {id(part): part.nbytes for part in parts} | {id(self.tokens): 4 * len(self.tokens)}
+
+    memory = cached_property(parts)  # for a frozen sequence
 
     def clean_page(self, index: int) -> NDArray[np.uint8]:
         """A page without what rewound tokens left behind the last one."""

@@ -1,6 +1,7 @@
 """Whatever is done to a conversation, each reply is a cold run's, and little is read again."""
 
 import random
+import time
 from itertools import islice
 from pathlib import Path
 
@@ -13,24 +14,12 @@ from atomic._engine import Feed
 from atomic._errors import Notice
 from atomic._sampling import Settings
 from atomic._sequence import Sequence
-from atomic._text.chat import ChatFormat
 from atomic.cli._chat.conversation import Conversation
 from support import tiny
+from support.chats import AROUND_A_TURN, REWRITING, load, words
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-REWRITING = tiny.CHATML.replace("assistant\n{%", "assistant\n<think>\n{%")
-AROUND_A_TURN = 45  # tokens of the template
 SETTINGS = Settings(seed=0, max_tokens=10, think_budget=3)
-
-
-def load(path, template=tiny.CHATML, **options):
-    model = atomic.load(path, threads=1, **options)
-    model._chat_format = ChatFormat(model._engine.plan.file, model.tokenizer, template)
-    return model
-
-
-def words(rng, count=12):
-    return " ".join("".join(rng.choices("abcdeht", k=4)) for _ in range(count))
 
 
 class Watcher:
@@ -114,6 +103,33 @@ def test_a_document_is_read_once(talking_file, tmp_path):
         ask(chat, ask.__name__, watcher)
         assert watcher.read < AROUND_A_TURN
         assert chat.branch.messages("")[0]["content"] == f"{document}\n\n{ask.__name__}"
+
+
+def test_a_restart_on_a_later_day_reads_nothing_again(talking_file, tmp_path, monkeypatch):
+    dated, path = "{{ strftime_now('%j') }}" + tiny.CHATML, tmp_path / "s"
+    document, shown = words(random.Random(0), 200), Watcher()
+    Conversation(load(talking_file, dated), SETTINGS, path).ask("why " * 20, shown, document)
+    tomorrow = time.time() + 86_400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    monkeypatch.setattr("atomic._sequence._SNAPSHOT_BYTES", 1)  # as if the state were large
+    Conversation(load(talking_file, dated), SETTINGS, path).ask_instead("how", shown)
+    assert shown.read < AROUND_A_TURN
+
+
+def test_ctrl_c_during_a_save_loses_no_turn(tiny_file, tmp_path, monkeypatch):
+    chat, interrupts = (
+        Conversation(load(tiny_file()), SETTINGS, tmp_path / "s"),
+        [KeyboardInterrupt],
+    )
+
+    def fsync(_):
+        if interrupts:
+            raise interrupts.pop()
+
+    monkeypatch.setattr("os.fsync", fsync)
+    with pytest.raises(KeyboardInterrupt):
+        chat.ask("one", Watcher())
+    assert Conversation(chat.model, SETTINGS, tmp_path / "s").last_turn.question == "one"
 
 
 def test_another_model_reads_the_messages_again(talking_file, tiny_file, tmp_path):

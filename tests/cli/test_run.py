@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -94,6 +95,18 @@ def test_piped_text_goes_before_the_prompt(tiny_file, tmp_path):
         lines.read(4)  # as a `while read` loop has
         done = subprocess.run(command("atomic", *words, "Sum up"), stdin=lines, stdout=PIPE)
         assert (done.stdout.decode(), lines.read()) == (alone, b"two\n")
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
+def test_a_pipe_is_left_to_a_loop_and_taken_through_a_wrapper(reasoner):
+    def prompt_sizes(script):
+        words = ["bash", "-c", script, "", *command("atomic", "run", reasoner, "--json", "-t", 1)]
+        lines = subprocess.run(words, capture_output=True, check=True, text=True).stdout
+        return [int(size) for size in re.findall(r'"prompt_tokens": (\d+)', lines)]
+
+    first, second = prompt_sizes("""printf 'q\\nq\\n' | while read q; do "$@" -p $q; done""")
+    assert prompt_sizes('echo xyz | timeout 60 "$@" -p q') == [first + len("xyz\n\n")]
+    assert first == second
 
 
 def test_a_silent_pipe_is_given_up_on_unless_it_is_asked_for(reasoner):
