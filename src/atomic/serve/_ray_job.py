@@ -36,7 +36,7 @@ class _Worker:
 
 def workers_for(threads: int | None) -> tuple[int, int]:
     """How many workers fit, and the threads of each: by default, the smallest node's CPUs."""
-    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = ray.nodes()
     cpus = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
     threads = threads or min(filter(None, cpus), default=1)
     if not (workers := sum(count // threads for count in cpus)):

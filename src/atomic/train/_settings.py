@@ -43,7 +43,7 @@ DEFAULT_STEPS = 2000
 RECIPES: dict[str, dict[str, Any]] = {
     "bundled": {
         "shape": Shape(2048, 128, 6, 2, 64, 320),
-        "steps": 13_000,
+        "steps": 21_000,
         "batch_tokens": 6144,
     },
     "quick": {"shape": Shape(1024, 128, 4, 2, 64, 256), "task": "published", "seconds": 740},
