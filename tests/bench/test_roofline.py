@@ -45,14 +45,13 @@ def test_recurrent_state_counts_twice_at_any_depth(tiny_file):
 
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "atomic"])
-def test_the_probes_read_the_weights_and_no_blank_page(tiny_file, family, pack):
+def test_the_probes_read_the_weights_and_no_buffer(tiny_file, family, pack):
     engine = engine_of(tiny_file(family), pack=pack)
     regions = _probes.weight_regions(engine)
     plan, size = engine.plan, sum(map(len, regions))
     assert 0.95 * plan.weight_bytes < size < 1.2 * len(plan.file.data)
-    for region in regions:
-        pages = region[: len(region) // 4096 * 4096].reshape(-1, 4096)
-        assert pages.any(axis=1).all()
+    for (_, size), start in plan.arena._reserved.items():  # their pages may be blank
+        assert not any(np.shares_memory(r, engine.arena[start : start + size]) for r in regions)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35"])

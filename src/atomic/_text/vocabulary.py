@@ -63,7 +63,7 @@ class Vocabulary:
         )
         self.adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
         spelled = [*map(self.special.get, _ENDINGS), *map(self.control.get, _CONTROL_ENDINGS)]
-        self.endings = {self.eos, eot, eom, *spelled} - {None}
+        self.endings = {token for token in (self.eos, eot, eom, *spelled) if token is not None}
         self.endings.update(
             file.get("tokenizer.ggml.eos_token_ids", np.ndarray, np.empty(0)).tolist()
         )
