@@ -25,7 +25,11 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 
 // A loop with a small constant count, whose arrays then live in registers.
+#ifdef ATOMIC_SIMDE // emulated vectors, unrolled, take many minutes to compile
+#define UNROLLED(i, count) _Pragma("GCC unroll 1") for (int i = 0; i < (count); i++)
+#else
 #define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
+#endif
 
 INLINE vf vf_load(const void *from) {
     vf x;
