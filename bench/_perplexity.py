@@ -32,7 +32,7 @@ def chunks_of(model: Model, text: str, context: int, most: int | None = None) ->
     return [bos + ids[start + len(bos) : start + context] for start in starts]
 
 
-def _predictions(model: Model, chunk: list[int]) -> Iterator[tuple[NDArray[np.float64], int]]:
+def predictions(model: Model, chunk: list[int]) -> Iterator[tuple[NDArray[np.float64], int]]:
     """Log-probabilities, each with the token that really came next."""
     session, half = model.session(), len(chunk) // 2
     session.feed(chunk[:half])
@@ -74,8 +74,8 @@ class Evaluation:
                 raise ModelError("--base has another vocabulary; use a file of the same model")
 
     def add(self, chunk: list[int]) -> None:
-        from_base = _predictions(self.base, chunk) if self.base else None
-        for predicted, following in _predictions(self.model, chunk):
+        from_base = predictions(self.base, chunk) if self.base else None
+        for predicted, following in predictions(self.model, chunk):
             self.loss.add(predicted, following)
             if from_base:
                 expected, _ = next(from_base)

@@ -1,14 +1,18 @@
 """Draws speed and memory against context length."""
 
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from atomic import _files
 from atomic._errors import InputError
 from atomic.bench._comparison import Result, test_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FORMATS = (".svg", ".png")
 _MEMORY = "peak memory"
@@ -50,15 +54,22 @@ def panels_of(results: list[Result], names: dict[str, str]) -> Panels:
     return {**panels, _MEMORY: memory}
 
 
-def draw(path: Path, results: list[Result], names: dict[str, str], title: str) -> None:
-    """`names` are those to show for the peers."""
+@contextmanager
+def drawing(path: Path, panels: int) -> Iterator["Figure"]:
     import matplotlib
     from matplotlib.figure import Figure
 
+    with matplotlib.rc_context(cast(Any, _STYLE)):
+        yield (figure := Figure(figsize=(3.4 * panels, 3.6), layout="constrained"))
+        with _files.replacing(path) as temporary:
+            figure.savefig(temporary, format=path.suffix[1:].lower(), metadata={"Date": None})
+
+
+def draw(path: Path, results: list[Result], names: dict[str, str], title: str) -> None:
+    """`names` are those to show for the peers."""
     panels = panels_of(results, names)
     colours = {name: f"C{i}" for i, name in enumerate(["atomic", *names.values()])}
-    with matplotlib.rc_context(cast(Any, _STYLE)):
-        figure = Figure(figsize=(3.4 * len(panels), 3.6), layout="constrained")
+    with drawing(path, len(panels)) as figure:
         legend = {}
         for index, (heading, lines) in enumerate(panels.items()):
             axes = figure.add_subplot(1, len(panels), index + 1)
@@ -73,5 +84,3 @@ def draw(path: Path, results: list[Result], names: dict[str, str], title: str) -
             axes.spines[["top", "right"]].set_visible(False)
         figure.suptitle(title, fontsize="medium")
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
-        with _files.replacing(path) as temporary:
-            figure.savefig(temporary, format=path.suffix[1:].lower(), metadata={"Date": None})

@@ -1,13 +1,10 @@
 """Turn a checkpoint into a GGUF file."""
 
 import argparse
-import os
 
-from atomic import _files
-from atomic._errors import InputError
-from atomic.cli import _terminal
+from atomic.cli import _quantize, _terminal
 
-TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1")
+TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1")  # written at once, by plain rounding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,21 +14,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="a checkpoint folder, a weights file, a hub name, or random:SHAPE",
     )
-    add("-o", "--outfile", required=True, metavar="OUT.gguf")
-    add("--type", "--outtype", type=str.lower, choices=TYPES, default="q8_0", help="default: q8_0")
+    _quantize.add_request_arguments(parser, required=False)
     add("--verify", action="store_true", help="compare the result's logits with PyTorch's")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from atomic.convert._conversion import convert
+    from atomic.convert._conversion import convert, convert_and_quantize
 
-    if arguments.outfile.endswith(os.sep):
-        raise InputError(f"{arguments.outfile} names a folder; give -o the name of a file")
-    output = _files.as_path(arguments.outfile)
+    output, request = _quantize.output_path(arguments), _quantize.request_of(arguments, "q8_0")
+    source, verify, report = arguments.source, arguments.verify, None
     with _terminal.progress_bar() as progress:
-        divergence = convert(arguments.source, output, arguments.type, arguments.verify, progress)
-    size = _terminal.megabytes(output.stat().st_size)
-    _terminal.say(f"wrote and loaded {output}: {size}, {arguments.type.upper()}")
+        if request.mix in TYPES and not (request.text or request.rotate):
+            divergence = convert(source, output, request.mix, verify, progress)
+            written = f"{_terminal.megabytes(output.stat().st_size)}, {request.mix.upper()}"
+        else:
+            divergence, report = convert_and_quantize(source, output, request, verify, progress)
+    if report:
+        _quantize.show(output, report)
+    else:
+        _terminal.say(f"wrote and loaded {output}: {written}")
     if divergence:
         print(
             f"against PyTorch on {divergence.rows} tokens: "

@@ -16,12 +16,21 @@ from atomic import _files
 from atomic._errors import InputError
 from atomic.cli import _convert, _terminal
 from atomic.cli._loading import at_least, number
-from atomic.train._settings import DEFAULT_STEPS, PRESETS, RECIPES, TASKS, Settings
+from atomic.train._settings import (
+    DEFAULT_STEPS,
+    PRESETS,
+    QAT_TYPES,
+    RECIPES,
+    TASKS,
+    Settings,
+    Shape,
+)
 
 if TYPE_CHECKING:
     from atomic.train._run import Listener, Status
 
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_TWO_BIT_ROW = 256
 _LOG_SECONDS = 10  # between lines, where there is no terminal for a bar
 
 
@@ -38,7 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recipe", type=str.lower, choices=RECIPES, help="a set of the flags below")
     add("--preset", type=str.lower, choices=PRESETS, help="the model's shape; default: nano")
     add("--vocab-size", type=at_least(512), metavar="N", help="at most; default: the preset's")
-    add("--type", type=str.lower, choices=_convert.TYPES, default="q8_0", help="of the GGUF: q8_0")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--type", type=str.lower, choices=_convert.TYPES, help="of the GGUF file; q8_0")
+    either(
+        "--qat", type=str.lower, choices=QAT_TYPES, help="train the quantized weights themselves"
+    )
 
     either = parser.add_argument_group("data").add_mutually_exclusive_group().add_argument
     either("--task", type=str.lower, choices=TASKS, help="generated questions; default: reasoning")
@@ -70,11 +83,23 @@ def require_torch(purpose: str) -> None:
         )
 
 
+def _for_two_bits(shape: Shape) -> Shape:
+    if (shape.d_model | shape.n_heads * shape.d_head) % _TWO_BIT_ROW:
+        _terminal.say(
+            f"note: 2-bit rows are a multiple of {_TWO_BIT_ROW} wide, so this model's are stored "
+            "in 4.5 bits; --preset micro or base has such rows"
+        )
+        return shape
+    return shape._replace(d_ffn=shape.d_ffn + -shape.d_ffn % _TWO_BIT_ROW)
+
+
 def _settings(arguments: argparse.Namespace) -> Settings:
     settings = Settings(**RECIPES.get(arguments.recipe, {}))
     if arguments.steps or arguments.seconds:
         settings = replace(settings, steps=None, seconds=None)
     shape = PRESETS.get(arguments.preset, settings.shape)
+    if arguments.qat == "ternary":
+        shape = _for_two_bits(shape)
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
     given["shape"] = shape._replace(vocab_size=arguments.vocab_size or shape.vocab_size)
     if arguments.teacher and arguments.vocab_size:
@@ -125,7 +150,7 @@ def main(arguments: argparse.Namespace) -> None:
             arguments.threads or max(1, _os.default_threads() // neighbours),
             [_files.as_path(name) for name in arguments.data or ()],
             None if arguments.teacher is None else _files.as_path(arguments.teacher),
-            arguments.type,
+            arguments.type or "q8_0",
         )
     if result:
         loss = result.held_out_loss

@@ -30,6 +30,8 @@ from atomic.convert import (
     _writer,
 )
 from atomic.convert._checkpoint import Checkpoint
+from atomic.convert._quantize import job
+from atomic.convert._quantize.request import Request
 from atomic.convert._recipe import Recipe
 
 
@@ -92,6 +94,21 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> Model:
     return model
 
 
+def _opened(source: str | Checkpoint, output: Path, verify: bool) -> tuple[Checkpoint, Family]:
+    if isinstance(source, str):
+        is_random = source.startswith(_random.PREFIX)
+        source = (_random.RandomCheckpoint if is_random else Checkpoint)(source)
+    if verify and isinstance(source, _random.RandomCheckpoint):
+        raise InputError("random weights have no checkpoint to verify against; leave out --verify")
+    family = _family_of(source)
+    if missing := verify and [name for name in family.reference_packages if not find_spec(name)]:
+        raise InputError(f"--verify needs more packages; run `pip install {' '.join(missing)}`")
+    inputs = [*source.weight_files, *source.folder.glob("*.json")]
+    if output.resolve() in [path.resolve() for path in inputs]:
+        raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
+    return source, family
+
+
 def convert(
     source: str | Checkpoint,
     output: Path,
@@ -101,28 +118,24 @@ def convert(
 ) -> Divergence | None:
     """Returns the divergence from the PyTorch model, if asked to verify."""
     with _files.replacing(output) as temporary:  # first, so that a bad path costs no download
-        if isinstance(source, str):
-            source = (
-                _random.RandomCheckpoint if source.startswith(_random.PREFIX) else Checkpoint
-            )(source)
-        checkpoint = source
-        if verify and isinstance(checkpoint, _random.RandomCheckpoint):
-            raise InputError(
-                "random weights have no checkpoint to verify against; leave out --verify"
-            )
-        family = _family_of(checkpoint)
-        if missing := verify and [
-            name for name in family.reference_packages if not find_spec(name)
-        ]:
-            raise InputError(f"--verify needs more packages; run `pip install {' '.join(missing)}`")
-        recipe = family.recipe_for(checkpoint)
-        inputs = [*checkpoint.weight_files, *checkpoint.folder.glob("*.json")]
-        if output.resolve() in [path.resolve() for path in inputs]:
-            raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
-        _writer.write(recipe, temporary, type_name, progress)
+        checkpoint, family = _opened(source, output, verify)
+        _writer.write(family.recipe_for(checkpoint), temporary, type_name, progress)
         model = _try_out(temporary, checkpoint)
-    if not verify:
-        return None
+    return _verified(model, output, checkpoint, family) if verify else None
+
+
+def convert_and_quantize(
+    source: str, output: Path, request: Request, verify: bool, progress: _writer.Progress
+) -> tuple[Divergence | None, job.Report]:
+    """By way of an F16 file beside the output."""
+    with _files.scratch_beside(output) as folder:
+        checkpoint, family = _opened(source, output, verify)
+        convert(checkpoint, floats := folder / "f16.gguf", "f16", False, progress)
+        report = job.quantize(floats, output, request, progress)
+    return _verified(load(output), output, checkpoint, family) if verify else None, report
+
+
+def _verified(model: Model, output: Path, checkpoint: Checkpoint, family: Family) -> Divergence:
     try:
         return _verify.compare(model, family.reference_for(checkpoint))
     except Exception as error:  # transformers has checks of its own, and many kinds of error

@@ -32,16 +32,20 @@ shape it, and put it in a hot oven for about 40 minutes.
 """
 
 
-def compare(model: Model, reference: Reference) -> Divergence:
-    import torch
-
+def sample_ids(model: Model) -> list[int]:
     if model._tokenizer:
         ids = model.tokenizer._vocabulary.with_bos(model.tokenizer.encode(_TEXT))
     else:
         ids = (
             np.random.default_rng(0).integers(model._engine.plan.vocabulary, size=_TOKENS).tolist()
         )
-    ids = ids[: min(_TOKENS, model._engine.context or _TOKENS)]
+    return ids[: min(_TOKENS, model._engine.context or _TOKENS)]
+
+
+def compare(model: Model, reference: Reference) -> Divergence:
+    import torch
+
+    ids = sample_ids(model)
     with torch.inference_mode():
         expected = reference(torch.tensor([ids]))[0].numpy()
     divergence = Divergence()

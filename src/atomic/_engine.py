@@ -80,16 +80,19 @@ class Engine:
         self.context = context
         self.longest = min(context or _LONGEST_SEQUENCE, _LONGEST_SEQUENCE)
         self.isa = _kernels.choose()
-        scratch = plan.arena.workspace("threads", threads * native.SCRATCH_BYTES)
+        self._scratch = plan.arena.workspace("threads", threads * native.SCRATCH_BYTES)
         self.arena = _os.allocate(plan.arena.size, huge=True)
         for offset, values in plan.arena.constants:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
-        self.runner = native.Runner(
-            self.isa.table, workers.pool, plan.steps, plan.file, self.arena, scratch
-        )
+        self.runner = self.runner_of(plan.steps)
         self._pack()
         one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
         self._speed = one_thread * min(threads, 4)
+
+    def runner_of(self, steps: list[tuple[str, dict[str, object]]]) -> native.Runner:
+        """Steps that work in this engine's memory."""
+        pool, file = self.workers.pool, self.plan.file
+        return native.Runner(self.isa.table, pool, steps, file, self.arena, self._scratch)
 
     def _pack(self) -> None:
         file = self.plan.file

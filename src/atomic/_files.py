@@ -94,13 +94,23 @@ def read_text(path: Path, guess: bool = True) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary name to write to, which becomes `path` only if all goes well."""
+def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
+    """Gives the real place of `path`, and a hidden name beside it."""
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.part")
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"{path} is not an ordinary file; choose another name")
+        yield target, target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.part")
+    except OSError as error:
+        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "free some disk space" if no_room else "check that the folder exists and is writable"
+        raise StorageError(f"cannot write {path}: {error.strerror}; {cure}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary name to write to, which becomes `path` only if all goes well."""
+    with _writing(path) as (target, temporary):
         temporary.touch(exist_ok=False)
         try:
             yield temporary
@@ -111,7 +121,16 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = "free some disk space" if no_room else "check that the folder exists and is writable"
-        raise StorageError(f"cannot write {path}: {error.strerror}; {cure}") from None
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A folder for files on the way to `path`. The system's own may be small, or in memory."""
+    with _writing(path) as (_, folder):
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            for file in folder.iterdir():
+                file.unlink()
+            folder.rmdir()

@@ -24,6 +24,10 @@ from atomic._kernels import native
 
 T = TypeVar("T")
 
+# The architecture that a file names if it needs a matrix at each end of its residual stream, so
+# that other engines refuse it. Its keys are those of the architecture that it was.
+ROTATED, ROTATED_VERSION = "atomic-rotated", 1
+
 _NUMBERS = {
     0: "B",
     1: "b",
@@ -205,14 +209,23 @@ class GGUF:
             )
         tensor_count, key_count = cursor.count(24), cursor.count(13)
         self.keys: dict[str, Any] = {}
+        self.key_spans: dict[str, slice] = {}  # of each key with its value
         for _ in range(key_count):
-            key = cursor.value(_STRING)
+            start, key = cursor.at, cursor.value(_STRING)
             if key in self.keys:
                 raise self.damaged(f"key {key!r} occurs twice")
             self.keys[key] = cursor.value(cursor.number("I"))
+            self.key_spans[key] = slice(start, cursor.at)
         self.tensors = self._read_tensors(cursor, tensor_count)
         self.parts = [] if is_part else self._join_parts()
         self.architecture = "" if is_part else self.get("general.architecture", str)
+        self.is_rotated = self.architecture == ROTATED
+        if self.is_rotated:
+            if (version := self.count(f"{ROTATED}.format_version")) > ROTATED_VERSION:
+                raise self.error(
+                    f"its format version {version} is newer than this release; upgrade it"
+                )
+            self.architecture = self.get(f"{ROTATED}.architecture", str)
 
     def _join_parts(self) -> list["GGUF"]:
         """Opens the later parts of a split file, and takes in their tensors."""

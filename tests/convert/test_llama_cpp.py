@@ -5,10 +5,14 @@ import re
 import subprocess
 
 import gguf
+import numpy as np
 import pytest
 
 import atomic
 from atomic.convert._conversion import convert
+from atomic.convert._quantize.job import quantize
+from atomic.convert._quantize.mixes import MIXES
+from atomic.convert._quantize.request import Request
 from support import checkpoints, commands, corpus, tiny
 
 pytestmark = pytest.mark.peer
@@ -71,3 +75,44 @@ def test_smollm2_both_ways(llama_cpp, smollm2, text):
     ids, _ = run(llama_cpp("llama-tokenize"), "-m", path, "-f", text, "--ids", "--log-disable")
     assert json.loads(ids) == atomic.load(path).tokenizer.encode(text.read_text())
     assert_same_perplexity(llama_cpp, path, text, 0.02)
+
+
+@pytest.fixture(scope="module", params=[64, 256])
+def layered(request, tmp_path_factory):
+    """Deep enough for the mixes to favour some layers."""
+    folder = tmp_path_factory.mktemp("layered")
+    checkpoints.llama_folder(
+        folder, hidden_size=request.param, intermediate_size=256, num_hidden_layers=16
+    )
+    convert(str(folder), folder / "f16.gguf", "f16")
+    return folder / "f16.gguf"
+
+
+@pytest.mark.parametrize("mix", [mix for mix in MIXES if "q" in mix])
+def test_our_mixes_have_its_types_and_no_larger_errors(llama_cpp, layered, mix, tmp_path):
+    quantize(layered, tmp_path / "ours.gguf", Request(mix))
+    run(llama_cpp("llama-quantize"), layered, tmp_path / "theirs.gguf", mix)
+    source, ours, theirs = (
+        {t.name: t for t in gguf.GGUFReader(path).tensors}
+        for path in (layered, tmp_path / "ours.gguf", tmp_path / "theirs.gguf")
+    )
+    errors = np.zeros(2)
+    for name, tensor in source.items():
+        assert ours[name].tensor_type == theirs[name].tensor_type, name
+        for index, found in enumerate((ours[name], theirs[name])):
+            values = gguf.dequantize(found.data, found.tensor_type)
+            errors[index] += np.square(values - tensor.data).sum()
+    assert errors[0] <= errors[1]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_it_runs_our_calibrated_files_or_refuses_them(llama_cpp, text, tied, tmp_path):
+    checkpoints.llama_folder(tmp_path, hidden_size=256, tie_word_embeddings=tied)
+    convert(str(tmp_path), source := tmp_path / "f16.gguf", "f16")
+    path = tmp_path / "m.gguf"
+    quantize(source, path, Request(bits=5, text="self", chunks=8, rotate=not tied))
+    assert_same_perplexity(llama_cpp, path, text, 0.01)
+    if tied:
+        quantize(source, path, Request("q4_0", rotate=True))
+        with pytest.raises(AssertionError, match="unknown model architecture: 'atomic-rotated'"):
+            run(llama_cpp("llama-perplexity"), "-m", path, "-f", text)

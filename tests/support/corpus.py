@@ -21,7 +21,7 @@ def _manual(path):
     return "\n".join(plain)
 
 
-def text(name):
+def text(name, calibration=False):
     folder, pattern, read, package = {
         "prose": (
             "/usr/share/doc/debian-handbook/html/en-US",
@@ -34,4 +34,4 @@ def text(name):
     }[name]
     paths = sorted(path for path in Path(folder).glob(pattern) if not path.is_symlink())
     assert len(paths) > 50, f"install Debian's {package}"
-    return "\n\n".join(read(path)[:_FROM_EACH_FILE] for path in paths[1::2])
+    return "\n\n".join(read(path)[:_FROM_EACH_FILE] for path in paths[not calibration :: 2])

@@ -72,6 +72,7 @@ class Plan:
         self.variant = f"{self.kv.type} {self.kv.window}"  # what the options change of the bits
         self.padded_columns = False  # whether the file pads its matrices to whole blocks
         self.shape: dict[str, int] = {}  # for people to read
+        self.vectors: dict[int, str] = {}  # the tensor at each offset
 
         # What a sequence holds.
         self.state_floats = 0
@@ -146,7 +147,9 @@ class Plan:
         return Buffer(offset=self.arena.constant(flat), width=len(flat), stride=0)
 
     def vector(self, name: str, width: int) -> Buffer:
-        return self.constant(self.arena.values(name, width))
+        vector = self.constant(self.arena.values(name, width))
+        self.vectors[vector["offset"]] = name
+        return vector
 
     def state(self, floats: int) -> int:
         offset = self.state_floats
@@ -174,6 +177,8 @@ class Plan:
         self.shape["width"] = width
         out = self.buffer("residual", width)
         self.add("embed", table=table, out=out, by_position=False)
+        if self.file.is_rotated:
+            (out,) = self.project(Linear(out, "rotation_in", width))
         return out if scale == 1 else self.map(out, out, scale=self.constant([scale] * width))
 
     def add_positions(self, x: Buffer, name: str, context: int) -> None:
@@ -362,6 +367,8 @@ class Plan:
         return self.gated(Linear(x, gate, width, "silu"), Linear(x, up, width))
 
     def logits(self, x: Buffer | Normed, scale: float = 1) -> None:
+        if self.file.is_rotated:
+            (x,) = self.project(Linear(x, "rotation_out", self.shape["width"]))
         output = Linear(x, self._output, self.vocabulary)
         self._matmul([output], native.LOGITS, NO_BUFFER, scale=scale)
 

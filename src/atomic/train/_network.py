@@ -11,6 +11,7 @@ from atomic import _kernels
 from atomic._atomic_config import AtomicConfig
 from atomic._kernels import native
 from atomic.train._parameters import Parameters, padded
+from atomic.train._qat import rounded
 from atomic.train._sources import Sample
 
 
@@ -119,17 +120,23 @@ class _Pass:
 class Network:
     """After each change to `parameters` call `arrange`; `run` may then go on several threads."""
 
-    def __init__(self, parameters: Parameters, config: AtomicConfig, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        parameters: Parameters,
+        config: AtomicConfig,
+        dtype: torch.dtype,
+        qat: str | None = None,
+    ) -> None:
         assert config.d_head % 16 == 0
         assert not (config.d_model | config.n_heads * config.d_head) % native.TRAINING_TILE
         self.parameters, self.config, self.dtype = parameters, config, dtype
-        self._threads = threading.local()
+        self._qat, self._threads = qat, threading.local()
         self.arranged: Parameters = {}
         self.arrange()
         self.size = sum(tensor.numel() for tensor in self.arranged.values())
 
     def arrange(self) -> None:
-        p = self.parameters
+        p = rounded(self.parameters, self._qat)
         arranged = {name: p[name] for name in p if name.startswith("matrix.")}
         arranged |= {name: p[name] for name in ("table", "logit.bias", "scale.head")}
         arranged["head"] = p["table"]

@@ -14,11 +14,11 @@ from torch import distributed
 
 from atomic._atomic_config import AtomicConfig
 from atomic._errors import AtomicError, InputError
-from atomic.train import _folder, _machine, _parameters
+from atomic.train import _folder, _machine, _parameters, _qat
 from atomic.train._file_source import FileSource
 from atomic.train._mqar import RecallSource
 from atomic.train._network import Network
-from atomic.train._settings import DEFAULT_STEPS, Settings
+from atomic.train._settings import DEFAULT_STEPS, QAT_TYPES, Settings
 from atomic.train._sources import Source
 from atomic.train._task_source import TaskSource
 from atomic.train._teacher import EngineTeacher
@@ -99,6 +99,7 @@ def _identity(settings: Settings, source: Source, teacher: EngineTeacher | None)
         "batch size": settings.batch_tokens,
         "context": settings.context,
         "teacher": teacher and [teacher.identity, settings.teacher_weight],
+        "--qat": settings.qat,
     }
 
 
@@ -107,12 +108,12 @@ def _starting_state(
 ) -> _folder.State:
     identity = _identity(settings, source, teacher)
     if state := _folder.load_state(folder):
-        if differing := [name for name in identity if identity[name] != state.identity[name]]:
+        if differing := [name for name in identity if identity[name] != state.identity.get(name)]:
             raise InputError(
                 f"{folder} holds a run with another {' and '.join(differing)}; "
                 "repeat that run's command to resume it, or name another folder with -o"
             )
-        return state
+        return state._replace(identity=identity)
     tokenizer = teacher.tokenizer if teacher else source.tokenizer(settings.shape.vocab_size)
     if source.chat_template is not None:
         tokenizer = tokenizer | {"chat_template": source.chat_template}
@@ -210,7 +211,8 @@ def train(
 
         config = config_for(settings, state.tokenizer)
         parameters = _parameters.initial(config, state.tokenizer["vocab"], settings.seed)
-        trainer = Trainer(Network(parameters, config, dtype), source, settings, pool, teacher)
+        network = Network(parameters, config, dtype, settings.qat)
+        trainer = Trainer(network, source, settings, pool, teacher)
         trainer.restore(state.step, state.tensors)
         count = sum(map(torch.numel, _parameters.by_upstream_name(parameters, config).values()))
         listener.note(
@@ -222,8 +224,9 @@ def train(
         if not first:
             return None
         model = _folder.export(
-            folder, config, parameters, state.tokenizer, settings.context,
-            source.chat_template is None, type_name,
+            folder, config, _qat.rounded(parameters, settings.qat), state.tokenizer,
+            settings.context, source.chat_template is None,
+            QAT_TYPES[settings.qat] if settings.qat else type_name,
         )  # fmt: skip
         loss = trainer.held_out_loss()
         return Result(model, count, state.step, state.tokens, state.seconds, loss)

@@ -19,6 +19,7 @@ PRESETS = {
     "reasoning": Shape(4096, 384, 8, 8, 48, 1024),
     "base": Shape(8192, 768, 12, 12, 64, 2048),
 }
+QAT_TYPES = {"q4_0": "q4_0", "ternary": "tq2_0"}  # of the GGUF file
 TASKS = ("reasoning", "published", "mqar")
 
 
@@ -30,6 +31,7 @@ class Settings:
     batch_tokens: int = 4096
     context: int = 512  # the longest sequence taken from data files
     teacher_weight: float = 0.5
+    qat: str | None = None
     # A resumed run may change these.
     steps: int | None = field(default=None, compare=False)
     seconds: float | None = field(default=None, compare=False)

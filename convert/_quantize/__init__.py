@@ -1,0 +1,1 @@
+"""Smaller files that lose less. Internal: the public interface is `atomic quantize`."""
