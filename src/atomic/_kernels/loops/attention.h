@@ -92,8 +92,11 @@ INLINE void page_tile(stored_t kind, int queries, int vectors, const page_produc
     UNROLLED (q, queries)
         UNROLLED (v, vectors)
             sum[q][v] = p->add ? vf_load(out + q * p->out_stride + v * LANES) : vf_set(0);
+    // The tiles of a page fetch the next one from end to end, which memory serves fastest.
+    uintptr_t upcoming = (uintptr_t)row + p->ahead + size * column * p->depth;
     for (int i = 0; i < p->depth; i++, row += size * p->page_stride) {
-        fetch_to_l2((uintptr_t)row + size * column + p->ahead, vectors * LANES * size);
+        fetch_to_l2(upcoming, vectors * LANES * size);
+        upcoming += vectors * LANES * size;
         // The inner loop is the shorter one, as its operands are held in registers.
         UNROLLED (step, queries * vectors) {
             int q = vectors < queries ? step / vectors : step % queries;
