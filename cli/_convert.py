@@ -5,6 +5,7 @@ import argparse
 from atomic.cli import _quantize, _terminal
 
 TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1")  # written at once, by plain rounding
+_DEFAULT = "q8_0"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,14 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="a checkpoint folder, a weights file, a hub name, or random:SHAPE",
     )
-    _quantize.add_request_arguments(parser, required=False)
+    _quantize.add_request_arguments(parser, _DEFAULT)
     add("--verify", action="store_true", help="compare the result's logits with PyTorch's")
 
 
 def main(arguments: argparse.Namespace) -> None:
     from atomic.convert._conversion import convert, convert_and_quantize
 
-    output, request = _quantize.output_path(arguments), _quantize.request_of(arguments, "q8_0")
+    output, request = _quantize.output_path(arguments), _quantize.request_of(arguments, _DEFAULT)
     source, verify, report = arguments.source, arguments.verify, None
     with _terminal.progress_bar() as progress:
         if request.mix in TYPES and not (request.text or request.rotate):

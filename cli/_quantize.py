@@ -17,6 +17,8 @@ from atomic.convert._quantize.request import DEFAULT_CHUNKS, LEAST_CHUNKS, Reque
 if TYPE_CHECKING:
     from atomic.convert._quantize.job import Report
 
+_MOST_CHUNKS = 4096
+
 
 def _mix(text: str) -> str:
     return ALIASES.get(text.lower(), text.lower())
@@ -30,11 +32,18 @@ def _size(text: str) -> int:
     return max(1, round(float(found[1]) * (1024 if found[3] else 1000) ** power))
 
 
-def add_request_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
+def add_request_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     add = parser.add_argument
     add("-o", "--outfile", required=True, metavar="OUT.gguf")
-    one = parser.add_mutually_exclusive_group(required=required).add_argument
-    one("--type", "--outtype", type=_mix, choices=MIXES, metavar="T", help=", ".join(MIXES))
+    one = parser.add_mutually_exclusive_group(required=not default).add_argument
+    one(
+        "--type",
+        "--outtype",
+        type=_mix,
+        choices=MIXES,
+        metavar="T",
+        help=", ".join(MIXES) + (f"; default: {default}" if default else ""),
+    )
     one(
         "--bits",
         type=number("a number of bits up to 32", lambda bits: 0 < bits <= 32),
@@ -55,7 +64,7 @@ def add_request_arguments(parser: argparse.ArgumentParser, required: bool) -> No
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a GGUF file or name; best in F16 or BF16")
-    add_request_arguments(parser, required=True)
+    add_request_arguments(parser)
     parser.add_argument("--json", action="store_true")
 
 
@@ -69,7 +78,9 @@ def request_of(arguments: argparse.Namespace, default: str | None = None) -> Req
     text, sized = arguments.calibrate, arguments.bits or arguments.size
     if text is None and not sized and arguments.chunks:
         raise InputError("--chunks counts calibration text; add --calibrate TEXT, or leave it out")
-    return Request(
+    if (arguments.chunks or 0) > _MOST_CHUNKS:
+        raise InputError(f"--chunks is too large; give at most {_MOST_CHUNKS}")
+    request = Request(
         None if sized else arguments.type or default,
         arguments.bits,
         arguments.size,
@@ -78,6 +89,11 @@ def request_of(arguments: argparse.Namespace, default: str | None = None) -> Req
         arguments.rotate,
         arguments.threads,
     )
+    if request.text and request.mix and "q" not in request.mix:
+        raise InputError(f"{request.mix} loses nothing to calibrate for; leave out --calibrate")
+    if isinstance(request.text, Path) and not os.path.exists(request.text):  # noqa: PTH110
+        raise InputError(f"{request.text} does not exist; check the path")
+    return request
 
 
 def show(output: Path, report: "Report", as_json: bool = False) -> None:

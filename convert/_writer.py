@@ -89,7 +89,9 @@ def write(recipe: Recipe, path: Path, type_name: str, progress: Progress) -> Non
     wanted = Type[type_name.upper()]
     layouts = [_layout(recipe, entry, wanted) for entry in recipe.entries]
     writer = gguf.GGUFWriter(path, recipe.architecture)
-    general: dict[str, Key] = {"general.name": recipe.checkpoint.name, **general_keys(wanted.name)}
+    narrow = wanted == Type.TQ2_0 and all(kind != wanted for kind, _ in layouts)
+    mix = "Q4_0" if narrow else wanted.name
+    general: dict[str, Key] = {"general.name": recipe.checkpoint.name, **general_keys(mix)}
     for key, value in (general | recipe.keys).items():
         _add_key(writer, key, value)
     for entry, (kind, shape) in zip(recipe.entries, layouts, strict=True):

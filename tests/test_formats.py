@@ -19,6 +19,12 @@ def test_atomic_model_version_1(isa):
     assert model.tokenizer.decode(model._chat_format.prompt(messages)[0]) == PROMPT
 
 
+def test_rotated_model_version_1(isa):
+    """The logits are those of the model before it was rotated."""
+    logits = atomic.load(FIXTURES / "rotated-v1.gguf").session().feed(range(20))
+    np.testing.assert_allclose(logits, np.load(FIXTURES / "rotated-v1-logits.npy"), atol=0.01)
+
+
 def test_session_version_1(isa):
     model = atomic.load(FIXTURES / "atomic-v1.gguf")
     session = model.session(FIXTURES / "session-v1.bin")

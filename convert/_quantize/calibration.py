@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from atomic.convert._quantize import files, rounding, statistics
+from atomic.convert._quantize.dataflow import TABLE
 from atomic.convert._quantize.metric import Floats, Metric
-from atomic.convert._quantize.sensitivity import TABLE
 from atomic.convert._quantize.streams import Stepper, Stored, Stream, Text
 
 

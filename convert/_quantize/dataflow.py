@@ -10,8 +10,10 @@ from atomic.models._plan import Plan
 
 Step = tuple[str, dict[str, Any]]
 
+TABLE = "token_embd.weight"
+
 # Small and delicate; llama.cpp keeps its own of these as floats too.
-_KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp\.|time_mix_[wvag][12]\.")
+_KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp|time_mix_[wvag][12]\.")
 
 
 class Product(NamedTuple):

@@ -61,9 +61,11 @@ def floats(file: GGUF, name: str) -> Floats:
     return np.concatenate(list(float_rows(file, name)))
 
 
-def check_range(file: GGUF, name: str, values: Floats, kind: TensorType) -> None:
+def check_range(
+    file: GGUF, name: str, values: Floats, kind: TensorType, cure: str = "use --type bf16 or f32"
+) -> None:
     if kind.name not in ("F32", "BF16") and max(values.max(), -values.min()) > _F16_MAX:
-        raise file.error(f"tensor {name!r} is too large for {kind.name}; use --type bf16 or f32")
+        raise file.error(f"tensor {name!r} is too large for {kind.name}; {cure}")
 
 
 def _string(text: str) -> bytes:

@@ -28,11 +28,11 @@ from atomic.convert._quantize import (
     scaling,
     texts,
 )
-from atomic.convert._quantize.dataflow import quantizable
+from atomic.convert._quantize.dataflow import TABLE, quantizable
 from atomic.convert._quantize.edits import Edits
 from atomic.convert._quantize.formats import BY_NAME
 from atomic.convert._quantize.request import Request
-from atomic.convert._quantize.sensitivity import TABLE, Survey
+from atomic.convert._quantize.sensitivity import Survey
 from atomic.convert._quantize.streams import Stepper, Text
 from atomic.convert._writer import Progress, general_keys
 
@@ -120,11 +120,12 @@ class _Job:
         )
         if spare >= 0:
             return spare
-        narrow = any(cols % 256 for cols in self._matrices.values())
+        narrow = any(self._matrices[name] % 256 for name in self._choices)
         raise InputError(
-            f"this model's smallest file has {math.ceil(size / 1e4) / 100:,} MB, or "
+            f"this model's smallest file has {math.ceil(size / 1e4) / 100} MB, or "
             f"{math.ceil(800 * tensors / weights) / 100} bits a weight"
-            + narrow * ", as rows that are not a multiple of 256 need 4.5"
+            + narrow * ", and rows that are not a multiple of 256 need 4.5"
+            + (len(self._choices) < len(self._matrices)) * ", and those not of 32 need 16"
             + "; ask for at least that"
         )
 
@@ -200,8 +201,10 @@ def _check(model: Model, output: Path, request: Request) -> None:
             raise InputError(f"{output} is an input of this run; choose another name with -o")
     if request.rotate:
         rotation.check(file)
-    if request.mix and "Q" not in mixes.MIXES[request.mix].most and request.text:
-        raise InputError(f"{request.mix} loses nothing to calibrate for; leave out --calibrate")
+    if isinstance(request.text, Path) and not model._tokenizer:
+        raise file.error("it has no tokenizer to read a text with; use --calibrate self")
+    if model._engine.longest < 2 and (request.text or not request.mix):
+        raise file.error("its context is too short to calibrate in; give --type alone")
 
 
 def _warn(model: Model, request: Request) -> None:

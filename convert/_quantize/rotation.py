@@ -13,7 +13,7 @@ import numpy as np
 from atomic._errors import InputError
 from atomic._gguf import GGUF, ROTATED, ROTATED_VERSION
 from atomic.convert._quantize import files
-from atomic.convert._quantize.dataflow import Scalable
+from atomic.convert._quantize.dataflow import TABLE, Scalable
 from atomic.convert._quantize.edits import Edits, bias_of
 from atomic.convert._quantize.metric import Floats
 from atomic.models._plan import Plan
@@ -22,7 +22,7 @@ from atomic.models._plan import Plan
 _FIXED_CHANNELS = ("atomic", "gemma3", "rwkv7")
 _STREAM_NORM = re.compile(r"(attn|ffn|post_attention|output|token_embd)_norm\.weight")
 _WRITER = re.compile(r"\.(attn_output|ffn_down\w*|ssm_out|shortconv\.out_proj)\.weight")
-_TABLE = "token_embd.weight"
+_LARGEST_BIAS = 30  # of a norm, over its weight
 
 
 def check(file: GGUF) -> None:
@@ -66,7 +66,7 @@ def edits_for(plan: Plan, scalables: list[Scalable]) -> Edits:
         weight = files.floats(file, norm)[0]
         edits.change(norm, np.ones_like)
         back = weight[:, None] * turn
-        if readers == [_TABLE]:
+        if readers == [TABLE]:
             edits.added = {"rotation_in.weight": turn.T, "rotation_out.weight": back}
             edits.keys = {
                 "general.architecture": ROTATED,
@@ -79,12 +79,17 @@ def edits_for(plan: Plan, scalables: list[Scalable]) -> Edits:
         if bias_of(norm) not in file.tensors:
             continue
         bias = files.floats(file, bias_of(norm))
-        if all(bias_of(name) in file.tensors for name in readers):
+        if readers == [TABLE]:
+            edits.change(bias_of(norm), np.zeros_like)
+            edits.added["rotation_out.bias"] = bias[0]
+        elif all(bias_of(name) in file.tensors for name in readers):
             edits.change(bias_of(norm), np.zeros_like)
             for name in readers:
                 edits.change(bias_of(name), partial(np.add, bias @ files.floats(file, name).T))
+        elif (np.abs(bias) >= _LARGEST_BIAS * np.abs(weight)).any():
+            raise InputError(f"{norm!r} is too small beside its bias to fold; leave out --rotate")
         else:
-            edits.change(bias_of(norm), partial(np.multiply, 1 / np.where(weight, weight, np.inf)))
+            edits.change(bias_of(norm), partial(np.multiply, 1 / weight))
             edits.change(bias_of(norm), turned)
 
     for name in plan.arena.columns:
@@ -92,6 +97,6 @@ def edits_for(plan: Plan, scalables: list[Scalable]) -> Edits:
             edits.change(name, partial(_turned_rows, turn))
             if bias_of(name) in file.tensors:
                 edits.change(bias_of(name), turned)
-        elif name == "position_embd.weight" or (name == _TABLE and not edits.added):
+        elif name == "position_embd.weight" or (name == TABLE and not edits.added):
             edits.change(name, turned)
     return edits

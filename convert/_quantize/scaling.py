@@ -10,6 +10,7 @@ import numpy as np
 
 from atomic._kernels.native import BLOCK
 from atomic.convert._quantize import files, statistics
+from atomic.convert._quantize.dataflow import TABLE
 from atomic.convert._quantize.edits import Edits, bias_of
 from atomic.convert._quantize.metric import Floats
 from atomic.convert._quantize.streams import Stepper, Stream, Text
@@ -52,7 +53,7 @@ def edits_for(stepper: Stepper, texts: list[Text], progress: Callable[[str], Non
     for source, readers in stepper.flow.scalables():
         measured = [name for name in readers if name in squares]
         # A table that is also looked up must stay as it is.
-        if not measured or "token_embd.weight" in readers or len(squares[measured[0]]) % BLOCK:
+        if not measured or TABLE in readers or len(squares[measured[0]]) % BLOCK:
             continue
         matrices = (files.floats(file, name) for name in measured)
         rows = [matrix[:: max(1, len(matrix) // _ROWS)] for matrix in matrices]

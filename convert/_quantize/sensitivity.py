@@ -7,12 +7,11 @@ import numpy as np
 
 from atomic._gguf import TensorType
 from atomic.convert._quantize import files, rounding, statistics
+from atomic.convert._quantize.dataflow import TABLE
 from atomic.convert._quantize.formats import BY_NAME
 from atomic.convert._quantize.metric import Floats, Metric
 from atomic.convert._quantize.streams import Stepper, Stored, Stream, Text
 from atomic.convert._quantize.texts import spread
-
-TABLE = "token_embd.weight"
 
 _PROBES, _PROBE_TOKENS = 4, 96
 _TEXTS = 16  # for the statistics

@@ -38,7 +38,7 @@ def _split(chunks: list[Text]) -> Texts:
 
 def _start_and_length(model: Model) -> tuple[Text, int]:
     start = model.tokenizer._vocabulary.with_bos([]) if model._tokenizer else []
-    return start, max(2, min(native.MAX_ROWS, model._engine.longest))
+    return start, min(native.MAX_ROWS, model._engine.longest)
 
 
 def from_file(model: Model, path: Path, most: int) -> Texts:

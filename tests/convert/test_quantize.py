@@ -1,7 +1,9 @@
 """Quantizing whole models."""
 
 import json
+import re
 import warnings
+from contextlib import nullcontext
 
 import gguf
 import numpy as np
@@ -83,6 +85,35 @@ def test_rotation_changes_the_weights_and_not_the_logits(stepper, tmp_path):
     assert after.is_rotated == ("output.weight" not in before.tensors)
     assert (after.tensors["blk.0.attn_norm.weight"].stored().view("f") == 1).all()
     np.testing.assert_allclose(logits(after.path), logits(before.path), atol=0.01)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_norm_with_a_bias_and_no_weight_is_rotated_or_refused(tied, tmp_path):
+    source = families.write_random(tmp_path / "in.gguf", "gpt2", "f32", tie_word_embeddings=tied)
+    data = bytearray(source.read_bytes())
+    for name, value in (("output_norm.weight", 0), ("output_norm.bias", 2)):
+        np.frombuffer(data, "f", 1, GGUF(source).tensors[name].offset)[0] = value
+    source.write_bytes(data)
+    with nullcontext() if tied else pytest.raises(atomic.AtomicError, match="leave out --rotate"):
+        assert quantize(source, tmp_path / "m", Request("f16", rotate=True)).divergence.kl < 1e-5
+
+
+def test_routers_stay_floats(tiny_file, tmp_path):
+    quantize(tiny_file("qwen35moe", "f32"), tmp_path / "m", Request("q4_0"))
+    routers = [t for name, t in GGUF(tmp_path / "m").tensors.items() if "ffn_gate_inp" in name]
+    assert [tensor.type.name for tensor in routers] == ["F32"] * 4
+
+
+def test_the_least_size_that_a_refusal_names_is_reached(tmp_path):
+    model = tiny.llama(context=16)
+    model.tensors = {name: np.atleast_2d(values) for name, values in model.tensors.items()}
+    source = model.write(tmp_path / "in.gguf", "f16")  # the norms too
+    with pytest.raises(atomic.AtomicError) as refusal:
+        quantize(source, tmp_path / "m", Request(bits=1, text="self"))
+    bits = float(re.search(r"([\d.]+) bits", str(refusal.value))[1])
+    assert (
+        bits - 0.02 < quantize(source, tmp_path / "m", Request(bits=bits, text="self")).bits <= bits
+    )
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
@@ -181,6 +212,7 @@ def test_convert_goes_straight_to_a_mix(tmp_path):
         (["--type", "q4_0", "--calibrate", "old.gguf"], "is an input"),
         (["--type", "f16", "--calibrate", "self"], "leave out --calibrate"),
         (["--type", "q4_0", "--chunks", "9"], "add --calibrate"),
+        (["--bits", "5", "--chunks", "9" * 30], "at most 4096"),
         (["--type", "q4_0", "-o", "link.gguf"], "is an input"),
         (["--type", "q4_0", "-o", "nowhere/m.gguf"], "cannot write"),
     ],

@@ -44,6 +44,8 @@ def test_the_file_holds_exactly_the_weights_that_were_trained(qat, shape, stored
         assert (gguf.dequantize(tensor.data, tensor.tensor_type) == expected[name].data).all()
         if name.startswith("blk.") and len(tensor.shape) == 2:
             assert tensor.tensor_type.name == stored
+    header = gguf.GGUFReader(result.model).fields["general.file_type"].contents()
+    assert gguf.LlamaFileType(header).name == f"MOSTLY_{stored}"
     assert qat != "ternary" or all(len(np.unique(row)) == 3 for row in trained)
     assert loss_in_engine(result.model) < 1
 
