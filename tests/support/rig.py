@@ -55,6 +55,8 @@ def encode(values, kind):
 class MemoryFile(GGUF):
     """Tensors, as {name: (stored array, type, shape)}; the last one ends at a guard page."""
 
+    is_rotated = False
+
     def __init__(self, tensors):
         self.path, self.keys, self.tensors, self.parts = "memory", {}, {}, []
         self.data, offset = guarded(b"".join(data.tobytes() for data, _, _ in tensors.values()))
