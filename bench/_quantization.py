@@ -83,7 +83,8 @@ def _draw(path: Path, results: list[list[Row]]) -> None:
                 for row, point in zip(own, points, strict=True):
                     label = f"{row['mix']}, " * (number == 0) + f"{row['tok_s']:.0f} tok/s"
                     axes.annotate(label, point, (4, 4), textcoords="offset points", size="small")
-            axes.margins(0.45, 0.15)
+            axes.margins(y=0.15)
+            axes.set_xlim(0.9 * points[0][0], 1.2 * points[-1][0])
             axes.set(title=rows[0]["model"], xlabel="MB", ylabel="KL divergence", ylim=(0, None))
             axes.spines[["top", "right"]].set_visible(False)
         figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
