@@ -10,14 +10,12 @@ from gguf import GGMLQuantizationType as Type
 
 from atomic._errors import ModelError
 from atomic._kernels.native import BLOCK
-from atomic.convert._quantize.formats import FORMATS, Units
+from atomic.convert._quantize.formats import FORMATS, Units, overflows
 from atomic.convert._recipe import Entry, Key, Recipe
 from atomic.convert._weights import Floats
 from atomic.models._arena import round_up
 
 Progress = Callable[[str, int, int], None]  # tensor, weights written so far, weights in all
-
-_F16_MAX = 65504
 
 
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Key) -> None:
@@ -65,7 +63,7 @@ def _encode(
     where = f"{recipe.checkpoint.folder}: tensor {entry.source!r}"
     if not np.isfinite(values).all():
         raise ModelError(f"{where} holds NaN or infinity; use a checkpoint from before it diverged")
-    if kind not in (Type.F32, Type.BF16) and max(values.max(), -values.min()) > _F16_MAX:
+    if overflows(values, kind.name):
         raise ModelError(f"{where} is too large for {kind.name}; use --type bf16 or f32")
     if values.shape != shape:
         values = np.pad(values, ((0, 0), (0, shape[1] - values.shape[1])))

@@ -11,14 +11,13 @@ import numpy as np
 
 from atomic import _os
 from atomic._gguf import GGUF, TensorType
-from atomic.convert._quantize.formats import Bytes
+from atomic.convert._quantize.formats import Bytes, overflows
 from atomic.convert._quantize.metric import Floats
 from atomic.convert._quantize.rounding import decode
 from atomic.models._arena import round_up
 
 _ALIGNMENT = 32
 _WEIGHTS_AT_ONCE = 1 << 22
-_F16_MAX = 65504
 _OUTDATED_KEYS = ("split.", "quantize.", "general.alignment")
 _UINT32, _STRING = 4, 8
 
@@ -64,7 +63,7 @@ def floats(file: GGUF, name: str) -> Floats:
 def check_range(
     file: GGUF, name: str, values: Floats, kind: TensorType, cure: str = "use --type bf16 or f32"
 ) -> None:
-    if kind.name not in ("F32", "BF16") and max(values.max(), -values.min()) > _F16_MAX:
+    if overflows(values, kind.name):
         raise file.error(f"tensor {name!r} is too large for {kind.name}; {cure}")
 
 

@@ -14,8 +14,14 @@ from atomic._gguf import TYPES
 
 BY_NAME = {kind.name: kind for kind in TYPES.values()}
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+F16_MAX = 65504
 
 Bytes = NDArray[np.uint8]
+
+
+def overflows(values: NDArray[np.floating], type_name: str) -> bool:
+    """All but two types keep their weights or their scales in F16."""
+    return type_name not in ("F32", "BF16") and bool(max(values.max(), -values.min()) > F16_MAX)
 
 
 class Units(NamedTuple):

@@ -12,13 +12,12 @@ import gguf
 import numpy as np
 
 from atomic._gguf import TensorType
-from atomic.convert._quantize.formats import FORMATS, IQ4_LEVELS, Bytes, Format, Units
+from atomic.convert._quantize.formats import F16_MAX, FORMATS, IQ4_LEVELS, Bytes, Format, Units
 from atomic.convert._quantize.metric import Floats, Metric
 
 _ROWS_AT_ONCE = 1024
 _TRIES = 12
 _REFITS = 2
-_F16_MAX = 65504
 
 # The nearest level to each half of a whole number, from -128 on.
 _HALVES = np.arange(-128, 128, 0.5) + 0.25
@@ -41,7 +40,7 @@ def _over(a: Floats, b: Floats) -> Floats:
 
 
 def _as_half(values: Floats) -> Floats:
-    return values.clip(-_F16_MAX, _F16_MAX).astype(np.float16).astype(np.float32)
+    return values.clip(-F16_MAX, F16_MAX).astype(np.float16).astype(np.float32)
 
 
 def _extreme(values: Floats) -> Floats:
