@@ -42,6 +42,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/built: pyproject.toml setup.py $(BINDING) $(KERNELS) | $(BIN)/pip
+	@rm -f src/atomic/_kernels/*.so # one under another name would be imported first
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 

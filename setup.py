@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import subprocess
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,13 +19,17 @@ headers = sorted(KERNELS.rglob("*.h"))
 # Saved state is reused only by the kernels that computed it; this names them.
 digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources + headers)).hexdigest()
 
+# One wheel serves Python 3.11 and all later ones, except those without the GIL.
+stable = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 native = Extension(
     "atomic._kernels.native",
     sources=[path.as_posix() for path in (KERNELS / "native.pyx", *sources)],
     depends=[path.as_posix() for path in headers],
     include_dirs=[KERNELS.as_posix()],
-    define_macros=[("SOURCE_DIGEST", f'"{digest[:16]}"')],
-    libraries=["m", "pthread"],
+    define_macros=[("SOURCE_DIGEST", f'"{digest[:16]}"')]
+    + [("Py_LIMITED_API", "0x030B0000")] * stable,
+    py_limited_api=stable,
     extra_compile_args=[
         "-std=gnu11",
         "-O3",
@@ -43,7 +49,23 @@ native = Extension(
 class BuildInParallel(build_ext):
     """Each instruction set is a large file, and setuptools compiles one file at a time."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        if os.name == "nt" and not self.compiler:  # Microsoft's compiler lacks GNU C's vectors
+            self.compiler = "mingw32"
+
+    def _fit_the_system(self, extension: Extension) -> None:
+        if not self.plat_name.startswith("win"):
+            extension.libraries += ["m", "pthread"]
+            return
+        extension.define_macros.append(("MS_WIN64", None))
+        extension.extra_link_args.append("-static")  # needs none of the compiler's DLLs
+        if b"clang" not in subprocess.check_output([self.compiler.compiler_so[0], "--version"]):
+            # GCC spills AVX registers with aligned moves, to a stack that it does not align.
+            extension.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
+
     def build_extensions(self) -> None:
+        self._fit_the_system(*self.extensions)
         compile_all = self.compiler.compile
 
         def compile_each(files: list[str], **options: Any) -> list[str]:
@@ -57,4 +79,5 @@ class BuildInParallel(build_ext):
 setup(
     ext_modules=cythonize(native, build_dir="build/cython", language_level=3),
     cmdclass={"build_ext": BuildInParallel},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if stable else {},
 )

@@ -6,13 +6,13 @@ import math
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from atomic import _os
 from atomic.bench._workload import Test
 
 # Modules that stand in for llama-bench, with those of its optional flags that they take.
@@ -22,7 +22,7 @@ _STAND_INS = {
 }
 _USUAL_FLAGS = {"-d", "-fa"}  # of a program whose help says nothing
 _SWITCHES = ("-rtr", "-fa")  # each is tried off and on
-_LAUNCHER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_launcher.py"))]
+_LAUNCHER = [sys.executable, "-I", "-S", str(Path(_os.__file__).with_name("launcher.py"))]
 
 
 class PeerError(Exception):
@@ -50,13 +50,12 @@ def _launch(command: list[str], environment: dict[str, str]) -> _Finished:
         stderr=subprocess.PIPE,
         errors="replace",
         env=os.environ | environment,
-        process_group=0,
+        start_new_session=True,
     ) as process:
         try:
             output, errors = process.communicate()
         except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _os.kill_group(process.pid)
             raise
     if process.returncode:
         raise PeerError(f"cannot be started: {_last_line(errors)}")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 
 from atomic import _files
 from atomic.cli import _loading, _terminal
@@ -28,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from atomic.bench._perplexity import Evaluation, chunks_of
 
-    text, context = _files.read_text(_files.as_path(arguments.file)), arguments.ctx_size
+    text, context = (
+        _files.read_text(_files.as_path(arguments.file), most=math.inf),
+        arguments.ctx_size,
+    )
     model = _loading.load(arguments.model, arguments, context)
     base = None if arguments.base is None else _loading.load(arguments.base, arguments, context)
     evaluation = Evaluation(model, base)

@@ -104,7 +104,7 @@ class Repository:
                     self._read(folder)
 
     def _read(self, folder: Path) -> None:
-        for file in _ggufs([str(path.relative_to(folder)) for path in folder.rglob("*")]):
+        for file in _ggufs([path.relative_to(folder).as_posix() for path in folder.rglob("*")]):
             parts = [folder / part for part in _parts(file)]
             if all(part.is_file() for part in parts):
                 self._cached.setdefault(file, parts)

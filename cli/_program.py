@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
-from atomic import __version__
+from atomic import __version__, _os
 from atomic._errors import AtomicError, InputError
 from atomic.cli import (
     _batch,
@@ -39,6 +39,7 @@ COMMANDS = {
 }
 
 _BAD_INPUT = 2
+_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,12 +73,13 @@ def _set_up_process() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not os.isatty(2):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in _os.ENDING_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _end_on_signal)
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    _os.set_up_terminal()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     warnings.showwarning = lambda message, *_, **__: _terminal.say(f"note: {message}")
@@ -104,7 +106,7 @@ def execute(words: list[str]) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         _abandon_output()
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     except OSError as error:
         _abandon_output()
         where = error.filename or "the output"

@@ -11,7 +11,7 @@ import numpy as np
 from atomic import _files
 from atomic._divergence import Divergence
 from atomic._errors import AtomicError, InputError, ModelError, Notice
-from atomic._model import Model, load
+from atomic._model import load
 from atomic.convert import (
     _atomic,
     _gemma3,
@@ -78,12 +78,14 @@ def _family_of(checkpoint: Checkpoint) -> Family:
     return _FAMILIES[name]
 
 
-def _try_out(path: Path, checkpoint: Checkpoint) -> Model:
+def _try_out(path: Path, checkpoint: Checkpoint) -> None:
     try:
         model = load(path, pack=False)
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), str(checkpoint.folder))) from None
-    if not np.isfinite(model.session().feed([0])).all():
+    with model:
+        logits = model.session().feed([0])
+    if not np.isfinite(logits).all():
         raise ModelError(f"{checkpoint.folder}: the model's sums overflow; use another checkpoint")
     if "tokenizer.chat_template" in model._engine.plan.file.keys:
         try:
@@ -91,7 +93,6 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> Model:
         except AtomicError as error:
             problem = str(error).replace(str(path), str(checkpoint.folder))
             warnings.warn(problem, Notice, stacklevel=2)
-    return model
 
 
 def _opened(source: str | Checkpoint, output: Path, verify: bool) -> tuple[Checkpoint, Family]:
@@ -109,6 +110,13 @@ def _opened(source: str | Checkpoint, output: Path, verify: bool) -> tuple[Check
     return source, family
 
 
+def _write(
+    checkpoint: Checkpoint, family: Family, path: Path, type_name: str, progress: _writer.Progress
+) -> None:
+    _writer.write(family.recipe_for(checkpoint), path, type_name, progress)
+    _try_out(path, checkpoint)
+
+
 def convert(
     source: str | Checkpoint,
     output: Path,
@@ -119,9 +127,8 @@ def convert(
     """Returns the divergence from the PyTorch model, if asked to verify."""
     with _files.replacing(output) as temporary:  # first, so that a bad path costs no download
         checkpoint, family = _opened(source, output, verify)
-        _writer.write(family.recipe_for(checkpoint), temporary, type_name, progress)
-        model = _try_out(temporary, checkpoint)
-    return _verified(model, output, checkpoint, family) if verify else None
+        _write(checkpoint, family, temporary, type_name, progress)
+    return _verified(output, checkpoint, family) if verify else None
 
 
 def convert_and_quantize(
@@ -130,12 +137,13 @@ def convert_and_quantize(
     """By way of an F16 file beside the output."""
     with _files.scratch_beside(output) as folder:
         checkpoint, family = _opened(source, output, verify)
-        convert(checkpoint, floats := folder / "f16.gguf", "f16", False, progress)
+        _write(checkpoint, family, floats := folder / "f16.gguf", "f16", progress)
         report = job.quantize(floats, output, request, progress)
-    return _verified(load(output), output, checkpoint, family) if verify else None, report
+    return _verified(output, checkpoint, family) if verify else None, report
 
 
-def _verified(model: Model, output: Path, checkpoint: Checkpoint, family: Family) -> Divergence:
+def _verified(output: Path, checkpoint: Checkpoint, family: Family) -> Divergence:
+    model = load(output, pack=False)
     try:
         return _verify.compare(model, family.reference_for(checkpoint))
     except Exception as error:  # transformers has checks of its own, and many kinds of error

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from atomic import _limits
 from atomic.convert import _rope
 from atomic.convert._checkpoint import Checkpoint
 from atomic.convert._recipe import Recipe, Transform
@@ -28,7 +29,7 @@ class Decoder(Recipe):
         if (activation := config.get("hidden_act", str)) not in ("silu", "swish"):
             raise config.error(f"activation {activation!r} is not supported; use a model with silu")
         self.width, self.vocabulary = config.count("hidden_size"), config.count("vocab_size")
-        self.layer_count = config.count("num_hidden_layers")
+        self.layer_count = config.count("num_hidden_layers", most=_limits.LAYERS)
         self.norm_transform: Transform | None = None
         self.model_keys(
             {

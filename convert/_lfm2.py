@@ -32,7 +32,7 @@ def recipe_for(checkpoint: Checkpoint) -> Recipe:
         max_position_embeddings=128_000,
     )
     config, width = model.config, model.width
-    listed = config.get("full_attn_idxs", list, list(range(min(model.layer_count, 1024))))
+    listed = config.get("full_attn_idxs", list, list(range(model.layer_count)))
     attends = model.layers_of_type("full_attention") or [
         i in listed for i in range(model.layer_count)
     ]

@@ -20,11 +20,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        with _files.reading(path, ModelError) as file:
-            data = file.read()
-        if problem := _files.impostor(data[:256]):
-            raise ModelError(f"{path} {problem}")
-        text = _files.decode_text(data, path, guess=False)
+        text = _files.decode_text(_files.read_model_part(path), path, guess=False)
         try:
             values = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -49,9 +45,9 @@ class Settings:
             raise self.error(f"{key!r} is {value!r:.40}; make it of type {kind.__name__}")
         return value
 
-    def count(self, key: str, default: int | None = None) -> int:
-        if not 1 <= (value := self.get(key, int, default)) <= INT32_MAX:
-            raise self.error(f"{key!r} is {value}; make it between 1 and {INT32_MAX}")
+    def count(self, key: str, default: int | None = None, most: int = INT32_MAX) -> int:
+        if not 1 <= (value := self.get(key, int, default)) <= most:
+            raise self.error(f"{key!r} is {value}; make it between 1 and {most:,}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:

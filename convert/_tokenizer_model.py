@@ -51,10 +51,7 @@ def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def read(path: Path) -> Pieces:
-    with _files.reading(path, ModelError) as file:
-        data = file.read()
-    if problem := _files.impostor(data[:256]):
-        raise ModelError(f"{path} {problem}")
+    data = _files.read_model_part(path)
     try:
         fields = list(_fields(data))
         pieces = [dict(_fields(value)) for number, value in fields if number == _PIECE]

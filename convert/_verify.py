@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from atomic._divergence import Divergence, log_softmax
+from atomic._divergence import Divergence
 from atomic._model import Model
 
 if TYPE_CHECKING:
@@ -49,6 +49,5 @@ def compare(model: Model, reference: Reference) -> Divergence:
     with torch.inference_mode():
         expected = reference(torch.tensor([ids]))[0].numpy()
     divergence = Divergence()
-    for theirs, ours in zip(expected, model.session().feed(ids, all_logits=True), strict=True):
-        divergence.add(log_softmax(theirs), log_softmax(ours))
+    divergence.add_logits(expected, model.session().feed(ids, all_logits=True))
     return divergence

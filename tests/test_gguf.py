@@ -43,7 +43,7 @@ def test_header_is_read_as_the_gguf_package_reads_it(family, tiny_file):
         (b"GGUF" + struct.pack("<IQQ", 3, 0, 2**60), "more than the file can hold"),
         (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**64 - 1) + bytes(9), "past the end"),
         (b"GGUF" + struct.pack("<IQQQIIQ", 3, 0, 1, 0, 9, 6, 2**62), "more than the file can"),
-        (b"GGUF" + struct.pack("<IQQQI", 3, 0, 1, 0, 9) + struct.pack("<IQ", 9, 1) * 99, "type 9"),
+        (b"GGUF" + struct.pack("<IQQQI", 3, 0, 1, 0, 9) + struct.pack("<IQ", 9, 1) * 99, "levels"),
         (b"GGUF" + struct.pack("<IQQ", 3, 0, 0), "'general.architecture' is missing"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Core counts, from made-up /sys and /proc trees."""
+"""Cores and memory on Linux, from made-up /sys and /proc trees."""
 
 import math
 import os
@@ -7,6 +7,11 @@ import sys
 import pytest
 
 from atomic import _os
+
+if sys.platform != "linux":
+    pytest.skip("Linux alone has these files", allow_module_level=True)
+
+from atomic._os import linux
 
 
 def tree(root, files):
@@ -37,7 +42,7 @@ HYBRID = per_cpu("topology/thread_siblings_list", ["0-1", "0-1", "2-3", "2-3", 4
     ],
 )
 def test_performance_cores(tmp_path, files, cpus, expected):
-    assert _os.performance_cores(set(cpus), tree(tmp_path, files)) == expected
+    assert linux.performance_cores(set(cpus), tree(tmp_path, files)) == expected
 
 
 @pytest.mark.parametrize(
@@ -53,10 +58,25 @@ def test_performance_cores(tmp_path, files, cpus, expected):
 )
 def test_cgroup_quota(tmp_path, groups, files, expected):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    assert _os.cgroup_quota(tree(tmp_path, files | {"proc/self/cgroup": groups})) == expected
+    assert linux.cgroup_quota(tree(tmp_path, files | {"proc/self/cgroup": groups})) == expected
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity")
+def test_available_memory_is_the_least_of_the_systems_and_the_groups(tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 5000 kB",
+        "proc/self/cgroup": "0::/a/b",
+        "sys/fs/cgroup/a/b/memory.max": "max",
+        "sys/fs/cgroup/a/memory.max": "3000000",
+        "sys/fs/cgroup/a/memory.stat": "anon 1000000\nfile 1500000",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        assert linux.available_memory(tmp_path) == (
+            2e6 if name.endswith("stat") else 3e6 if text == "3000000" else 5000 * 1024
+        )
+
+
 def test_affinity_limits_the_default():
     before = os.sched_getaffinity(0)
     try:

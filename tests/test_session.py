@@ -137,7 +137,7 @@ def test_batches_shrink_on_a_slow_machine_so_that_ctrl_c_is_seen(model, monkeypa
             clock[0] += sizes[-1] / 100
             runner.run(batch, logits)
 
-    monkeypatch.setattr(model._engine, "runner", TenMillisecondsARow())
+    monkeypatch.setattr(model._engine, "_runner", TenMillisecondsARow())
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     model.session().feed(tiny.ids(600))
     assert sum(sizes) == 600 and 24 <= max(sizes[1:]) <= 50
@@ -178,10 +178,11 @@ def test_workers_sleep_when_idle_and_end_with_the_model(tiny_file):
 
 def test_a_forked_process_can_use_and_drop_the_model(tiny_file):
     program = f"""
-import os, atomic
+import os, threading, atomic
 model = atomic.load({str(tiny_file())!r}, threads=3)
 expected = model.session().feed(range(50))
-model._engine.workers.lock.acquire()  # as if another thread were feeding
+(feeding := threading.Thread(target=model._engine.workers.locks.here.acquire)).start()
+feeding.join()
 if os.fork() == 0:
     same = (model.session().feed(range(50)) == expected).all()
     del model

@@ -1,16 +1,15 @@
 """Runs a generation and shows it: drawn on a terminal, as plain text, or as JSON."""
 
 import json
-import os
 import signal
 import sys
-import termios
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from atomic import _os
 from atomic._generation import Generation, Statistics
 from atomic._text.reply import DECLINED, Reply, join
 from atomic.cli import _terminal
@@ -46,21 +45,6 @@ class _Plain:
     def close(self) -> None:
         if self._last:
             _terminal.write(self._scratchpad if self._last.reasoning else sys.stdout, "\n")
-
-
-@contextmanager
-def _no_echo() -> Iterator[None]:
-    """An echoed key would move the cursor from under the rows that are being drawn."""
-    terminal = sys.stdout.fileno()
-    with ExitStack() as undo:
-        with suppress(OSError, termios.error):
-            if os.tcgetpgrp(terminal) == os.getpgrp():  # a background job would be stopped
-                before, modes = termios.tcgetattr(terminal), termios.tcgetattr(terminal)
-                modes[3] &= ~termios.ECHO
-                termios.tcsetattr(terminal, termios.TCSANOW, modes)
-                undo.enter_context(suppress(termios.error))  # the terminal may be gone by then
-                undo.callback(termios.tcsetattr, terminal, termios.TCSANOW, before)
-        yield
 
 
 @contextmanager
@@ -162,7 +146,8 @@ class Display:
                 from atomic.cli._chat.screen import Screen
 
                 writer = Screen()
-                stack.enter_context(_no_echo())
+                # An echoed key would move the cursor from under the rows that are being drawn.
+                stack.enter_context(_os.no_echo(sys.stdout.fileno()))
             stack.callback(writer.close)
 
             def take(piece: Reply) -> None:

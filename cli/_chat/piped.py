@@ -1,19 +1,16 @@
 """Standard input, which beside `-p` may be a document, or a pipe that nobody will ever write to."""
 
 import os
-import select
 import stat
 import sys
 
-from atomic import _files
+from atomic import _files, _os
 from atomic.cli import _terminal
 
 _WAIT_SECONDS = 5
 
 
 def is_offered(prompt: str) -> bool:
-    from atomic import _os
-
     descriptor = sys.stdin.fileno()
     mode = os.fstat(descriptor).st_mode
     if stat.S_ISREG(mode):
@@ -23,10 +20,10 @@ def is_offered(prompt: str) -> bool:
     # A parent that was not given the prompt, as `timeout` is, may be reading the pipe itself.
     parent = _os.parent_sharing_input()
     if parent and not {prompt, f"-p{prompt}", f"--prompt={prompt}"} & set(parent):
-        if select.select([descriptor], [], [], 0)[0]:
+        if _os.has_input(descriptor, 0):
             _terminal.say("note: the pipe is the calling program's too; --stdin reads it anyway")
         return False
-    if select.select([descriptor], [], [], _WAIT_SECONDS)[0]:
+    if _os.has_input(descriptor, _WAIT_SECONDS):
         return True
     _terminal.say(
         f"note: nothing came through the pipe in {_WAIT_SECONDS} s, so the prompt is answered "
@@ -36,4 +33,5 @@ def is_offered(prompt: str) -> bool:
 
 
 def text() -> str:
-    return _files.decode_text(sys.stdin.buffer.read(), "the input").removesuffix("\n")
+    data = _files.read_all(sys.stdin.buffer, "the input")
+    return _files.decode_text(data, "the input").removesuffix("\n")

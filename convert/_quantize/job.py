@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atomic import _files
-from atomic._divergence import Divergence, log_softmax
+from atomic._divergence import Divergence
 from atomic._errors import InputError, ModelError, Notice
 from atomic._gguf import GGUF, TensorType
 from atomic._kernels import native
@@ -89,7 +89,7 @@ class _Job:
         self._edited += 1
         path = self._folder / f"{self._edited}.gguf"
         self._file = edits.write(self._file, path, self._plan.arena.columns)
-        (self._folder / f"{self._edited - 1}.gguf").unlink(missing_ok=True)
+        _files.remove(self._folder / f"{self._edited - 1}.gguf")
 
     def _stepper(self) -> Stepper:
         if any(self._file.tensors[name].type.block > 1 for name in self._plan.arena.columns):
@@ -187,8 +187,7 @@ def _divergence(base: Model, other: Model, chunks: list[Text]) -> Divergence:
             expected, found = (session.feed(ids, all_logits=True) for session in sessions)
             if not (np.isfinite(expected).all() and np.isfinite(found).all()):
                 raise ModelError("the model's sums overflow; use another file, or more bits")
-            for a, b in zip(expected, found, strict=True):
-                divergence.add(log_softmax(a), log_softmax(b))
+            divergence.add_logits(expected, found)
     return divergence
 
 
@@ -227,6 +226,7 @@ def quantize(
     model = load(source, threads=request.threads, pack=False, speculate=False)
     _check(model, output, request)
     with (
+        model,
         _files.replacing(output) as temporary,
         _files.scratch_beside(output) as folder,
         ThreadPoolExecutor(model._engine.threads) as pool,
@@ -249,9 +249,11 @@ def quantize(
             chunks, held_out = read or texts.written_by(model, request.chunks, progress)
             job.write_calibrated(temporary, chunks)
         del job
-        result = load(temporary, threads=request.threads, pack=False, speculate=False)
-        divergence = _divergence(model, result, held_out)
-    file = result._engine.plan.file
+        with load(temporary, threads=request.threads, pack=False, speculate=False) as result:
+            return _report(result._engine.plan.file, _divergence(model, result, held_out))
+
+
+def _report(file: GGUF, divergence: Divergence) -> Report:
     counts = _weights_in(file)
     return Report(
         len(file.data),

@@ -1,5 +1,6 @@
 """The tokens that a model is calibrated on, and others that the result is judged on."""
 
+import math
 from array import array
 from collections.abc import Callable
 from pathlib import Path
@@ -43,7 +44,7 @@ def _start_and_length(model: Model) -> tuple[Text, int]:
 
 def from_file(model: Model, path: Path, most: int) -> Texts:
     start, length = _start_and_length(model)
-    ids, size = model.tokenizer.encode(_files.read_text(path)), length - len(start)
+    ids, size = model.tokenizer.encode(_files.read_text(path, most=math.inf)), length - len(start)
     # A chunk that comes twice teaches nothing, and could be held out in name only.
     distinct = dict.fromkeys(
         tuple(ids[at : at + size]) for at in range(0, len(ids) - size + 1, size)

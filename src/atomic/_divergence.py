@@ -24,6 +24,11 @@ class Divergence:
         self._total += float((np.exp(base) * (base - other)).sum())
         self._agreed += int(base.argmax() == other.argmax())
 
+    def add_logits(self, base: NDArray[np.float32], other: NDArray[np.float32]) -> None:
+        """Takes a row for each prediction."""
+        for pair in zip(base, other, strict=True):
+            self.add(*map(log_softmax, pair))
+
     @property
     def kl(self) -> float:
         """The mean of KL(base ‖ other), in nats."""

@@ -1,23 +1,22 @@
 """A plan made ready to run, and the batch-of-rows call that everything else is built on."""
 
-import os
-import threading
 import time
 import warnings
 from array import array
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from atomic import _kernels, _os
 from atomic._checks import INT32_MAX
-from atomic._errors import ContextError, Notice, StorageError
+from atomic._errors import CLOSED, ContextError, InputError, Notice, StorageError
 from atomic._gguf import Tensor
 from atomic._kernels import native
+from atomic._locks import Locks
 from atomic._sequence import Sequence
 from atomic.models._arena import Matrix, round_up
 from atomic.models._kv import SINKS
@@ -65,11 +64,11 @@ class Workers:
             self.pool = native.Pool(count)
         except MemoryError:
             raise StorageError(f"the system refused to start {count} threads; use fewer") from None
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit one held
+        self.locks = Locks()
 
-    @property
-    def lock(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+    def close(self) -> None:
+        """The threads end once no runner has them."""
+        self.pool = native.Pool(1)
 
 
 class Engine:
@@ -84,7 +83,7 @@ class Engine:
         self.arena = _os.allocate(plan.arena.size, huge=True)
         for offset, values in plan.arena.constants:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
-        self.runner = self.runner_of(plan.steps)
+        self._runner: native.Runner | None = self.runner_of(plan.steps)
         self._pack()
         one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
         self._speed = one_thread * min(threads, 4)
@@ -92,7 +91,30 @@ class Engine:
     def runner_of(self, steps: list[tuple[str, dict[str, object]]]) -> native.Runner:
         """Steps that work in this engine's memory."""
         pool, file = self.workers.pool, self.plan.file
-        return native.Runner(self.isa.table, pool, steps, file, self.arena, self._scratch)
+        maps = [part.data for part in (file, *file.parts)]
+        return native.Runner(self.isa.table, pool, steps, maps, self.arena, self._scratch)
+
+    @property
+    def runner(self) -> native.Runner:
+        if (runner := self._runner) is None:
+            raise InputError(CLOSED)
+        return runner
+
+    def check_open(self) -> None:
+        _ = self.runner
+
+    def close(self) -> None:
+        """Only lets go. A batch under way holds its runner, and that holds all that C reads."""
+        self._runner = None
+        self.arena = np.empty(0, np.uint8)
+        self.plan.arena.constants.clear()
+        self.plan.file.close()
+        self.workers.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a model cannot be pickled; load it in each process, and pass saved sessions"
+        )
 
     def _pack(self) -> None:
         file = self.plan.file
@@ -151,7 +173,7 @@ class Engine:
         waiting = deque((feed, 0) for feed in feeds if feed.tokens)
         written = 0
         while waiting:
-            with self.workers.lock:
+            with self.workers.locks.here:
                 written += self._run_batch(waiting, logits[written:])
         return logits
 

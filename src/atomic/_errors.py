@@ -1,5 +1,7 @@
 """What bad input raises. A message is one line that names the cause and the cure."""
 
+CLOSED = "the model is closed; load it again"
+
 
 class AtomicError(Exception):
     """The base of every error that bad input causes."""

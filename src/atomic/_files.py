@@ -2,16 +2,20 @@
 
 import codecs
 import errno
+import gc
 import os
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from atomic._errors import AtomicError, InputError, Notice, StorageError
+from atomic import _limits
+from atomic._errors import AtomicError, InputError, ModelError, Notice, StorageError
 
+_PIECE_BYTES = 1 << 20
 _BYTE_ORDER_MARKS = (  # UTF-32's first, since one begins like UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -88,9 +92,49 @@ def decode_text(data: bytes, name: object, guess: bool = True) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, guess: bool = True) -> str:
+def read_all(
+    file: BinaryIO,
+    name: object,
+    failure: type[AtomicError] = InputError,
+    most: float = _limits.TEXT_BYTES,
+) -> bytes:
+    """Also ends for a pipe or a device that does not."""
+    pieces, size = [], 0
+    while piece := file.read(_PIECE_BYTES):
+        pieces.append(piece)
+        if (size := size + len(piece)) > most:
+            raise failure(f"{name} is larger than {most / 2**20:,.0f} MiB; use a smaller one")
+    return b"".join(pieces)
+
+
+def read_text(path: Path, guess: bool = True, most: float = _limits.TEXT_BYTES) -> str:
     with reading(path) as file:
-        return decode_text(file.read(), path, guess)
+        return decode_text(read_all(file, path, most=most), path, guess)
+
+
+def read_model_part(path: Path) -> bytes:
+    """A checkpoint's settings or tokenizer."""
+    with reading(path, ModelError) as file:
+        data = read_all(file, path, ModelError)
+    if problem := impostor(data[:256]):
+        raise ModelError(f"{path} {problem}")
+    return data
+
+
+def remove(temporary: Path) -> None:
+    """Never fails, so that it cannot hide the error that it cleans up after."""
+    try:
+        temporary.unlink(missing_ok=True)
+    except (
+        OSError
+    ) as refusal:  # Windows keeps a mapped file, and an error's frames may hold the map
+        error = refusal.__context__
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        gc.collect()
+        with suppress(OSError):
+            temporary.unlink()
 
 
 @contextmanager
@@ -120,7 +164,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 temporary.chmod(target.stat().st_mode)
             temporary.replace(target)
         finally:
-            temporary.unlink(missing_ok=True)
+            remove(temporary)
 
 
 @contextmanager
@@ -132,5 +176,6 @@ def scratch_beside(path: Path) -> Iterator[Path]:
             yield folder
         finally:
             for file in folder.iterdir():
-                file.unlink()
-            folder.rmdir()
+                remove(file)
+            with suppress(OSError):
+                folder.rmdir()

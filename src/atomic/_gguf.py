@@ -9,18 +9,19 @@ import os
 import re
 import struct
 import weakref
+from collections import Counter
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic import _files
+from atomic import _files, _limits, _os
 from atomic._checks import INT32_MAX
-from atomic._errors import ModelError, StorageError
+from atomic._errors import CLOSED, InputError, ModelError, StorageError
 from atomic._kernels import native
+from atomic._locks import cached
 
 T = TypeVar("T")
 
@@ -43,7 +44,6 @@ _NUMBERS = {
 }
 _STRING, _ARRAY = 8, 9
 _MAX_DIMENSIONS = 4
-_MAX_NESTING = 8
 _DAMAGED = "the file is damaged; download or convert it again"
 
 
@@ -97,39 +97,50 @@ class Tensor(NamedTuple):
 
 
 class _Cursor:
-    """Reads the header's values in order, never past the end of the file."""
+    """Reads the header's values in order, never past the end of the file or a limit."""
 
     def __init__(self, data: mmap.mmap, path: Path) -> None:
         self.data, self.path, self.at = data, path, 0
+        self._end = min(len(data), _limits.HEADER_BYTES)
+        self._counts: Counter[str] = Counter()
 
-    def cut_short(self) -> ModelError:
+    def _too_many(self, most: int, what: str) -> ModelError:
+        return ModelError(f"{self.path} has more than {most:,} {what} in its header: {_DAMAGED}")
+
+    def _cut_short(self) -> ModelError:
+        if self._end < len(self.data):
+            return self._too_many(self._end, "bytes")
         return ModelError(
             f"{self.path} is truncated or damaged: its header runs past the end of the file; "
             "download or convert it again"
         )
 
     def take(self, size: int) -> bytes:
-        if size > len(self.data) - self.at:
-            raise self.cut_short()
+        if size > self._end - self.at:
+            raise self._cut_short()
         self.at += size
         return self.data[self.at - size : self.at]
 
     def number(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
-    def count(self, least_bytes_each: int) -> int:
+    def count(self, least_bytes_each: int, what: str = "", most: int = 0) -> int:
+        """With `what`, the header may have `most` of those in all."""
         count: int = self.number("Q")
         if count * least_bytes_each > len(self.data) - self.at:
             raise ModelError(
                 f"{self.path} is truncated or damaged: its header counts {count:,} entries, "
                 "more than the file can hold; download or convert it again"
             )
+        self._counts[what] += count
+        if what and self._counts[what] > most:
+            raise self._too_many(most, what)
         return count
 
     def strings(self, count: int) -> list[str]:
-        found, self.at = native.read_strings(self.data, self.at, count)
+        found, self.at = native.read_strings(self.data, self.at, self._end, count)
         if len(found) < count:
-            raise self.cut_short()
+            raise self._cut_short()
         return found
 
     def value(self, kind: int, depth: int = 0) -> Any:
@@ -137,19 +148,33 @@ class _Cursor:
             return self.number(_NUMBERS[kind])
         if kind == _STRING:
             return self.strings(1)[0]
-        if kind != _ARRAY or depth == _MAX_NESTING:
+        if kind != _ARRAY:
             raise ModelError(f"{self.path} has a header value of unknown type {kind}: {_DAMAGED}")
+        if depth == _limits.NESTING:
+            raise self._too_many(depth, "levels of lists")
         kind = self.number("I")
         if kind in _NUMBERS:
             dtype = np.dtype("<" + _NUMBERS[kind])
             return np.frombuffer(self.take(self.count(dtype.itemsize) * dtype.itemsize), dtype)
         if kind == _STRING:
-            return self.strings(self.count(8))
-        return tuple(self.value(kind, depth + 1) for _ in range(self.count(12)))
+            return self.strings(self.count(8, "strings", _limits.STRINGS))
+        return tuple(
+            self.value(kind, depth + 1) for _ in range(self.count(12, "keys", _limits.KEYS))
+        )
 
 
-def _open(path: Path) -> int:
-    """The descriptor of a file that starts as GGUF does."""
+class _Map(mmap.mmap):
+    """A file, which stays open for as long as something holds this."""
+
+    descriptor: int
+    stamp: tuple[int, int]
+
+    def is_unchanged(self) -> bool:
+        return _stamp(self.descriptor) == self.stamp
+
+
+def _open(path: Path) -> _Map:
+    """A file that starts as GGUF does."""
     with suppress(OSError):  # opening it says why
         if path.is_dir():
             raise ModelError(f"{path} is a folder, not a GGUF file; `atomic convert` makes one")
@@ -160,7 +185,16 @@ def _open(path: Path) -> int:
         if not start.startswith(b"GGUF"):
             problem = "is not a GGUF file; if it is a checkpoint, `atomic convert` makes one"
             raise ModelError(f"{path} {_files.impostor(start) or problem}")
-        return os.dup(file.fileno())
+        stamp = _stamp(file.fileno())
+        try:
+            data = _Map(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise StorageError(
+                f"cannot map {path}: {error.strerror}; raise the memory limit, or use a local disk"
+            ) from None
+        data.descriptor, data.stamp = os.dup(file.fileno()), stamp
+    weakref.finalize(data, os.close, data.descriptor)
+    return data
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:
@@ -192,22 +226,15 @@ class GGUF:
 
     def __init__(self, path: Path, is_part: bool = False) -> None:
         self.path = path
-        self._descriptor = _open(path)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = _stamp(self._descriptor)
-        try:
-            self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise StorageError(
-                f"cannot map {path}: {error.strerror}; raise the memory limit, or use a local disk"
-            ) from None
+        self._data: _Map | None = _open(path)
         cursor = _Cursor(self.data, path)
         cursor.take(len(b"GGUF"))
         if (version := cursor.number("I")) not in (2, 3):
             raise self.error(
                 f"GGUF version {version} is not supported; use a little-endian file of version 3"
             )
-        tensor_count, key_count = cursor.count(24), cursor.count(13)
+        tensor_count = cursor.count(24, "tensors", _limits.TENSORS)
+        key_count = cursor.count(13, "keys", _limits.KEYS)
         self.keys: dict[str, Any] = {}
         self.key_spans: dict[str, slice] = {}  # of each key with its value
         for _ in range(key_count):
@@ -227,9 +254,21 @@ class GGUF:
                 )
             self.architecture = self.get(f"{ROTATED}.architecture", str)
 
+    @property
+    def data(self) -> _Map:
+        if (data := self._data) is None:
+            raise InputError(CLOSED)
+        return data
+
+    def close(self) -> None:
+        """The keys stay."""
+        self._data, self.tensors = None, {}
+        for part in self.parts:
+            part.close()
+
     def _join_parts(self) -> list["GGUF"]:
         """Opens the later parts of a split file, and takes in their tensors."""
-        if (count := self.count("split.count", 0, least=0)) < 2:
+        if (count := self.count("split.count", 0, least=0, most=_limits.PARTS)) < 2:
             return []
         named = re.fullmatch(rf"(.*-)\d{{5}}(-of-{count:05}\.gguf)", self.path.name, re.IGNORECASE)
         if not named:
@@ -248,7 +287,7 @@ class GGUF:
                     f"its part {path.name} is missing; download it into the same folder"
                 )
             parts.append(part := GGUF(path, is_part=True))
-            if part.keys.get("split.no") != number or part.tensors.keys() & self.tensors.keys():
+            if part.single("split.no") != number or part.tensors.keys() & self.tensors.keys():
                 raise part.error(
                     f"this is not part {number + 1} of {self.path.name}; download it again"
                 )
@@ -285,6 +324,9 @@ class GGUF:
                     f"{self.path} is truncated or damaged: tensor {name!r} ends at byte {end:,}, "
                     f"beyond the file's {len(self.data):,}; download or convert it again"
                 )
+        # Or a small file could ask for any amount of memory.
+        if sum(tensor.size for tensor in tensors.values()) > len(self.data):
+            raise self.damaged("its tensors overlap")
         return tensors
 
     def error(self, problem: str) -> ModelError:
@@ -302,11 +344,25 @@ class GGUF:
             raise self.damaged(f"key {key!r} holds {type(value).__name__}, not {kind.__name__}")
         return value
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def count(
+        self, key: str, default: int | None = None, least: int = 1, most: int = INT32_MAX
+    ) -> int:
         value = self.get(key, int, default)
-        if not least <= value <= INT32_MAX:
+        if not least <= value <= most:
             raise self.damaged(f"key {key!r} is out of range at {value}")
         return value
+
+    def single(self, key: str) -> Any:
+        """An optional key's value, of any kind but a list."""
+        if isinstance(value := self.keys.get(key), np.ndarray | list | tuple):
+            raise self.damaged(f"key {key!r} holds a list")
+        return value
+
+    def integers(self, key: str, default: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+        values = self.get(key, np.ndarray, default)
+        if values.dtype.kind == "f":
+            raise self.damaged(f"key {key!r} holds fractions")
+        return values.astype(np.int64)
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, float, default)
@@ -319,15 +375,17 @@ class GGUF:
             raise self.damaged(f"tensor {name!r} is missing")
         return self.tensors[name]
 
-    @cached_property
+    @cached
     def digest(self) -> str:
         """The SHA-256 of the whole file as it was when opened, then of its other parts' digests."""
         import hashlib
 
-        digest, step = hashlib.sha256(), 1 << 20
-        for start in range(0, len(self.data), step):
-            digest.update(os.pread(self._descriptor, step, start))
-        if _stamp(self._descriptor) != self._stamp:
+        data, digest, step = self.data, hashlib.sha256(), 1 << 20
+        for start in range(0, len(data), step):
+            if data.is_unchanged():  # reading past the end of a shortened file would be fatal
+                digest.update(piece := data[start : start + step])
+                _os.let_go(data, start, len(piece))
+        if not data.is_unchanged():
             raise self.error("it has been written over since it was loaded; load it again")
         for part in self.parts:
             digest.update(part.digest.encode())

@@ -3,15 +3,16 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from atomic import _checks, _files, _os, _prefix_cache, _sequence, _session_file
 from atomic._engine import Engine, Workers
 from atomic._errors import InputError, ModelError, Notice, StorageError
 from atomic._generation import Constraint, Generation, Reader
 from atomic._gguf import GGUF
+from atomic._locks import cached
 from atomic._prefix_cache import PrefixCache
 from atomic._sampling import Options, Settings, defaults_in
 from atomic._session import Session
@@ -40,11 +41,29 @@ class Model:
         tokenizer: Tokenizer | None,
         cache_bytes: int = _prefix_cache.DEFAULT_BYTES,
         guesser: Callable[[], Guesser] | None = None,
+        draft: Engine | None = None,
     ) -> None:
-        self._engine = engine
+        self._engine, self._draft = engine, draft
         self._tokenizer = tokenizer
         self._cache = PrefixCache(engine.plan, cache_bytes)
         self._guesser = guesser
+
+    def close(self) -> None:
+        """Gives back the threads, the memory and the file now, even if sessions remain.
+
+        Whatever needs the weights then raises `InputError`. Dropping every reference frees as much.
+        """
+        self._engine.close()
+        if self._draft:
+            self._draft.close()
+        self._cache.close()
+        self._guesser = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -52,12 +71,13 @@ class Model:
             raise self._engine.plan.file.error("it has no tokenizer; feed a session token ids")
         return self._tokenizer
 
-    @cached_property
+    @cached
     def _chat_format(self) -> ChatFormat:
         return ChatFormat(self._engine.plan.file, self.tokenizer)
 
     def session(self, file: str | os.PathLike[str] | None = None) -> Session:
         """An empty session, or the one that `Session.save` wrote to `file`."""
+        self._engine.check_open()
         if file is None:
             return Session(self._engine, _sequence.Sequence(self._engine.plan))
         return Session(self._engine, _session_file.restore(self._engine, _files.as_path(file)))
@@ -83,6 +103,7 @@ class Model:
         top_logprobs: int | None = None,
     ) -> Generation:
         """A `constraint` takes the place of the settings' schema."""
+        self._engine.check_open()
         if constraint is None and settings.json_schema is not None:
             from atomic._grammar import json_constraint
 
@@ -208,4 +229,4 @@ def load(
     small = _draft_for(engine, tokenizer, GGUF(_files.as_path(draft)), pack)
     share = cache_bytes // 4
     guesser = partial(Draft, small, PrefixCache(small.plan, share))
-    return Model(engine, tokenizer, cache_bytes - share, guesser)
+    return Model(engine, tokenizer, cache_bytes - share, guesser, small)

@@ -66,6 +66,9 @@ class PrefixCache:
         others = [entry for entry in self._entries if not latest.supersedes(entry)]
         self._entries = self._within_budget([latest, *others], latest.memory)
 
+    def close(self) -> None:
+        self._budget, self._entries = 0, ()
+
     def _within_budget(
         self, entries: Iterable[Sequence], free: Iterable[int]
     ) -> tuple[Sequence, ...]:

@@ -1,7 +1,6 @@
 """What one sequence holds: its tokens, its recurrent state and its KV pages."""
 
 from array import array
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from atomic import _os
 from atomic._kernels.native import PAGE_TOKENS
+from atomic._locks import cached
 from atomic.models._plan import Plan
 
 # Rewinding replays from a snapshot of the recurrent state. Few are kept, so memory stays flat.
@@ -193,7 +193,7 @@ class Sequence:
         parts: list[NDArray[np.generic]] = [*self.pages, *self._snapshots.values()]
         return {id(part): part.nbytes for part in parts} | {id(self.tokens): 4 * len(self.tokens)}
 
-    memory = cached_property(parts)  # for a frozen sequence
+    memory = cached(parts)  # for a frozen sequence
 
     def clean_page(self, index: int) -> NDArray[np.uint8]:
         """A page without what rewound tokens left behind the last one."""

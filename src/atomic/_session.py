@@ -1,7 +1,8 @@
 """A session: one sequence of tokens, and all that a model remembers of it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,15 +10,31 @@ from numpy.typing import NDArray
 from atomic import _checks, _files, _session_file
 from atomic._engine import Engine, Feed
 from atomic._errors import InputError
+from atomic._locks import Locks
 from atomic._sequence import Sequence
+
+T = TypeVar("T")
 
 
 class Session:
-    """Made by `Model.session`. Use each session from one thread at a time."""
+    """Made by `Model.session`. Threads that share one take turns, a call at a time."""
 
     def __init__(self, engine: Engine, sequence: Sequence) -> None:
         self._engine = engine
         self._sequence = sequence
+        self._locks = Locks()
+        self._used_by: int | None = None  # the process, during a call
+
+    def _alone(self, work: Callable[[], T]) -> T:
+        self._engine.check_open()
+        with self._locks.here:
+            if (before := self._used_by) not in (None, os.getpid()):
+                raise InputError("this session was in use when the process forked; start another")
+            try:
+                self._used_by = os.getpid()
+                return work()
+            finally:
+                self._used_by = before
 
     @property
     def tokens(self) -> list[int]:
@@ -32,12 +49,13 @@ class Session:
         tokens = _checks.token_ids(ids, self._engine.plan.vocabulary)
         if not tokens:
             raise InputError("there are no tokens to feed; give at least one")
-        logits = self._engine.run([Feed(self._sequence, tokens, len(tokens) if all_logits else 1)])
+        wanted = len(tokens) if all_logits else 1
+        logits = self._alone(lambda: self._engine.run([Feed(self._sequence, tokens, wanted)]))
         return logits if all_logits else logits.reshape(-1)
 
     def fork(self) -> "Session":
         """An independent session that holds the same tokens."""
-        return Session(self._engine, self._sequence.fork())
+        return Session(self._engine, self._alone(lambda: self._sequence.fork()))
 
     def __copy__(self) -> "Session":
         return self.fork()
@@ -47,6 +65,9 @@ class Session:
 
     def rewind(self, n: int) -> None:
         """Keeps the first `n` tokens. Recurrent state is replayed from a snapshot."""
+        self._alone(lambda: self._rewind(n))
+
+    def _rewind(self, n: int) -> None:
         tokens = self._sequence.tokens
         n = _checks.whole_number("the number of tokens to keep", n, 0, len(tokens))
         if n < len(tokens):
@@ -56,4 +77,4 @@ class Session:
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Writes the session to a file, which `Model.session` opens."""
-        _session_file.save(self._engine, self._sequence, _files.as_path(file))
+        self._alone(lambda: _session_file.save(self._engine, self._sequence, _files.as_path(file)))

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 import atomic
-from atomic import _checks, _files
+from atomic import _checks, _files, _limits
 from atomic._engine import Engine, Feed
 from atomic._errors import InputError
 from atomic._kernels import native
@@ -44,6 +44,8 @@ def _parts(
     if chat is not None:
         header |= {"chat": chat, "snapshots": list(snapshots)}
     text = json.dumps(header).encode()
+    if len(text) > _limits.HEADER_BYTES:
+        raise InputError("the chat is too long to save; clear it, or some of its branches")
     yield _PREAMBLE.pack(_MAGIC, _PLAIN_VERSION if chat is None else _VERSION, len(text)) + text
     yield sequence.tokens.tobytes()
     yield sequence.state.data
@@ -118,7 +120,9 @@ def _opened(path: Path) -> Iterator[_Opened]:
         if version > _VERSION:
             raise InputError(f"{path} is a session of version {version}; upgrade Atomic to open it")
         end = file.seek(0, os.SEEK_END) - _CHECKSUM.size
-        if _PREAMBLE.size + header_bytes > end or not _is_whole(file, end):
+        if header_bytes > min(end - _PREAMBLE.size, _limits.HEADER_BYTES) or not _is_whole(
+            file, end
+        ):
             raise _damaged(path)
 
         file.seek(_PREAMBLE.size)

@@ -142,22 +142,6 @@ def test_a_model_larger_than_memory_runs_from_the_file_or_is_refused(tmp_path, m
         atomic.load(path)
 
 
-def test_available_memory_is_the_least_of_the_systems_and_the_groups(tmp_path):
-    files = {
-        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 5000 kB",
-        "proc/self/cgroup": "0::/a/b",
-        "sys/fs/cgroup/a/b/memory.max": "max",
-        "sys/fs/cgroup/a/memory.max": "3000000",
-        "sys/fs/cgroup/a/memory.stat": "anon 1000000\nfile 1500000",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-        assert _os.available_memory(tmp_path) == (
-            2e6 if name.endswith("stat") else 3e6 if text == "3000000" else 5000 * 1024
-        )
-
-
 @pytest.mark.filterwarnings("ignore:.*has no tokenizer")
 @pytest.mark.parametrize("shape", _random.SHAPES)
 def test_a_random_shape_has_the_size_in_its_name(shape):

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from array import array
 
 import gguf
@@ -31,7 +32,11 @@ def guarded(data):
     memory = mmap.mmap(-1, end + mmap.PAGESIZE)
     memory[end - len(data) : end] = data
     guard = ctypes.c_void_p(np.frombuffer(memory, np.uint8).ctypes.data + end)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    size, before = ctypes.c_size_t(mmap.PAGESIZE), ctypes.byref(ctypes.c_ulong())
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(guard, size, 1, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(guard, size, 0) == 0
     return memory, end - len(data)
 
 
@@ -59,7 +64,7 @@ class MemoryFile(GGUF):
 
     def __init__(self, tensors):
         self.path, self.keys, self.tensors, self.parts = "memory", {}, {}, []
-        self.data, offset = guarded(b"".join(data.tobytes() for data, _, _ in tensors.values()))
+        self._data, offset = guarded(b"".join(data.tobytes() for data, _, _ in tensors.values()))
         for name, (data, kind, shape) in tensors.items():
             self.tensors[name] = Tensor(TYPES[Type[kind.upper()]], shape, self.data, offset)
             offset += data.nbytes

@@ -44,7 +44,7 @@ class Runner:
         kernels: int,
         pool: Pool,
         steps: list[tuple[str, dict[str, object]]],
-        file: object,
+        maps: list[mmap],
         arena: NDArray[np.uint8],
         scratch: int,
     ) -> None: ...
@@ -102,8 +102,8 @@ def sample(
     keys: NDArray[np.uint64],
     weights: NDArray[np.float32],
 ) -> int: ...
-def read_strings(data: mmap, at: int, count: int) -> tuple[list[str], int]:
-    """GGUF strings from offset `at`, and where they end; fewer if they run past the data.
+def read_strings(data: mmap, at: int, size: int, count: int) -> tuple[list[str], int]:
+    """GGUF strings from offset `at`, and where they end; fewer if they run past `size`.
 
     Compiled because a vocabulary has hundreds of thousands of them.
     """

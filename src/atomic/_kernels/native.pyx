@@ -258,12 +258,12 @@ cdef class Pool:
 
 cdef class Runner:
     cdef plan_t plan
-    cdef object pool, file  # these keep the memory alive
+    cdef object pool, maps  # these keep the memory alive
     cdef int64_t[::1] nanoseconds
     cdef uint8_t[::1] arena
 
-    def __cinit__(self, int kernels, Pool pool not None, list steps, file, arena, size_t scratch):
-        self.pool, self.file, self.arena = pool, file, arena
+    def __cinit__(self, int kernels, Pool pool not None, list steps, maps, arena, size_t scratch):
+        self.pool, self.maps, self.arena = pool, maps, arena
         self.plan.arena = &self.arena[0]
         self.plan.scratch = <scratch_t *>&self.arena[scratch]
         self.plan.kernels = table(kernels)
@@ -319,8 +319,7 @@ def sample(int kernels, const float[::1] logits, filters_t filters, double unifo
                    &keys[0], &weights[0])
 
 
-def read_strings(const uint8_t[::1] data, size_t at, size_t count):
-    cdef size_t size = data.shape[0]
+def read_strings(const uint8_t[::1] data, size_t at, size_t size, size_t count):
     cdef uint64_t length = 0
     cdef list found = []
     for _ in range(count):

@@ -1,9 +1,26 @@
 // Everything in C that depends on the operating system or on the processor's control registers.
 #pragma once
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
+
+// Threads sleep at a gate until a counter moves.
+#ifdef _WIN32 // without windows.h, whose macros would take many of the kernels' names
+typedef struct {
+    void *handle, *(*body)(void *), *argument;
+} os_thread_t;
+typedef struct {
+    void *mutex, *moved;
+} os_gate_t;
+#else
+#include <pthread.h>
+typedef pthread_t os_thread_t;
+typedef struct {
+    pthread_mutex_t mutex;
+    pthread_cond_t moved;
+} os_gate_t;
+#endif
 
 enum {
     CPU_AVX2 = 1, // with FMA and F16C
@@ -22,7 +39,10 @@ unsigned os_cpu_features(void);
 uint64_t os_set_float_mode(void);
 void os_restore_float_mode(uint64_t mode);
 
-typedef pthread_t os_thread_t;
+void *os_allocate(size_t alignment, size_t size);
+void os_free(void *);
+
+// The `os_thread_t` must stay where it is while its thread runs.
 bool os_thread_start(os_thread_t *, void *(*body)(void *), void *argument);
 void os_thread_join(os_thread_t);
 void os_yield(void);
@@ -36,12 +56,6 @@ static inline void os_spin_pause(void) {
     __asm__ volatile("isb");
 #endif
 }
-
-// Threads sleep here until a counter moves.
-typedef struct {
-    pthread_mutex_t mutex;
-    pthread_cond_t moved;
-} os_gate_t;
 
 void os_gate_init(os_gate_t *);
 void os_gate_destroy(os_gate_t *);

@@ -4,7 +4,6 @@
 // or has lost its core delays nobody unless it holds a task.
 #include "pool.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "os.h"
@@ -133,7 +132,7 @@ void pool_run(pool_t *pool, task_fn *run, const void *job, int tasks) {
 
 pool_t *pool_create(int threads) {
     size_t size = sizeof(pool_t) + threads * sizeof(member_t);
-    pool_t *pool = aligned_alloc(_Alignof(pool_t), size);
+    pool_t *pool = os_allocate(_Alignof(pool_t), size);
     if (!pool) return NULL;
     memset(pool, 0, size);
     pool->threads = threads;
@@ -160,5 +159,5 @@ void pool_destroy(pool_t *pool) {
         os_gate_destroy(&pool->gate);
         os_gate_destroy(&pool->callers_gate);
     }
-    free(pool);
+    os_free(pool);
 }

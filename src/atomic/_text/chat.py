@@ -1,7 +1,5 @@
 """From messages to a prompt's tokens, through the file's chat template."""
 
-import json
-import re
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,7 +12,7 @@ from atomic._text.reply import Splitter
 from atomic._text.tokenizer import Tokenizer, any_of, checked_text
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from atomic._text.sandbox import Template
 
 # Put inside each control token that a message spells, so that it is not read as one. Checked text
 # holds no surrogates, so it cannot hold this.
@@ -63,29 +61,11 @@ def _refuse(reason: object) -> NoReturn:
     raise InputError(f"the chat template refuses these messages: {reason}")
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Unlike Jinja's own filter, leaves HTML's characters alone, as models expect."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
 def _is_message(message: object) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
     content = message.get("content")
     return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
-
-
-def _compile(source: str) -> "Template":
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
-    # `generation` blocks only mark text for training; `with` is a block that does nothing.
-    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
-    return environment.from_string(source)
 
 
 class ChatFormat:
@@ -114,6 +94,8 @@ class ChatFormat:
         return value
 
     def _render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        from atomic._text.sandbox import Template
+
         if not (
             isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))
         ):
@@ -121,12 +103,13 @@ class ChatFormat:
         vocabulary = self._tokenizer._vocabulary
         named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown}
         given: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        given |= {"raise_exception": _refuse, "strftime_now": time.strftime}
         for name, token in named.items():
             given[f"{name}_token"] = "" if token is None else vocabulary.tokens[token]
         try:
             given |= {name: self._defused(value) for name, value in variables.items()}
-            self._template = self._template or _compile(self.source or _PLAIN)
-            return self._template.render(given, messages=self._defused(messages))
+            self._template = self._template or Template(self.source or _PLAIN)
+            return self._template.render(given | {"messages": self._defused(messages)})
         except AtomicError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

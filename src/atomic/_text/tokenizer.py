@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from os.path import commonprefix
 from typing import Protocol
@@ -10,6 +10,7 @@ from typing import Protocol
 from atomic import _checks
 from atomic._errors import InputError
 from atomic._gguf import GGUF
+from atomic._locks import cached
 from atomic._text.bpe import BytePairs
 from atomic._text.longest_match import LongestMatch
 from atomic._text.rwkv import World
@@ -76,11 +77,11 @@ class Tokenizer:
         self._prefix = prefix
         self._vocabulary = method.vocabulary
 
-    @cached_property
+    @cached
     def _plain_pattern(self) -> re.Pattern[str]:
         return any_of(self._vocabulary.user_defined)
 
-    @cached_property
+    @cached
     def _special_pattern(self) -> re.Pattern[str]:
         return any_of(self._vocabulary.special)
 

@@ -4,6 +4,7 @@ from enum import IntEnum, IntFlag
 
 import numpy as np
 
+from atomic import _limits
 from atomic._gguf import GGUF
 from atomic._text.reply import TAGS
 
@@ -43,11 +44,13 @@ class Vocabulary:
         self.rows = rows
         self.tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
         count = len(self.tokens)
-        kinds = file.get("tokenizer.ggml.token_type", np.ndarray, np.full(count, Kind.NORMAL))
+        kinds = file.integers("tokenizer.ggml.token_type", np.full(count, Kind.NORMAL))
         if not 0 < count <= rows or len(kinds) != count:
             raise file.damaged(
                 f"it has {count:,} tokens and {len(kinds):,} token types for {rows:,} embeddings"
             )
+        if max(map(len, self.tokens)) > _limits.TOKEN_CHARACTERS:
+            raise file.damaged(f"it has a token of over {_limits.TOKEN_CHARACTERS:,} characters")
         self.kinds = np.concatenate([kinds, np.full(rows - count, Kind.UNUSED)])
         self.unused = np.flatnonzero(self.kinds == Kind.UNUSED)
         for text in _ENDINGS.intersection(self.tokens):  # some files mistake one for plain text
@@ -56,6 +59,10 @@ class Vocabulary:
         self.control = self.spelled(Kind.CONTROL) | self.spelled(Kind.UNKNOWN)
         self.user_defined = self.spelled(Kind.USER_DEFINED)
         self.special = self.user_defined | self.control
+        if sum(map(len, self.special)) > _limits.SPECIAL_CHARACTERS:
+            raise file.damaged(
+                f"its special tokens have over {_limits.SPECIAL_CHARACTERS:,} characters"
+            )
         self.strips = self._strips(file)
 
         self.bos, self.eos, self.unknown, eot, eom = (
@@ -65,7 +72,7 @@ class Vocabulary:
         spelled = [*map(self.special.get, _ENDINGS), *map(self.control.get, _CONTROL_ENDINGS)]
         self.endings = {token for token in (self.eos, eot, eom, *spelled) if token is not None}
         self.endings.update(
-            file.get("tokenizer.ggml.eos_token_ids", np.ndarray, np.empty(0)).tolist()
+            file.integers("tokenizer.ggml.eos_token_ids", np.empty(0, np.int64)).tolist()
         )
 
     def spelled(self, kind: Kind) -> dict[str, int]:
@@ -74,11 +81,11 @@ class Vocabulary:
 
     def _strips(self, file: GGUF) -> dict[str, Strip]:
         if STRIP_KEY in file.keys:
-            sides = file.get(STRIP_KEY, np.ndarray)
+            sides = file.integers(STRIP_KEY)
             if len(sides) != len(self.tokens) or not np.isin(sides, range(4)).all():
                 raise file.damaged(f"key {STRIP_KEY!r} does not fit its tokens")
             return {self.tokens[token]: Strip(int(sides[token])) for token in np.flatnonzero(sides)}
-        if (file.architecture, file.keys.get("tokenizer.ggml.model")) == ("phi3", "llama"):
+        if (file.architecture, file.single("tokenizer.ggml.model")) == ("phi3", "llama"):
             return dict.fromkeys(
                 self.special.keys() - {"<unk>", "<s>", "<|endoftext|>"}, Strip.RIGHT
             )

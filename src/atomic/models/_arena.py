@@ -5,11 +5,11 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from atomic import _limits
 from atomic._gguf import GGUF, Q8_0, Tensor, TensorType
 from atomic._kernels import native
 
 _ALIGNMENT = 128
-_MAX_SIDE = 1 << 24  # rows or columns; the kernels count them, and sums of them, in 32 bits
 
 
 class Buffer(TypedDict):
@@ -78,7 +78,7 @@ class Arena:
         """Axes of size 1 do not count."""
         tensor = self.file.tensor(name)
         same = [side for side in tensor.shape if side != 1] == [side for side in shape if side != 1]
-        if not same or not 0 < min(shape) <= max(shape) <= _MAX_SIDE:
+        if not same or not 0 < min(shape) <= max(shape) <= _limits.SIDE:
             raise self.file.damaged(
                 f"tensor {name!r} has shape {list(tensor.shape)} where {list(shape)} is expected"
             )

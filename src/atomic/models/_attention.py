@@ -51,10 +51,7 @@ class Attention:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         plan.context = plan.count("context_length")
-        counts = (
-            plan.per_layer("attention.head_count", i)
-            for i in range(min(plan.count("block_count"), 1024))
-        )
+        counts = (plan.per_layer("attention.head_count", i) for i in range(plan.block_count))
         self.heads = max(counts) or plan.count("attention.head_count")
         self.head_dim = plan.count(
             "attention.key_length", plan.count("embedding_length") // self.heads

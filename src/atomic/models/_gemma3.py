@@ -56,12 +56,12 @@ def _slides(plan: Plan, layer: int) -> bool:
 
 def write_plan(plan: Plan) -> None:
     _complete_ollamas_keys(plan)
-    if plan.file.keys.get(plan.key("final_logit_softcapping")):
+    if plan.file.single(plan.key("final_logit_softcapping")):
         raise plan.file.error("capped logits are not supported; use a published Gemma 3 model")
     attention, width = Attention(plan), plan.count("embedding_length")
     plan.shape["feed_forward"] = hidden = plan.count("feed_forward_length")
     window = plan.count("attention.sliding_window", 0, least=0)
-    scale = (width / attention.heads) ** -0.5 if plan.count("block_count") == LAYERS_OF_27B else 0
+    scale = (width / attention.heads) ** -0.5 if plan.block_count == LAYERS_OF_27B else 0
 
     def add_normed(x: Buffer, inner: Buffer, matrix: str, norm: str) -> None:
         (update,) = plan.project(Linear(inner, matrix, width))

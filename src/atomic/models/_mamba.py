@@ -8,7 +8,7 @@ from atomic.models._recurrence import convolve, recur
 
 
 def write_plan(plan: Plan) -> None:
-    if plan.file.keys.get(plan.key("ssm.dt_b_c_rms")):
+    if plan.file.single(plan.key("ssm.dt_b_c_rms")):
         raise plan.file.error("FalconMamba is not supported; use a Mamba or Mamba-2 model")
     inner, size = plan.count("ssm.inner_size"), plan.count("ssm.state_size")
     rank = plan.count("ssm.time_step_rank")

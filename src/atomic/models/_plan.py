@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from atomic import _limits
 from atomic._gguf import GGUF
 from atomic._kernels import native
 from atomic.models._arena import NO_BUFFER, Arena, Buffer, Matrix, round_up
@@ -98,7 +99,7 @@ class Plan:
 
     def positive(self, name: str, default: float | None = None) -> float:
         """0 means the default too, as llama.cpp has it."""
-        if default is not None and self.file.keys.get(self.key(name)) == 0:
+        if default is not None and self.file.single(self.key(name)) == 0:
             return default
         return self.file.positive(self.key(name), default)
 
@@ -110,6 +111,10 @@ class Plan:
         if layer >= len(values) or values.dtype.kind == "f" or not 0 <= int(values[layer]) < 2**31:
             raise self.file.damaged(f"key {self.key(name)!r} has no count for layer {layer}")
         return int(values[layer])
+
+    @property
+    def block_count(self) -> int:
+        return self.file.count(self.key("block_count"), most=_limits.LAYERS)
 
     @property
     def epsilon(self) -> float:
@@ -126,14 +131,14 @@ class Plan:
 
     def layers(self) -> Iterator[tuple[int, str]]:
         """Each layer's number and prefix. Those for multi-token prediction are left out."""
-        every = self.count("block_count")
+        every = self.block_count
         count = every - self.count("nextn_predict_layers", 0, least=0)
         self.require(count > 0, "counts of layers")
         self.shape = {"layers": count} | self.shape
         for layer in range(count):
             self._in_last_layer = layer == count - 1
             yield layer, f"blk.{layer}"
-        self.arena.leave_out(*(f"blk.{layer}." for layer in range(count, min(every, count + 16))))
+        self.arena.leave_out(*(f"blk.{layer}." for layer in range(count, every)))
 
     def add(self, kind: str, **fields: object) -> None:
         self.steps.append((kind, fields))

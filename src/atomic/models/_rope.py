@@ -52,7 +52,7 @@ def frequencies_of(plan: Plan, head_dim: int, base: float) -> NDArray[np.float64
 
 def _yarn_divisors(plan: Plan, pairs: int, base: float, factor: float) -> NDArray[np.float64]:
     for name in _UNUSUAL_YARN:
-        if plan.file.keys.get(plan.key(f"rope.scaling.{name}")) or base <= 1:
+        if plan.file.single(plan.key(f"rope.scaling.{name}")) or base <= 1:
             raise plan.file.error(f"YaRN with {name} is not supported; use a model without it")
     trained = plan.count("rope.scaling.original_context_length", plan.count("context_length"))
     fast, slow = (

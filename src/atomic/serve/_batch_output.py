@@ -4,7 +4,6 @@ Answers are only ever appended, in the order of the rows, so the whole lines say
 has got. A file beside them, written before the first, says which job they belong to.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from atomic import _files
+from atomic import _files, _os
 from atomic._errors import InputError, StorageError
 from atomic.serve._batch_rows import Row
 
@@ -118,10 +117,8 @@ def claimed(path: Path, rows: list[Row], job: dict[str, Any]) -> Iterator[Output
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}; name another with -o") from None
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing {path}; wait, or name another") from None
+        if not _os.try_lock(file.fileno()):
+            raise InputError(f"another run is writing {path}; wait, or name another")
         output = Output(path, file, rows)
         output.begin(json.loads(json.dumps(job)))
         yield output

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -80,7 +81,8 @@ def read(path: Path) -> list[Row]:
     rows: list[Row] = []
     ignored: set[str] = set()
     lines_by_id: dict[str, int] = {}
-    for line, value in _jsonl.values(_files.read_text(path), path, json.JSONDecoder()):
+    text = _files.read_text(path, most=math.inf)
+    for line, value in _jsonl.values(text, path, json.JSONDecoder()):
         try:
             fields = _fields_of(value)
             # A data set's row may well have a "url" or a "body" beside its prompt.

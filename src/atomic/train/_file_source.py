@@ -1,6 +1,7 @@
 """Training on users' files: plain text, questions with answers, or chats."""
 
 import hashlib
+import math
 import re
 import warnings
 from array import array
@@ -74,7 +75,7 @@ class FileSource:
         questions: list[_Question] = []
         chats: list[list[Turn]] = []
         for path in paths:
-            text = _files.read_text(path)
+            text = _files.read_text(path, most=math.inf)
             if not text.strip():
                 raise InputError(f"{path} is empty; name a file with some text or examples")
             if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not re.match(

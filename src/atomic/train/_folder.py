@@ -1,6 +1,5 @@
 """A run's folder: the state that it resumes from, and the checkpoint and GGUF that it ends with."""
 
-import fcntl
 import json
 import os
 import zlib
@@ -14,7 +13,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from atomic import _files
+from atomic import _files, _os
 from atomic._atomic_config import AtomicConfig
 from atomic._errors import InputError, StorageError
 from atomic.convert._conversion import convert
@@ -40,14 +39,12 @@ def claimed(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder, os.O_RDONLY)
+        handle = _os.open_folder(folder)
     except OSError as error:
         raise StorageError(f"cannot use {folder}: {error.strerror}; name another with -o") from None
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is using {folder}; wait, or name another") from None
+        if not _os.try_lock(handle):
+            raise InputError(f"another run is using {folder}; wait, or name another")
         outputs = ("config.json", "tokenizer.json", "generation_config.json", "model.safetensors")
         for name in (*outputs, GGUF, STATE):
             if (folder / name).exists() and not (folder / STATE).exists():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed
 
+from atomic import _os
 from atomic._atomic_config import AtomicConfig
 from atomic._errors import AtomicError, InputError
 from atomic.train import _folder, _machine, _parameters, _qat
@@ -25,7 +26,7 @@ from atomic.train._teacher import EngineTeacher
 from atomic.train._trainer import Trainer
 
 _SPIKE = 2  # nats above the lowest loss, at which weights are not worth saving
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, *_os.ENDING_SIGNALS)
 
 
 class Status(NamedTuple):

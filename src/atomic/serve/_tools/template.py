@@ -23,8 +23,9 @@ If no function is needed, just answer."""
 # Goes before an LFM2 template that writes no calls. Only a template can spell control tokens.
 _WRITE_CALLS = (
     "{% set written = namespace(turns=[]) %}{% for turn in messages %}"
-    "{% set calls = '<|tool_call_start|>' ~ turn.calls ~ '<|tool_call_end|>' if turn.calls %}"
-    "{% set written.turns = written.turns + [dict(turn, content=turn.content ~ calls)] %}"
+    "{% set calls = '<|tool_call_start|>' ~ turn.calls ~ '<|tool_call_end|>' %}"
+    "{% set turn = dict(turn, content=turn.content ~ calls) if turn.calls else turn %}"
+    "{% set written.turns = written.turns + [turn] %}"
     "{% endfor %}{% set messages = written.turns %}"
 )
 

@@ -1,7 +1,6 @@
-"""Everything in Python that depends on the operating system: cores, names, and memory maps."""
+"""Cores and memory on Linux, from /proc and /sys."""
 
 import math
-import mmap
 import os
 import platform
 import resource
@@ -10,12 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from atomic._errors import StorageError
-
-HUGE_PAGE = 2 << 20
+assert sys.platform != "win32" and sys.platform != "darwin"
 
 
 def _read(path: Path) -> str:
@@ -23,13 +17,6 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
-
-
-def _sysctl(name: str) -> str:
-    import subprocess
-
-    command = ["/usr/sbin/sysctl", "-n", name]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
 def _cpu_list(text: str) -> set[int]:
@@ -70,16 +57,12 @@ def cgroup_quota(root: Path) -> float:
 
 
 def default_threads() -> int:
-    if sys.platform == "linux":
-        root = Path("/")
-        cores = performance_cores(os.sched_getaffinity(0), root)
-        return max(1, int(min(cores, cgroup_quota(root))))
-    return int(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1)
+    root = Path("/")
+    cores = performance_cores(os.sched_getaffinity(0), root)
+    return max(1, int(min(cores, cgroup_quota(root))))
 
 
 def cpu_name() -> str:
-    if sys.platform == "darwin":
-        return _sysctl("machdep.cpu.brand_string")
     first_cpu = _read(Path("/proc/cpuinfo")).split("\n\n")[0]
     fields = {k.strip(): v.strip() for k, _, v in (r.partition(":") for r in first_cpu.split("\n"))}
     name = fields.get("model name", platform.machine())
@@ -107,7 +90,7 @@ def peak_rss() -> int:
     for line in _read(Path("/proc/self/status")).splitlines():
         if line.startswith("VmHWM:"):  # unlike getrusage, this leaves out the parent's peak
             return int(line.split()[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def parent_sharing_input() -> list[str] | None:
@@ -117,28 +100,3 @@ def parent_sharing_input() -> list[str] | None:
         if os.path.samestat((parent / "fd/0").stat(), os.fstat(0)):
             return os.fsdecode((parent / "cmdline").read_bytes()).split("\0")
     return None
-
-
-def allocate(size: int, huge: bool = False) -> NDArray[np.uint8]:
-    """Zeroed, page-aligned bytes, which cost memory only once touched."""
-    slack = HUGE_PAGE if huge else 1
-    try:
-        region = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError):
-        raise StorageError(
-            f"the system refused {size / 1e6:,.0f} MB of memory; free some, "
-            "use a shorter context, or run from the file with --no-pack"
-        ) from None
-    if huge and sys.platform == "linux":
-        with suppress(OSError):  # a kernel without huge pages
-            region.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(region, np.uint8)
-    start = -memory.ctypes.data % slack
-    return memory[start : start + size]
-
-
-def let_go(file: mmap.mmap, start: int, size: int) -> None:
-    """Takes part of a mapped file out of this process's memory; it is read again on demand."""
-    first = start - start % mmap.PAGESIZE
-    with suppress(OSError):  # locked memory stays, which is harmless
-        file.madvise(mmap.MADV_DONTNEED, first, start + size - first)

@@ -1,9 +1,16 @@
-#include "os.h"
+// What the processor can do, and its floating-point mode.
+#include "../os.h"
 
-#include <sched.h>
-#include <signal.h>
-#include <time.h>
-#include <unistd.h>
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+
+static bool system_says(const char *name) {
+    int value = 0; // stays so where the system does not know the name
+    size_t size = sizeof value;
+    sysctlbyname(name, &value, &size, NULL, 0);
+    return value;
+}
+#endif
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -20,6 +27,9 @@ unsigned os_cpu_features(void) {
     if (!has_all(saved, SAVES_YMM)) return 0;
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, bit_AVX2)) return 0;
 
+#if defined(__APPLE__) // it saves these registers only from a thread's first use of them
+    if (system_says("hw.optional.avx512f")) saved |= SAVES_ZMM;
+#endif
     unsigned features = CPU_AVX2;
     if (has_all(saved, SAVES_ZMM) && has_all(c, bit_AVX512VNNI) &&
         has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
@@ -41,12 +51,15 @@ void os_restore_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 
 #elif defined(__aarch64__)
 #if defined(__APPLE__)
-#include <sys/sysctl.h>
 unsigned os_cpu_features(void) {
-    int i8mm = 0; // stays so where the system does not know the name
-    size_t size = sizeof i8mm;
-    sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, NULL, 0);
-    return CPU_NEON_DOT | (i8mm ? CPU_NEON_I8MM : 0);
+    return CPU_NEON_DOT | (system_says("hw.optional.arm.FEAT_I8MM") ? CPU_NEON_I8MM : 0);
+}
+#elif defined(_WIN32)
+#include <windows.h>
+unsigned os_cpu_features(void) {
+    enum { DOT = 43, SVE_I8MM = 57 }; // older headers have no names; SVE's i8mm implies NEON's
+    return (IsProcessorFeaturePresent(DOT) ? CPU_NEON_DOT : 0) |
+           (IsProcessorFeaturePresent(SVE_I8MM) ? CPU_NEON_I8MM : 0);
 }
 #else
 #include <sys/auxv.h>
@@ -70,47 +83,3 @@ void os_restore_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" ::"r
 #else
 #error "Atomic builds for x86-64 and 64-bit Arm"
 #endif
-
-bool os_thread_start(os_thread_t *thread, void *(*body)(void *), void *argument) {
-    // Workers inherit a mask that leaves Ctrl-C and the like to the program's own threads.
-    sigset_t blocked, before;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    bool started = pthread_create(thread, NULL, body, argument) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return started;
-}
-
-void os_thread_join(os_thread_t thread) { pthread_join(thread, NULL); }
-void os_yield(void) { sched_yield(); }
-long os_process_id(void) { return getpid(); }
-
-int64_t os_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000ll + now.tv_nsec;
-}
-
-void os_gate_init(os_gate_t *gate) {
-    pthread_mutex_init(&gate->mutex, NULL);
-    pthread_cond_init(&gate->moved, NULL);
-}
-
-void os_gate_destroy(os_gate_t *gate) {
-    pthread_cond_destroy(&gate->moved);
-    pthread_mutex_destroy(&gate->mutex);
-}
-
-void os_gate_wait(os_gate_t *gate, const atomic_uint *counter, unsigned seen) {
-    pthread_mutex_lock(&gate->mutex);
-    while (atomic_load(counter) == seen) pthread_cond_wait(&gate->moved, &gate->mutex);
-    pthread_mutex_unlock(&gate->mutex);
-}
-
-void os_gate_wake(os_gate_t *gate) {
-    pthread_mutex_lock(&gate->mutex);
-    pthread_cond_broadcast(&gate->moved);
-    pthread_mutex_unlock(&gate->mutex);
-}

@@ -1,0 +1,32 @@
+"""Sharing between threads, such that a forked process never waits for a thread that it lacks."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Locks(dict[int, threading.RLock]):
+    """One for each process. They are re-entrant, since a signal's handler may ask too."""
+
+    @property
+    def here(self) -> threading.RLock:
+        return self.get(process := os.getpid()) or self.setdefault(process, threading.RLock())
+
+
+class cached(Generic[T]):
+    """`functools.cached_property`, without the lock that it has in Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: T = vars(instance).setdefault(self._name, self._compute(instance))
+        return value

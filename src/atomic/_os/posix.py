@@ -1,0 +1,73 @@
+"""Maps, locks, terminals and signals on Linux and macOS."""
+
+import fcntl
+import mmap
+import os
+import select
+import signal
+import sys
+import termios
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+assert sys.platform != "win32"
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)  # besides Ctrl-C
+
+
+def map_memory(size: int, huge: bool) -> mmap.mmap:
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux" and huge:
+        with suppress(OSError):  # a kernel without huge pages
+            region.madvise(mmap.MADV_HUGEPAGE)
+    return region
+
+
+def let_go(file: mmap.mmap, start: int, size: int) -> None:
+    """Takes part of a mapped file out of this process's memory; it is read again on demand."""
+    first = start - start % mmap.PAGESIZE
+    with suppress(OSError):  # locked memory stays, which is harmless
+        file.madvise(mmap.MADV_DONTNEED, first, start + size - first)
+
+
+def open_folder(folder: Path) -> int:
+    """A descriptor that stands for it in `try_lock`."""
+    return os.open(folder, os.O_RDONLY)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Keeps others who ask away until the descriptor is closed. False if one has it already."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def has_input(pipe: int, seconds: float) -> bool:
+    """Whether a read would return, after so long at most."""
+    return bool(select.select([pipe], [], [], seconds)[0])
+
+
+def set_up_terminal() -> None:
+    """It needs nothing here."""
+
+
+@contextmanager
+def no_echo(terminal: int) -> Iterator[None]:
+    with ExitStack() as undo:
+        with suppress(OSError, termios.error):
+            if os.tcgetpgrp(terminal) == os.getpgrp():  # a background job would be stopped
+                before, modes = termios.tcgetattr(terminal), termios.tcgetattr(terminal)
+                modes[3] &= ~termios.ECHO
+                termios.tcsetattr(terminal, termios.TCSANOW, modes)
+                undo.enter_context(suppress(termios.error))  # the terminal may be gone by then
+                undo.callback(termios.tcsetattr, terminal, termios.TCSANOW, before)
+        yield
+
+
+def kill_group(leader: int) -> None:
+    """A process that was started with `start_new_session`, and its children."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
