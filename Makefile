@@ -1,11 +1,12 @@
 PYTHON ?= python3
+SECONDS_EACH ?= 600
 PROMPT ?= A train travels at 60 km/h for 3 hours. What is the distance?
 
 BIN := .venv/bin
 KERNELS := $(shell find src -name '*.c' -o -name '*.h')
 BINDING := $(wildcard src/atomic/_kernels/*.pyx src/atomic/_kernels/*.pxi)
 
-.PHONY: help run test lint format check check-full clean
+.PHONY: help run test lint format sanitize fuzz check check-full clean
 
 help: ## list these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -27,10 +28,17 @@ format: .venv/dev ## reformat Python and C
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(KERNELS)
 
-check: ## all that CI runs: also packaging, types, emulators, llama.cpp and published weights
+sanitize: .venv/dev ## the kernels, sessions and threads under ASan, UBSan and TSan
+	bash .ci/sanitizers
+
+fuzz: .venv/dev ## each reader of users' files, for SECONDS_EACH
+	bash .ci/fuzz $(SECONDS_EACH)
+
+check: ## all that CI runs: also packaging, types, sanitizers, emulators, peers, published weights
 	bash .ci/run
 
-check-full: check ## also a native llama.cpp, more clients of the server, and Ray
+check-full: check fuzz ## also other Pythons, Wine, a native llama.cpp, more clients, and Ray
+	bash .ci/platforms
 	bash .ci/native-peer
 	$(BIN)/pip install --quiet "ray[data]>=2.61"
 	$(BIN)/pytest -q -m client

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,7 @@ native = Extension(
         "-ffp-contract=off",
         # Python's default, which CFLAGS would replace. Without it GCC 12 fuses `rotate` regardless.
         "-fwrapv",
+        *shlex.split(os.environ.get("ATOMIC_CFLAGS", "")),  # unlike CFLAGS, these come last and win
     ],
 )
 

@@ -1,3 +1,3 @@
-"""Speed and quality. Internal: the public interface is `atomic bench` and `atomic eval`."""
+"""Speed and quality. Only `lm_eval` is public; the rest is behind `atomic bench` and `eval`."""
 
 __all__: list[str] = []

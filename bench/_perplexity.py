@@ -15,8 +15,11 @@ from numpy.typing import NDArray
 from atomic._divergence import Divergence, log_softmax
 from atomic._errors import InputError, ModelError
 from atomic._model import Model
+from atomic._session import Session
 
 _LOGITS_AT_ONCE = 3 << 20  # rows times vocabulary; this bounds the memory
+
+Predictions = Iterator[tuple[NDArray[np.float64], int]]
 
 
 def chunks_of(model: Model, text: str, context: int, most: int | None = None) -> list[list[int]]:
@@ -32,17 +35,22 @@ def chunks_of(model: Model, text: str, context: int, most: int | None = None) ->
     return [bos + ids[start + len(bos) : start + context] for start in starts]
 
 
-def predictions(model: Model, chunk: list[int]) -> Iterator[tuple[NDArray[np.float64], int]]:
-    """Log-probabilities, each with the token that really came next."""
+def predictions_after(session: Session, ids: list[int]) -> Predictions:
+    """Feeds all but the last. Yields log-probabilities, each with the token that came next."""
+    plan = session._engine.plan
+    rows = max(1, _LOGITS_AT_ONCE // plan.vocabulary)
+    for start in range(0, len(ids) - 1, rows):
+        following = ids[start + 1 : start + 1 + rows]
+        logits = session.feed(ids[start : start + len(following)], all_logits=True)
+        if not np.isfinite(logits).all():
+            raise plan.file.damaged("the model computed NaN")
+        yield from zip(map(log_softmax, logits), following, strict=True)
+
+
+def predictions(model: Model, chunk: list[int]) -> Predictions:
     session, half = model.session(), len(chunk) // 2
     session.feed(chunk[:half])
-    rows = max(1, _LOGITS_AT_ONCE // model._engine.plan.vocabulary)
-    for start in range(half, len(chunk) - 1, rows):
-        following = chunk[start + 1 : start + 1 + rows]
-        logits = session.feed(chunk[start : start + len(following)], all_logits=True)
-        if not np.isfinite(logits).all():
-            raise model._engine.plan.file.damaged("the model computed NaN")
-        yield from zip(map(log_softmax, logits), following, strict=True)
+    return predictions_after(session, chunk[half:])
 
 
 @dataclass

@@ -14,10 +14,12 @@ from atomic._errors import AtomicError, InputError
 from atomic.cli import (
     _batch,
     _bench,
+    _completion,
     _convert,
     _eval,
     _info,
     _list,
+    _lm_eval,
     _quantize,
     _run,
     _serve,
@@ -34,8 +36,10 @@ COMMANDS = {
     "batch": _batch,
     "bench": _bench,
     "eval": _eval,
+    "lm-eval": _lm_eval,
     "info": _info,
     "list": _list,
+    "completion": _completion,
 }
 
 _BAD_INPUT = 2
@@ -51,7 +55,11 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser_of(only: str | None = None) -> argparse.ArgumentParser:
+    """Of `atomic`, or of a program that is `only` one command, such as `atomic-run`."""
+    if only:
+        COMMANDS[only].add_arguments(parser := _Parser(prog=f"atomic-{only}"))
+        return parser
     parser = _Parser(prog="atomic", description="Runs small language models on a CPU.")
     parser.add_argument("--version", action="version", version=f"atomic {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -93,7 +101,7 @@ def _abandon_output() -> None:
 def execute(words: list[str]) -> int:
     _set_up_process()
     try:
-        arguments = _parser().parse_args(words)
+        arguments = parser_of().parse_args(words)
         arguments.main(arguments)
         sys.stdout.flush()
     except AtomicError as error:

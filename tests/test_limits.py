@@ -5,9 +5,9 @@ import struct
 import sys
 
 import pytest
-from fuzz.models import encoded
 
 from atomic import _limits
+from fuzz.models import encoded
 from support import capped, commands, families, tiny
 
 REFUSE = """

@@ -24,7 +24,8 @@ REACHING = [
 LOOPING = [
     OFTEN % (OFTEN % ""),
     OFTEN % "{% for j in range(99999) if false %}{% endfor %}",
-    "{% macro f(n) %}{% if n %}{% set a = f(n - 1) + f(n - 1) %}{% endif %}{% endmacro %}{{ f(99) }}",
+    "{% macro f(n) %}{% if n %}{% set a = f(n - 1) + f(n - 1) %}{% endif %}"
+    "{% endmacro %}{{ f(99) }}",
     "{{ (['a'] * 20000) | selectattr('0.' * 200000 ~ 'x') | list }}",
     "{% set a = range(20000) | list %}{{ range(-99999, 0) | select('in', a) | list }}",
 ]
@@ -122,7 +123,8 @@ def test_hostile_templates(tmp_path, sources, seconds, causes):
         "{{ messages | map(attribute='content') | select | join(', ') | indent(2, true) }}",
         "{{ '-'.join(messages | map(attribute='role')).replace('-', '+').rstrip('t').center(30) }}",
         "{{ '{} {b:>4}'.format(2 ** 5 - 7 // 2, b=1 / 4) }} {{ 'ab' * 2 }} {{ 1.26 | round(1) }}",
-        "{% macro f(a, b=[1]) %}{{ caller(a) ~ b }}{% endmacro %}{% call(x) f(1) %}{{ x }}{% endcall %}",
+        "{% macro f(a, b=[1]) %}{{ caller(a) ~ b }}{% endmacro %}"
+        "{% call(x) f(1) %}{{ x }}{% endcall %}",
         "{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}",
         "{% filter upper %}{{ missing }}{{ missing | default('d') ~ missing }}{% endfilter %}",
         "{{ (messages | sort(attribute='role') | first).role }} {{ 'y' if [] | select else 'n' }}",

@@ -119,6 +119,16 @@ class ChatFormat:
                 f"its chat template failed ({error}); continue plain text with --raw or `generate`"
             ) from None
 
+    def text(self, messages: Messages, go_on: bool) -> str:
+        """With `go_on`, it ends inside the last message and not at the start of a reply."""
+        text = self._render(messages, {"add_generation_prompt": not go_on}).replace(_BREAK, "")
+        if not go_on:
+            return text
+        said = (messages[-1].get("content") or "").lstrip()
+        if (start := text.rfind(said.rstrip())) < 0:
+            _refuse("it changes the last one, so that cannot be continued")
+        return text[:start] + (said if text.startswith(said, start) else said.rstrip())
+
     def prompt(self, messages: Messages, **variables: Any) -> Prompt:
         """`variables` are the template's own, such as `tools` and `enable_thinking`."""
         text = self._render(messages, variables)

@@ -75,9 +75,9 @@ def _in_braces(layout: str, *values: object, **named: object) -> int:
 
 _Bound = Callable[..., int] | None
 
-# What is not listed is not offered: `wordwrap`, `urlize`, `striptags`, `pprint` and later additions.
-_LINEAR_FILTERS = """abs attr capitalize count d default dictsort e escape filesizeformat first float
-forceescape int items last length list lower map random reject rejectattr reverse safe select
+# Only these are offered. That leaves out `wordwrap`, `urlize`, `striptags`, `pprint` and new ones.
+_LINEAR_FILTERS = """abs attr capitalize count d default dictsort e escape filesizeformat first
+float forceescape int items last length list lower map random reject rejectattr reverse safe select
 selectattr slice string title truncate upper urlencode wordcount xmlattr"""
 _FILTERS: dict[str, _Bound] = {
     **dict.fromkeys(_LINEAR_FILTERS.split()),
@@ -91,7 +91,7 @@ _FILTERS: dict[str, _Bound] = {
     "tojson": None,
 }
 
-# Of strings, and the one of integers. The other methods' results are no more than a few times theirs.
+# Of strings, and the one of integers. The others give at most a few times what they take.
 _METHODS: dict[str, _Bound] = {
     **dict.fromkeys(
         ("strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition"), _short
