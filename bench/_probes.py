@@ -96,7 +96,7 @@ class Probes:
         return tasks * native.PROBE_WORK
 
     def run(self) -> None:
-        with self._engine.workers.lock:
+        with self._engine.workers.locks.here:
             self.int8_peak = max(self.int8_peak, _rate(self._multiply))
             for streams in _STREAMS:
                 self.bandwidth = max(self.bandwidth, _rate(partial(self._read, streams)))

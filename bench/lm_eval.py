@@ -101,9 +101,8 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
             raise ContextError(
                 f"an answer has {len(continuation):,} tokens; raise max_length to as many"
             )
-        *start, last = (context or [self.prefix_token_id])[
-            len(continuation) - self.max_length - 1 :
-        ]
+        room = self.max_length + 1 - len(continuation)  # the last token is never fed
+        *start, last = context[-room:] or [self.prefix_token_id]
         kept = shared_start(array("i", self._read.tokens), array("i", start))
         self._read.rewind(kept)
         if kept < len(start):

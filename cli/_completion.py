@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _offer_files(parser: argparse.ArgumentParser, files: object) -> None:
     """For every value that is free text, since most of those are paths."""
     for action in parser._actions:
-        if isinstance(action.choices, dict):
+        if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():
                 _offer_files(command, files)
         elif action.nargs != 0 and not action.choices and not action.type:

@@ -10,7 +10,7 @@ from atomic._errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.prefix_chars = "\0"  # no word is a flag of ours, `--help` included
-    parser.add_argument("words", nargs="*", metavar="ARGUMENT", help="as for lm-eval")
+    parser.add_argument("words", nargs="*", default=[], metavar="ARGUMENT", help="as for lm-eval")
 
 
 def main(arguments: argparse.Namespace) -> None:

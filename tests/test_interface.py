@@ -3,6 +3,7 @@
 `python tests/test_interface.py` prints the present lines.
 """
 
+import argparse
 import ast
 import dataclasses
 import inspect
@@ -31,7 +32,7 @@ def library_lines():
         if inspect.isfunction(value := getattr(atomic, name)):
             yield from function_lines(f"atomic.{name}", value)
             continue
-        yield from (f"atomic.{name} is {base.__name__}" for base in value.__mro__[1:])
+        yield from (f"atomic.{name} is {base.__name__}" for base in value.__mro__[1:-1])
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         for member in {*vars(value), *(field.name for field in fields)}:
             if not member.startswith("_") or member in ("__enter__", "__copy__", "__deepcopy__"):
@@ -51,7 +52,7 @@ def library_lines():
 def command_lines(parser):
     yield parser.prog
     for action in parser._actions:
-        if isinstance(action.choices, dict):
+        if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():
                 yield from command_lines(command)
             continue

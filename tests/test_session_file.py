@@ -21,7 +21,7 @@ def saved(family, tiny_file, tmp_path):
 def test_restoring_computes_nothing(saved, monkeypatch):
     model, path = saved
     with monkeypatch.context() as patch:
-        patch.setattr(model._engine, "_runner", None)
+        patch.setattr(model._engine, "_runner", object())
         session = model.session(path)
     assert (session.feed([1]) == model.session().feed([*tiny.ids(70), 1])).all()
 

@@ -1,5 +1,5 @@
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from mmap import mmap
 
 import numpy as np
@@ -44,7 +44,7 @@ class Runner:
         kernels: int,
         pool: Pool,
         steps: list[tuple[str, dict[str, object]]],
-        maps: list[mmap],
+        maps: Sequence[mmap],
         arena: NDArray[np.uint8],
         scratch: int,
     ) -> None: ...

@@ -192,7 +192,8 @@ class _Environment(ImmutableSandboxedEnvironment):
         offered = self.filters | {"tojson": _to_json}
         self.filters = {name: _metered(offered[name], bound) for name, bound in _FILTERS.items()}
         self.filters["_count"] = _count
-        self.tests = {name: _metered(test) for name, test in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _metered(test) for name, test in tests.items()}
         self.globals["namespace"] = _Namespace
         del self.globals["lipsum"]
 
@@ -213,7 +214,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             allowance.require(_formatted(left, *(right if isinstance(right, tuple) else [right])))
         return allowance.made(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         allowance = _allowance.get()
         own = {name: named[name] for name in named.keys() - {"_loop_vars", "_block_vars"}}
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `format`
