@@ -9,6 +9,12 @@ from libc.string cimport memcpy
 include "training.pxi"
 
 
+cdef extern from *:
+    """
+    // For Cython's own conversions of enums under the stable ABI.
+    #pragma GCC diagnostic ignored "-Wunused-parameter"
+    """
+
 cdef extern from "plan.h" nogil:
     const char *_SOURCE_DIGEST "SOURCE_DIGEST"
     enum:
