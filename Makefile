@@ -38,7 +38,8 @@ check: ## all that CI runs: also packaging, types, sanitizers, emulators, peers,
 	bash .ci/run
 
 check-full: check fuzz ## also other Pythons, Wine, a native llama.cpp, more clients, and Ray
-	bash .ci/platforms
+	bash .ci/pythons
+	bash .ci/wine
 	bash .ci/native-peer
 	$(BIN)/pip install --quiet "ray[data]>=2.61"
 	$(BIN)/pytest -q -m client

@@ -13,7 +13,9 @@ def test_the_variable_forces_an_instruction_set(isa, tiny_file):
 
 
 def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch, tiny_file):
-    monkeypatch.setenv("ATOMIC_ISA", "neon" if platform.machine() == "x86_64" else "avx2")
+    monkeypatch.setenv(
+        "ATOMIC_ISA", "avx2" if platform.machine() in ("aarch64", "arm64", "ARM64") else "neon"
+    )
     with pytest.raises(atomic.InputError, match=r"does not run on this CPU.*scalar"):
         atomic.load(tiny_file())
 
