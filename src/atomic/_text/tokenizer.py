@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
-from os.path import commonprefix
 from typing import Protocol
 
 from atomic import _checks
@@ -42,13 +41,17 @@ _METHODS: dict[str, Callable[[GGUF, int], Method]] = {
 }
 
 
+def _shared_start(a: str, b: str) -> str:
+    return next((a[:i] for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(a, b))
+
+
 def _choices(texts: list[str], depth: int) -> str:
     """A pattern for sorted texts that spells shared starts once: Gemma has thousands of them."""
     if len(texts) == 1 or not depth:
         return "|".join(map(re.escape, reversed(texts)))
     branches = []
     for _, group in groupby(texts, lambda text: text[:1]):
-        start = commonprefix(alike := list(group))  # noqa: RUF071
+        start = _shared_start((alike := list(group))[0], alike[-1])
         rests = _choices([text[len(start) :] for text in alike], depth - 1)
         branches.append(re.escape(start) + (rests and f"(?:{rests})"))
     return "|".join(reversed(branches))
