@@ -1,6 +1,7 @@
 import pytest
 
 import atomic
+from atomic._text import remembered
 from support import tiny
 
 HI = [{"role": "user", "content": "hi"}]
@@ -87,3 +88,18 @@ def test_tools_and_variables_render_as_in_transformers(with_template):
         ids, thinking, *_ = model._chat_format.prompt(messages, **variables)
         assert (model.tokenizer.decode(ids), thinking) == (expected, False)
         assert 257 not in ids
+
+
+@pytest.mark.parametrize("room", [1 << 20, 600, 0])
+def test_a_turn_tokenizes_only_what_is_new(with_template, monkeypatch, room):
+    monkeypatch.setattr(remembered, "_MOST_BYTES", room)
+    model, messages, encoded = with_template(tiny.CHATML), [], []
+    recent = model._chat_format._recent
+    monkeypatch.setattr(recent, "_encode", lambda t, f=recent._encode: encoded.append(t) or f(t))
+    for turn in range(20):
+        messages.append({"role": "user", "content": f"the {turn}"})
+        text = model._chat_format.text(messages, go_on=False)
+        expected = model._plain_prompt(text).ids
+        assert model._chat_format.prompt(messages).ids == expected
+        assert recent._bytes <= room
+    assert (len(encoded) == len(set(encoded))) == (room == 1 << 20)

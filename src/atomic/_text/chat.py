@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from atomic._errors import AtomicError, InputError, Notice
 from atomic._gguf import GGUF
 from atomic._text import rwkv
+from atomic._text.remembered import Remembered
 from atomic._text.reply import Splitter
 from atomic._text.tokenizer import Tokenizer, any_of, checked_text
 
@@ -74,6 +75,7 @@ class ChatFormat:
         self._file = file
         self._tokenizer = tokenizer
         self._control = any_of(tokenizer._vocabulary.control)
+        self._recent = Remembered(tokenizer._method.encode)
         self._is_the_files = source is None
         source = file.get("tokenizer.chat_template", str, "") if source is None else source
         self.source = _NAMED.get(source, source)
@@ -137,6 +139,6 @@ class ChatFormat:
             parts += (
                 [part] if index % 2 else tokenizer._plain_pattern.split(part.replace(_BREAK, ""))
             )
-        ids = tokenizer._vocabulary.with_bos(list(tokenizer._ids_of(parts)))
+        ids = tokenizer._vocabulary.with_bos(list(tokenizer._ids_of(parts, self._recent.encode)))
         thinking = text.rstrip().endswith("<think>")
         return Prompt(ids, thinking, self._spaced, _tails(text.replace(_BREAK, ""), messages))

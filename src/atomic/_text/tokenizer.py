@@ -94,7 +94,7 @@ class Tokenizer:
 
     def _stream(self, text: str, special: bool = False) -> Iterator[int]:
         pattern = self._special_pattern if special else self._plain_pattern
-        return self._ids_of(pattern.split(checked_text(text, "the text")))
+        return self._ids_of(pattern.split(checked_text(text, "the text")), self._method.encode)
 
     def _continuation(self, text: str, special: bool = True) -> Iterator[int]:
         """The ids of text in the middle of a reply, where no space is added or dropped."""
@@ -105,7 +105,7 @@ class Tokenizer:
                     [self._vocabulary.special[part]] if index % 2 else self._method.encode(part)
                 )
 
-    def _ids_of(self, parts: list[str]) -> Iterator[int]:
+    def _ids_of(self, parts: list[str], encode: Callable[[str], Iterable[int]]) -> Iterator[int]:
         """`parts` are text and special tokens in turn, with text at both ends."""
         strips = self._vocabulary.strips
         for index, part in enumerate(parts):
@@ -117,7 +117,7 @@ class Tokenizer:
             if index + 1 < len(parts) and strips.get(parts[index + 1], 0) & Strip.LEFT:
                 part = part.rstrip(_WHITE_SPACE)
             if part:
-                yield from self._method.encode(self._prefix.added(part, first=index == 0))
+                yield from encode(self._prefix.added(part, first=index == 0))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included, less the spaces that `encode` adds."""
