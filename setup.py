@@ -66,6 +66,12 @@ class BuildInParallel(build_ext):
             # GCC spills AVX registers with aligned moves, to a stack that it does not align.
             extension.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
 
+    def get_libraries(self, extension: Extension) -> list[str]:
+        """With MinGW, setuptools would link the stable ABI's wheel to one Python's DLL."""
+        if stable and self.plat_name.startswith("win"):
+            return [*extension.libraries, "python3"]
+        return super().get_libraries(extension)
+
     def build_extensions(self) -> None:
         self._fit_the_system(*self.extensions)
         compile_all = self.compiler.compile

@@ -20,7 +20,8 @@ from atomic.bench._perplexity import predictions_after
 
 __all__ = ["AtomicLM"]
 
-_FOR_ACCELERATORS = ("batch_size", "max_batch_size", "device")  # the harness always sends them
+# The harness sends these of its own accord.
+_IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 _MOST_NEW_TOKENS = 256
 _UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_last_n": -1}
 
@@ -28,6 +29,7 @@ _Request = tuple[tuple[str, str] | None, list[int], list[int]]  # texts, context
 
 
 def _settings_of(asked: dict[str, Any]) -> Settings:
+    asked = {name: value for name, value in asked.items() if value is not None}
     given = dict(normalize_gen_kwargs(asked, _MOST_NEW_TOKENS))
     options: dict[str, Any] = _UNFILTERED | {
         "max_tokens": given.pop("max_gen_toks"),
@@ -55,7 +57,7 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
         **keywords: Any,
     ) -> None:
         super().__init__()
-        keywords = {k: value for k, value in keywords.items() if k not in _FOR_ACCELERATORS}
+        keywords = {k: value for k, value in keywords.items() if k not in _IGNORED}
         known = ["pretrained", "max_length", *(load.__kwdefaults__ or ())]
         if unknown := keywords.keys() - known:
             raise InputError(f"there is no argument {min(unknown)!r}; use {', '.join(known)}")

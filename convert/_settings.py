@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from atomic import _files
+from atomic import _files, _limits
 from atomic._checks import INT32_MAX
 from atomic._errors import ModelError
 
@@ -20,7 +20,11 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        text = _files.decode_text(_files.read_model_part(path), path, guess=False)
+        if _limits.has_too_many_values(data := _files.read_model_part(path)):
+            raise ModelError(
+                f"{path} has over {_limits.JSON_VALUES:,} values; repair or replace it"
+            )
+        text = _files.decode_text(data, path, guess=False)
         try:
             values = json.loads(text)
         except (ValueError, RecursionError) as error:

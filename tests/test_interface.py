@@ -7,6 +7,7 @@ import argparse
 import ast
 import dataclasses
 import inspect
+import tomllib
 from pathlib import Path
 
 import atomic
@@ -65,14 +66,23 @@ def command_lines(parser):
 def server_lines():
     for route in _routes._router.routes:
         yield from (f"{method} {route.path}" for method in route.methods)
-    for body in ("ChatRequest", "TextRequest", "Tokenize", "Detokenize"):
-        for name, field in getattr(_requests, body).model_fields.items():
-            for key in field.validation_alias.choices if field.validation_alias else [name]:
-                yield f"{body} {key}" + " (required)" * field.is_required()
+    for body in vars(_requests).values():
+        if inspect.isclass(body) and issubclass(body, _requests.Body) and not body.__subclasses__():
+            for name, field in body.model_fields.items():
+                for key in field.validation_alias.choices if field.validation_alias else [name]:
+                    yield f"{body.__name__.lstrip('_')} {key}" + " (required)" * field.is_required()
+
+
+def package_lines():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    yield from (f"program {name}" for name in project["scripts"])
+    yield from (f"extra {name}" for name in project["optional-dependencies"])
 
 
 def present():
-    return sorted({*library_lines(), *command_lines(parser_of()), *server_lines()})
+    return sorted(
+        {*library_lines(), *command_lines(parser_of()), *server_lines(), *package_lines()}
+    )
 
 
 def test_the_public_interface_is_the_pinned_one():

@@ -149,6 +149,33 @@ def test_fork_and_spawn_while_a_thread_generates(tiny_file, tmp_path):
     assert capped.python(POOLS, tiny_file(), tmp_path) == "same\n"
 
 
+COLD = """
+import os, signal, threading, time
+model, hello = atomic.load(threads=1), [{"role": "user", "content": "hi"}]
+importing = threading.Event()
+class Slow:
+    def find_spec(self, name, *_):
+        if name == "jinja2.nodes":
+            importing.set()
+            time.sleep(0.5)
+for name in [name for name in sys.modules if name.startswith("jinja2")]:
+    del sys.modules[name]
+sys.meta_path.insert(0, Slow())
+threading.Thread(target=lambda: model.chat(hello, max_tokens=1)).start()
+assert importing.wait(30)
+if os.fork() == 0:
+    signal.alarm(30)
+    model.chat(hello, max_tokens=1)
+    os._exit(0)
+print(os.wait()[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_fork_while_another_thread_imports():
+    assert capped.python(COLD) == "0\n"
+
+
 IN_USE = """
 import os, threading
 session = atomic.load(sys.argv[1]).session()

@@ -78,10 +78,11 @@ def test_a_session_header(tiny_file, tmp_path):
     ("content", "cause"),
     [
         (None, "larger than 256 MiB"),
+        ("[" + "{}," * 2**22 + "0]", "over 8,388,608 values"),
         ("[" * 100_000, "not valid JSON"),
         (json.dumps(families.CONFIGS["lfm2"] | {"num_hidden_layers": 2**31 - 1}), "and 1,024"),
     ],
-    ids=["size", "nesting", "layers"],
+    ids=["size", "values", "nesting", "layers"],
 )
 def test_checkpoints(tmp_path, content, cause):
     sparse(tmp_path / "model.safetensors", b"", 0)
@@ -89,7 +90,7 @@ def test_checkpoints(tmp_path, content, cause):
     config.write_text(content) if content else sparse(config, b"{")
     program = "from pathlib import Path\nfrom atomic.convert._conversion import convert"
     program += REFUSE.format("convert(sys.argv[1], Path(sys.argv[1], 'out'), 'f16')")
-    assert cause in capped.python(program, tmp_path, megabytes=400)
+    assert cause in capped.python(program, tmp_path, megabytes=100)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="reads a device")

@@ -7,6 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 from atomic._errors import AtomicError, ContextError, InputError, ModelError, StorageError
+from atomic._locks import importing as _importing
 
 if _typing.TYPE_CHECKING:
     from atomic._model import Model, load
@@ -42,7 +43,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'atomic' has no attribute {name!r}")
-    return getattr(_importlib.import_module(f"atomic.{_HOMES[name]}"), name)
+    with _importing:
+        return getattr(_importlib.import_module(f"atomic.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -16,7 +16,7 @@ from atomic._checks import INT32_MAX
 from atomic._errors import CLOSED, ContextError, InputError, Notice, StorageError
 from atomic._gguf import Tensor
 from atomic._kernels import native
-from atomic._locks import Locks
+from atomic._locks import Locks, importing
 from atomic._sequence import Sequence
 from atomic.models._arena import Matrix, round_up
 from atomic.models._kv import SINKS
@@ -47,7 +47,8 @@ class Feed(NamedTuple):
 
 
 def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
-    import gguf
+    with importing:
+        import gguf
 
     kinds = gguf.GGMLQuantizationType
     with np.errstate(all="ignore"):  # NaN stays NaN, and is reported when it reaches the logits

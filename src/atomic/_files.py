@@ -99,11 +99,15 @@ def read_all(
     most: float = _limits.TEXT_BYTES,
 ) -> bytes:
     """Also ends for a pipe or a device that does not."""
+    too_large = failure(f"{name} is larger than {most / 2**20:,.0f} MiB; use a smaller one")
+    with suppress(OSError):
+        if os.fstat(file.fileno()).st_size > most:
+            raise too_large
     pieces, size = [], 0
     while piece := file.read(_PIECE_BYTES):
         pieces.append(piece)
         if (size := size + len(piece)) > most:
-            raise failure(f"{name} is larger than {most / 2**20:,.0f} MiB; use a smaller one")
+            raise too_large
     return b"".join(pieces)
 
 

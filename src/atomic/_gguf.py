@@ -21,7 +21,7 @@ from atomic import _files, _limits, _os
 from atomic._checks import INT32_MAX
 from atomic._errors import CLOSED, InputError, ModelError, StorageError
 from atomic._kernels import native
-from atomic._locks import cached
+from atomic._locks import cached, importing
 
 T = TypeVar("T")
 
@@ -203,14 +203,16 @@ def _stamp(descriptor: int) -> tuple[int, int]:
 
 
 def _type_name(number: int) -> str:
-    from gguf import GGMLQuantizationType
+    with importing:
+        from gguf import GGMLQuantizationType
 
     return next((kind.name for kind in GGMLQuantizationType if kind == number), f"number {number}")
 
 
 def _decodable(number: int) -> TensorType | None:
     """A type that has no kernels, if the `gguf` package can decode it."""
-    import gguf
+    with importing:
+        import gguf
 
     with suppress(ValueError, NotImplementedError):
         kind = gguf.GGMLQuantizationType(number)
@@ -378,7 +380,8 @@ class GGUF:
     @cached
     def digest(self) -> str:
         """The SHA-256 of the whole file as it was when opened, then of its other parts' digests."""
-        import hashlib
+        with importing:
+            import hashlib
 
         data, digest, step = self.data, hashlib.sha256(), 1 << 20
         for start in range(0, len(data), step):

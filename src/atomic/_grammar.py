@@ -1,7 +1,6 @@
 """Replies that follow a grammar, through llguidance."""
 
 import re
-import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from atomic._errors import AtomicError, InputError, ModelError
 from atomic._generation import Constraint
+from atomic._locks import Locks, importing
 from atomic._schema import Schema, checked_schema
 from atomic._text.chat import Prompt
 from atomic._text.reply import END_OF_THOUGHT, TAGS
@@ -42,7 +42,8 @@ class _Tokens:
 
     def __init__(self, tokenizer: Tokenizer, spoken: frozenset[int]) -> None:
         try:
-            import llguidance
+            with importing:
+                import llguidance
         except ImportError:
             raise AtomicError(
                 "constrained output needs llguidance; install the `serve` extra: "
@@ -78,11 +79,11 @@ class _Tokens:
 
 
 _known: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], _Tokens]]
-_known, _building = weakref.WeakKeyDictionary(), threading.Lock()
+_known, _building = weakref.WeakKeyDictionary(), Locks()
 
 
 def _tokens_of(tokenizer: Tokenizer, spoken: frozenset[int]) -> _Tokens:
-    with _building:
+    with _building.here:
         known = _known.setdefault(tokenizer, {})
         if spoken not in known:
             known[spoken] = _Tokens(tokenizer, spoken)

@@ -17,3 +17,11 @@ SPECIAL_CHARACTERS = 1 << 21  # of all special tokens, which become one pattern
 
 TEMPLATE_CHARACTERS = 1 << 18
 TEMPLATE_NODES = 20_000
+TEMPLATE_NAMES = 1000  # Jinja copies them all for each branch that it compiles
+
+JSON_VALUES = 1 << 23  # each takes tens of bytes, however short its text
+
+
+def has_too_many_values(json: bytes) -> bool:
+    """Counts the marks that come before values, also those inside strings."""
+    return sum(map(json.count, b",[{")) > JSON_VALUES

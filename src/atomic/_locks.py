@@ -7,6 +7,15 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+# Held around a late import. A fork waits for it, or the child would wait for that module for ever.
+importing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=importing.acquire,
+        after_in_parent=importing.release,
+        after_in_child=importing.release,
+    )
+
 
 class Locks(dict[int, threading.RLock]):
     """One for each process. They are re-entrant, since a signal's handler may ask too."""

@@ -12,7 +12,7 @@ from atomic._engine import Engine, Workers
 from atomic._errors import InputError, ModelError, Notice, StorageError
 from atomic._generation import Constraint, Generation, Reader
 from atomic._gguf import GGUF
-from atomic._locks import cached
+from atomic._locks import cached, importing
 from atomic._prefix_cache import PrefixCache
 from atomic._sampling import Options, Settings, defaults_in
 from atomic._session import Session
@@ -105,7 +105,8 @@ class Model:
         """A `constraint` takes the place of the settings' schema."""
         self._engine.check_open()
         if constraint is None and settings.json_schema is not None:
-            from atomic._grammar import json_constraint
+            with importing:
+                from atomic._grammar import json_constraint
 
             constraint = json_constraint(self.tokenizer, settings.json_schema, prompt)
         reader = Reader(self._engine, self.tokenizer, self._cache, self._guesser)

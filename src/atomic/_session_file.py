@@ -44,7 +44,7 @@ def _parts(
     if chat is not None:
         header |= {"chat": chat, "snapshots": list(snapshots)}
     text = json.dumps(header).encode()
-    if len(text) > _limits.HEADER_BYTES:
+    if len(text) > _limits.HEADER_BYTES or _limits.has_too_many_values(text):
         raise InputError("the chat is too long to save; clear it, or some of its branches")
     yield _PREAMBLE.pack(_MAGIC, _PLAIN_VERSION if chat is None else _VERSION, len(text)) + text
     yield sequence.tokens.tobytes()
@@ -126,8 +126,10 @@ def _opened(path: Path) -> Iterator[_Opened]:
             raise _damaged(path)
 
         file.seek(_PREAMBLE.size)
+        if _limits.has_too_many_values(text := file.read(header_bytes)):
+            raise _damaged(path)
         try:
-            header = json.loads(file.read(header_bytes))
+            header = json.loads(text)
             model, arithmetic = header["model"], header["arithmetic"]
             count = _checks.whole_number("tokens", header["tokens"], 0, (end - file.tell()) // 4)
             snapshots = {

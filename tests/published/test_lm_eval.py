@@ -91,7 +91,9 @@ def test_a_continued_message_is_rendered_as_by_transformers(smollm2):
 
 def test_the_command_runs_the_harness_with_our_model(smollm2, tasks):
     words = "lm-eval", "--model", "atomic", "--tasks", tasks / "choose.yaml", "--model_args"
-    table = output(*words, f"pretrained={smollm2('135M').file('f32')},threads=1")
+    table = output(
+        *words, f"pretrained={smollm2('135M').file('f32')},threads=1", "--trust_remote_code"
+    )
     assert "|choose" in table and "|acc" in table
     done = run(*words, "dtype=float32")
     assert done.returncode == 2 and "Traceback" not in done.stderr

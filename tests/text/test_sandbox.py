@@ -46,6 +46,10 @@ GROWING = [
     "".join(f"{{% set a{i} = big[{i}:] %}}" for i in range(2000)),
     "{% macro f() %}{{ varargs }}{% endmacro %}{{ f(" + "big," * 5000 + ") }}",
     "{{ '%9999999999s' % 1 }}",
+    "{{ '%% % 9999999999d' % 1 }}",
+    "{{ '%((a))9999999999s' % {'(a)': 1} }}",
+    "{{ strftime_now('%99999999Y' * 90000) }}",
+    "{% set p = 2**61 - 1 %}{{ dict.fromkeys(range(0, p * 100000, p)) | length }}",
     "{{ '%*s' % (10**10, 1) }}",
     "{{ '%.*f' | format(10**9, 1) }}",
     "{{ ('%(a)s' * 9999) % {'a': big} }}",
@@ -81,13 +85,14 @@ ENDLESS = [
 ]
 
 RUN = """
-import json
+import json, time
 from atomic._text import allowance
 from atomic._text.sandbox import Template
 allowance._SECONDS = float(sys.argv[2])
 for source in json.loads(open(sys.argv[1]).read()):
     try:
-        print(json.dumps(Template(source).render({"messages": ["hi"]})[:99]))
+        given = {"messages": ["hi"], "strftime_now": time.strftime}
+        print(json.dumps(Template(source).render(given)[:99]))
     except Exception as error:
         print(json.dumps(f"{type(error).__name__}: {error}"[:200]))
 """
@@ -101,7 +106,7 @@ for source in json.loads(open(sys.argv[1]).read()):
         (GROWING, 60, "Overdrawn: it takes too much memory"),
         (ENDLESS, 60, "RecursionError"),
         (
-            ["x" * 2**18, "{{ a }}" * 30000],
+            ["x" * 2**18, "{{ a }}" * 30000, "".join(f"{{{{ a{i} }}}}" for i in range(1001))],
             60,
             ("Overdrawn: it is longer", "Overdrawn: it has more"),
         ),
@@ -119,6 +124,7 @@ def test_hostile_templates(tmp_path, sources, seconds, causes):
     "source",
     [
         "{% for m in messages[::-1] if m.role != 'x' %}{{ loop.revindex ~ m ~ none }}{% endfor %}",
+        "{{ 'Year 20240101: %s, 99999999' | format('a') }}{{ 'id 123456789 {:3}'.format('a') }}",
         "{% for a, b in messages[0] | dictsort %}{{ '%5s=%r' % (a, b) }}{% else %}-{% endfor %}",
         "{{ messages | map(attribute='content') | select | join(', ') | indent(2, true) }}",
         "{{ '-'.join(messages | map(attribute='role')).replace('-', '+').rstrip('t').center(30) }}",

@@ -24,6 +24,16 @@ def map_memory(size: int, huge: bool) -> mmap.mmap:
     return region
 
 
+def keep_freed_memory() -> None:
+    """Asks the C library not to give it back to the system. Only glibc listens."""
+    import ctypes
+
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 25)
+
+
 def let_go(file: mmap.mmap, start: int, size: int) -> None:
     """Takes part of a mapped file out of this process's memory; it is read again on demand."""
     first = start - start % mmap.PAGESIZE

@@ -73,6 +73,10 @@ def map_memory(size: int, huge: bool) -> mmap.mmap:
     return mmap.mmap(-1, size)
 
 
+def keep_freed_memory() -> None:
+    """The heap has no such setting."""
+
+
 def let_go(file: mmap.mmap, start: int, size: int) -> None:
     """Unlocking pages that were never locked takes them out of the working set."""
     import numpy as np

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from atomic._errors import AtomicError, InputError, Notice
 from atomic._gguf import GGUF
+from atomic._locks import importing
 from atomic._text import rwkv
 from atomic._text.remembered import Remembered
 from atomic._text.reply import Splitter
@@ -96,7 +97,8 @@ class ChatFormat:
         return value
 
     def _render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        from atomic._text.sandbox import Template
+        with importing:
+            from atomic._text.sandbox import Template
 
         if not (
             isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))

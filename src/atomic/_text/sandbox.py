@@ -15,8 +15,9 @@ from functools import wraps
 from typing import Any
 
 from jinja2 import nodes, pass_context
+from jinja2.ext import loopcontrols
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -27,6 +28,7 @@ _allowance = ContextVar[Allowance]("allowance")
 
 _COMPOSING = (nodes.Block, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport)
 _SHORT = 1 << 10  # the size of an argument that is gone through again for every item or character
+_FARTHEST = 1 << 32  # of a range. Larger numbers can share a hash, which makes a dict quadratic.
 
 
 def _size(value: object) -> int:
@@ -56,21 +58,32 @@ def _replaced(s: object, old: object, new: object, *_: object, **__: object) -> 
     return str(s).count(str(old)) * len(str(new))
 
 
-def _formatted(layout: object, *values: object, **named: object) -> int:
-    """By `%` or by `format`."""
-    layout = str(layout)
-    widths = [int(digits[:20]) for digits in re.findall(r"[^\D0]\d*", layout)]
-    if "*" in layout:
+def _filled(forms: list[str], fields: int, values: tuple[object, ...]) -> int:
+    widths = [int(digits[:20]) for form in forms for digits in re.findall(r"[^\D0]\d*", form)]
+    if any("*" in form for form in forms):
         widths += [abs(value) for value in values if isinstance(value, int)]
-    fields = layout.count("%") + layout.count("{")
-    return fields * (max(widths, default=0) + max(map(_size, (0, *values, *named.values()))))
+    return fields * (max(widths, default=0) + max(map(_size, (0, *values))))
+
+
+def _formatted(layout: object, *values: object, **named: object) -> int:
+    """By `%`. A name in brackets may hold anything, so from there on all counts as a form."""
+    forms = re.findall(r"(?s)%(?:\(.*|[-+ #\d.*]*)", text := str(layout))
+    return _filled(forms, text.count("%"), (*values, *named.values()))
 
 
 def _in_braces(layout: str, *values: object, **named: object) -> int:
+    forms = []
     for _, field, form, _ in string.Formatter().parse(layout):
         if "{" in (form or "") or len(field or "") > _SHORT:
             return sys.maxsize
-    return _formatted(layout, *values, **named)
+        forms.append(form or "")
+    return _filled(forms, len(forms), (*values, *named.values()))
+
+
+def _range(*ends: int) -> range:
+    if max(map(abs, ends)) > _FARTHEST:
+        raise too_large()
+    return safe_range(*ends)
 
 
 _Bound = Callable[..., int] | None
@@ -187,14 +200,14 @@ class _Environment(ImmutableSandboxedEnvironment):
             trim_blocks=True,
             lstrip_blocks=True,
             optimized=False,
-            extensions=["jinja2.ext.loopcontrols"],
+            extensions=[loopcontrols],
         )
         offered = self.filters | {"tojson": _to_json}
         self.filters = {name: _metered(offered[name], bound) for name, bound in _FILTERS.items()}
         self.filters["_count"] = _count
         tests: dict[str, Any] = self.tests
         self.tests = {name: _metered(test) for name, test in tests.items()}
-        self.globals["namespace"] = _Namespace
+        self.globals |= {"namespace": _Namespace, "range": _range}
         del self.globals["lipsum"]
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -238,10 +251,15 @@ class Template:
         tree = environment.parse(source)
         if sum(1 for _ in tree.find_all(nodes.Node)) > _limits.TEMPLATE_NODES:
             raise Overdrawn(f"it has more than {_limits.TEMPLATE_NODES:,} parts")
+        if len({node.name for node in tree.find_all(nodes.Name)}) > _limits.TEMPLATE_NAMES:
+            raise Overdrawn(f"it has more than {_limits.TEMPLATE_NAMES:,} variables")
         tree = _Counting().visit(tree).set_environment(environment)
         self._template = environment.from_string(tree)
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        if callable(clock := variables.get("strftime_now")):  # Python lets it grow 256 times
+            metered = _metered(clock, lambda layout: 512 * len(layout))
+            variables = {**variables, "strftime_now": metered}
         before = _allowance.set(allowance := Allowance(variables))
         try:
             text = self._template.render(variables)

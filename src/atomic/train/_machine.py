@@ -1,17 +1,14 @@
 """Sets PyTorch up for training on this machine."""
 
-import ctypes
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 
-from atomic import _kernels
+from atomic import _kernels, _os
 from atomic._errors import InputError, StorageError
 from atomic._kernels import native
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for mallopt
 
 
 def activations_type(precision: str) -> torch.dtype:
@@ -29,10 +26,7 @@ def _single_threaded() -> None:
 @contextmanager
 def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that each run whole operations. At these sizes that beats splitting each one."""
-    with suppress(AttributeError):  # keep freed memory: page faults cost more than the arithmetic
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_MMAP_THRESHOLD, 1 << 25)
+    _os.keep_freed_memory()  # page faults would cost more than the arithmetic
     before = torch.get_num_threads()
     _single_threaded()
     try:
