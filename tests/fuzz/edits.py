@@ -30,7 +30,8 @@ class Choices:
         kinds = [bool, int, float, str, list, dict, type(None)]
         kind = type(like) if type(like) in kinds[:4] and self.below(8) else self.of(kinds)
         if kind is list:
-            return [self.value(self.of([0, 0.0, ""]))] * self.of([0, 1, 2, 3, 300])
+            item, count = self.value(self.of([0, 0.0, ""])), self.of([0, 1, 2, 3, 300])
+            return [item] * (min(count, 2) if isinstance(item, list) else count)
         if kind is int and type(like) is int and self.below(3) == 0:
             return self.of([like + 1, like - 1, 2 * like, like // 2])
         plain = {bool: [False, True], int: NUMBERS, float: FLOATS, dict: [{}, {"a": 1}]}

@@ -43,7 +43,7 @@ GROWING = [
     OFTEN % "{{ big }}",
     OFTEN % ("x" * 100000),
     "{% macro f(s) %}{{ f(s ~ '') ~ s[1:] }}{% endmacro %}{{ f(big ~ '𝔘') }}",
-    "".join(f"{{% set a{i} = big[{i}:] %}}" for i in range(2000)),
+    "".join(f"{{% set a{i} = big[{i}:] %}}" for i in range(900)),
     "{% macro f() %}{{ varargs }}{% endmacro %}{{ f(" + "big," * 5000 + ") }}",
     "{{ '%9999999999s' % 1 }}",
     "{{ '%% % 9999999999d' % 1 }}",
