@@ -10,13 +10,13 @@ TEXT = (
 )
 
 
-def run(folder, data=TEXT, threads=2, teacher=None, on_step=lambda _: None, **settings):
+def run(folder, data=TEXT, threads=2, teacher=None, on_step=lambda _: None, notes=None, **settings):
     """Trains in folder/out on the text of a data file, or on a built-in task if that is None."""
     folder.mkdir(exist_ok=True)
     files = [] if data is None else [folder / "data"]
     for file in files:
         file.write_text(data)
     usual = {"shape": SHAPE, "context": 64, "batch_tokens": 1024, "precision": "f32"}
-    listener = _run.Listener(lambda _: None, on_step)
+    listener = _run.Listener(([] if notes is None else notes).append, on_step)
     settings = Settings(**usual | settings)
     return _run.train(folder / "out", settings, listener, threads, files, teacher, "f32")

@@ -1,5 +1,7 @@
 """Quantization-aware training."""
 
+import signal
+
 import gguf
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import atomic
 from atomic.convert._conversion import convert
-from atomic.train import _qat
+from atomic.train import _network, _qat
 from support import commands, training
 
 WIDE = training.SHAPE._replace(d_model=256, n_layers=1, n_heads=4, d_head=64, d_ffn=256)
@@ -66,3 +68,21 @@ def test_a_float_run_is_not_resumed_as_another_kind(tmp_path):
     with pytest.raises(atomic.InputError, match="another --qat"):
         training.run(tmp_path, steps=4, qat="q4_0")
     assert "not allowed" in commands.refusal("train", "-o", "x", "--qat", "q4_0", "--type", "f16")
+
+
+def test_a_new_budget_neither_skips_the_rounding_silently_nor_undoes_it(tmp_path, monkeypatch):
+    def stop_early(status):
+        if status.step == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(SystemExit):
+        training.run(tmp_path, steps=100, qat="ternary", on_step=stop_early)
+    training.run(tmp_path, steps=3, qat="ternary", notes=(notes := []))
+    assert "before any step on the rounded weights" in notes[-1]
+    training.run(tmp_path, steps=10, qat="ternary", notes=(notes := []))
+    assert len(notes) == 1
+
+    seen = []
+    monkeypatch.setattr(_network, "rounded", lambda *a: seen.append(a[2]) or _qat.rounded(*a))
+    training.run(tmp_path, steps=30, qat="ternary")
+    assert min(seen) >= _qat.ROUNDED_FROM

@@ -32,6 +32,7 @@ class State(NamedTuple):
     tokens: int
     seconds: float
     tensors: dict[str, Tensor]  # the parameters, and the optimizer's averages
+    furthest: float = 1  # the most progress at any step, which a new budget does not take back
 
 
 @contextmanager

@@ -135,8 +135,8 @@ class Network:
         self.arrange()
         self.size = sum(tensor.numel() for tensor in self.arranged.values())
 
-    def arrange(self) -> None:
-        p = rounded(self.parameters, self._qat)
+    def arrange(self, progress: float = 1) -> None:
+        p = rounded(self.parameters, self._qat, progress)
         arranged = {name: p[name] for name in p if name.startswith("matrix.")}
         arranged |= {name: p[name] for name in ("table", "logit.bias", "scale.head")}
         arranged["head"] = p["table"]

@@ -10,6 +10,9 @@ from torch import Tensor
 from atomic._kernels.native import BLOCK
 from atomic.train._parameters import Parameters
 
+# Parts of the budget. Floats find a model's circuits sooner, and these survive a slow rounding.
+_FLOATS_UNTIL, ROUNDED_FROM = 0.4, 0.7
+
 
 def _on_grid(weights: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
     scales = scales.half().float()
@@ -29,13 +32,18 @@ def _q4_0(weights: Tensor) -> Tensor:
 
 
 def _ternary(weights: Tensor) -> Tensor:
-    """As BitNet b1.58, but with a scale for each row."""
-    return _on_grid(weights, weights.abs().mean(-1, keepdim=True), -1, 1)
+    """As BitNet b1.58, but for each row, and with the scale that loses least of a bell curve."""
+    return _on_grid(weights, 1.5 * weights.abs().mean(-1, keepdim=True), -1, 1)
 
 
-def rounded(parameters: Parameters, scheme: str | None) -> Parameters:
-    if scheme is None:
+def rounded(parameters: Parameters, scheme: str | None, progress: float = 1) -> Parameters:
+    """Early in a run, the weights go only part of the way to the rounded ones."""
+    share = (progress - _FLOATS_UNTIL) / (ROUNDED_FROM - _FLOATS_UNTIL)
+    if scheme is None or share <= 0:
         return parameters
     matrix = {"q4_0": _q4_0, "ternary": _ternary}[scheme]
-    matrices = {name: matrix(p) for name, p in parameters.items() if name.startswith("matrix.")}
-    return parameters | matrices | {"table": _q8_0(parameters["table"])}
+    changed = {name: matrix(p) for name, p in parameters.items() if name.startswith("matrix.")}
+    changed["table"] = _q8_0(parameters["table"])
+    if share < 1:
+        changed = {name: parameters[name].lerp(p, share) for name, p in changed.items()}
+    return parameters | changed

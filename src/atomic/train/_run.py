@@ -118,7 +118,7 @@ def _starting_state(
     tokenizer = teacher.tokenizer if teacher else source.tokenizer(settings.shape.vocab_size)
     if source.chat_template is not None:
         tokenizer = tokenizer | {"chat_template": source.chat_template}
-    return _folder.State(identity, tokenizer, 0, 0, 0, {})
+    return _folder.State(identity, tokenizer, 0, 0, 0, {}, 0)
 
 
 def _optimize(
@@ -139,7 +139,7 @@ def _optimize(
     with _deferred_signals() as caught:
         while True:
             seconds, stop = _from_first((time.monotonic() - started, caught[:1]))
-            state = state._replace(step=trainer.step, seconds=seconds)
+            state = state._replace(step=trainer.step, seconds=seconds, furthest=trainer.furthest)
             progress = progress_of(settings, trainer.step, seconds)
             outcome = trainer.measure(min(1, progress))
             lowest = min(lowest, outcome.loss)
@@ -214,7 +214,7 @@ def train(
         parameters = _parameters.initial(config, state.tokenizer["vocab"], settings.seed)
         network = Network(parameters, config, dtype, settings.qat)
         trainer = Trainer(network, source, settings, pool, teacher)
-        trainer.restore(state.step, state.tensors)
+        trainer.restore(state.step, state.furthest, state.tensors)
         count = sum(map(torch.numel, _parameters.by_upstream_name(parameters, config).values()))
         listener.note(
             f"{'resuming at step ' + format(state.step, ',') if state.step else 'training'}: "
@@ -224,6 +224,8 @@ def train(
         state = _optimize(trainer, state, settings, folder if first else None, listener)
         if not first:
             return None
+        if settings.qat and state.furthest < _qat.ROUNDED_FROM:
+            listener.note("the budget ended before any step on the rounded weights; raise it")
         model = _folder.export(
             folder, config, _qat.rounded(parameters, settings.qat), state.tokenizer,
             settings.context, source.chat_template is None,

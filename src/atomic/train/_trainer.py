@@ -37,7 +37,7 @@ class Trainable(Protocol):
     dtype: torch.dtype
     size: int
 
-    def arrange(self) -> None: ...
+    def arrange(self, progress: float = 1) -> None: ...
     def run(self, shard: list[Sample], lesson: Lesson | None = None) -> tuple[float, Tensor]: ...
     def gradients(self, flat: Tensor) -> Parameters: ...
     def logits(self, shard: list[Sample]) -> Tensor: ...
@@ -77,14 +77,13 @@ class Trainer:
         self.network, self.source, self._settings = network, source, settings
         self._pool, self._teacher = pool, teacher
         self._optimizer = Optimizer(network.parameters, network.dtype)
-        self.tensors = network.parameters | self._optimizer.state  # with `step`, all that changes
-        self.step = 0
+        self.tensors = network.parameters | self._optimizer.state  # all that change
+        self.step, self.furthest = 0, 0.0
 
-    def restore(self, step: int, tensors: Parameters) -> None:
-        self.step = step
+    def restore(self, step: int, furthest: float, tensors: Parameters) -> None:
+        self.step, self.furthest = step, furthest
         for name, tensor in tensors.items():
             self.tensors[name].copy_(tensor)
-        self.network.arrange()
 
     def measure(self, progress: float) -> Outcome:
         """The loss and the gradients of the next step's batch, over all processes."""
@@ -98,6 +97,7 @@ class Trainer:
             counts = [sum(len(s.scored) for s in shard), sum(len(s.ids) for s in shard)]
             return gradient, torch.tensor([loss, *counts], dtype=torch.float64)
 
+        self.network.arrange(max(progress, self.furthest))
         shards = range(math.ceil(self._settings.batch_tokens / SHARD_TOKENS))
         if distributed.is_initialized():
             shards = shards[distributed.get_rank() :: distributed.get_world_size()]
@@ -121,11 +121,10 @@ class Trainer:
         return Outcome(loss / scored, int(tokens), gradients, norm)
 
     def update(self, outcome: Outcome, progress: float) -> None:
-        self.step += 1
+        self.step, self.furthest = self.step + 1, max(progress, self.furthest)
         warm = max(self.step / _WARM_UP_STEPS, 10 * progress)
         rate = self._settings.learning_rate * min(1, warm, (1 - progress) / _COOLING)
         self._optimizer.step(outcome.gradients, rate, self.step, self._pool)
-        self.network.arrange()
 
     def held_out_loss(self, shards: int = 16) -> float | None:
         """None if the source holds nothing out."""
@@ -136,5 +135,6 @@ class Trainer:
             logits = self.network.logits(shard)
             return functional.cross_entropy(logits, targets_of(shard), reduction="none")
 
+        self.network.arrange()
         losses = torch.cat(list(self._pool.map(run, range(shards))))
         return losses.mean().item() if len(losses) else None

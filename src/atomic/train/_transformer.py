@@ -34,7 +34,7 @@ class Transformer:
         self.config, self.dtype = config, dtype
         self.size = sum(map(torch.numel, self.parameters.values()))
 
-    def arrange(self) -> None:
+    def arrange(self, progress: float = 1) -> None:
         """The parameters are used as they are."""
 
     def _logits(self, p: Parameters, sample: Sample) -> Tensor:
