@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import atomic
-from support import capped, tiny
+from support import capped, families, tiny
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -174,6 +174,44 @@ print(os.wait()[1])
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_fork_while_another_thread_imports():
     assert capped.python(COLD) == "0\n"
+
+
+WATCHED = """
+import contextlib
+class Watch:
+    def find_spec(self, name, *_):
+        if not atomic._locks.importing._is_owned():
+            print(name)
+sys.meta_path.insert(0, Watch())
+path, saved = sys.argv[1:]
+hello = [{"role": "user", "content": "hi ç 世界"}]
+for pack in (True, False):
+    with atomic.load(path, pack=pack) as model:
+        model.chat(hello, max_tokens=3, seed=1, repeat_penalty=1.1, logit_bias={1: 1.0})
+        model.chat(hello, max_tokens=3, json_schema={"type": "object"})
+        list(model.generate("a b " * 9, max_tokens=9, stop=["x"]))
+        session = model.session()
+        session.feed([1, 2, 3], all_logits=True)
+        session.fork().rewind(1)
+        session.save(saved)
+        model.session(saved)
+        for refused in (
+            lambda: model.chat([{"role": "nobody", "content": ""}]),
+            lambda: model.session(path),
+            lambda: atomic.load(saved),
+        ):
+            with contextlib.suppress(atomic.AtomicError):
+                refused()
+                print("accepted")
+print("done")
+"""
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mamba2"])
+def test_nothing_is_imported_where_a_fork_could_cut_it(family, tmp_path):
+    strict = "{{ raise_exception('who?') if messages[0].role == 'nobody' else '' }}" + tiny.CHATML
+    path = families.write_talking(tmp_path / "m.gguf", family, strict)
+    assert capped.python(WATCHED, path, tmp_path / "saved") == "done\n"
 
 
 IN_USE = """

@@ -3,6 +3,7 @@
 The `gguf` package takes seconds to read a vocabulary, so this reader is our own.
 """
 
+import atexit  # noqa: F401
 import math
 import mmap
 import os

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 # Held around a late import. A fork waits for it, or the child would wait for that module for ever.
+# What a library would import by itself later on, we import beforehand and leave unused.
 importing = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

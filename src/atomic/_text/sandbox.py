@@ -5,6 +5,7 @@ makes is counted against an `Allowance`, and an operation whose result can dwarf
 judged before it runs.
 """
 
+import encodings.unicode_escape  # noqa: F401
 import json
 import re
 import string
@@ -14,6 +15,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
+import jinja2.debug  # noqa: F401
 from jinja2 import nodes, pass_context
 from jinja2.ext import loopcontrols
 from jinja2.runtime import Context
