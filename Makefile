@@ -37,6 +37,7 @@ fuzz: .venv/dev ## each reader of users' files, for SECONDS_EACH
 check: ## all that CI runs: also packaging, types, sanitizers, emulators, peers, published weights
 	bash .ci/run
 
+check-full: export CHECK_IN_FULL = 1
 check-full: check fuzz ## also other Pythons, Wine, a native llama.cpp, more clients, and Ray
 	bash .ci/pythons
 	bash .ci/wine
