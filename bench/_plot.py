@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from atomic import _files
-from atomic._errors import InputError
+from atomic._errors import InputError, needs_extra
 from atomic.bench._comparison import Result, test_of
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def checked_path(name: str) -> Path:
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"cannot plot to {path}; end its name in {' or '.join(_FORMATS)}")
     if not find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib; run `pip install 'atomic-slm[plot]'`")
+        raise InputError(needs_extra("--plot", "plot"))
     with suppress(_DryRun), _files.replacing(path):
         raise _DryRun
     return path

@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from atomic._errors import InputError
+from atomic._errors import InputError, needs_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     if not find_spec("lm_eval"):
-        raise InputError("this needs the harness; run `pip install 'atomic-slm[lm-eval]'`")
+        raise InputError(needs_extra("this command", "lm-eval"))
     # The harness loads no plug-ins, so the model can be registered only from its own process.
     from lm_eval.__main__ import cli_evaluate
     from lm_eval.api.registry import register_model

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from atomic._errors import InputError
+from atomic._errors import InputError, needs_extra
 from atomic.cli import _loading, _terminal
 from atomic.cli._loading import at_least
 
@@ -52,9 +52,7 @@ def _is_url(target: str | None) -> bool:
 
 def _check(arguments: argparse.Namespace) -> None:
     if not all(map(find_spec, _NEEDED)):
-        raise InputError(
-            "the server needs the `serve` extra: in Atomic's folder, run `pip install '.[serve]'`"
-        )
+        raise InputError(needs_extra("the server", "serve"))
     if not arguments.host.strip():
         raise InputError("--host is empty; give an address, such as 127.0.0.1")
     if arguments.port > 65535:

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from atomic import _files
-from atomic._errors import InputError
+from atomic._errors import InputError, needs_extra
 from atomic.cli import _convert, _terminal
 from atomic.cli._loading import at_least, number
 from atomic.train._settings import (
@@ -77,10 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def require_torch(purpose: str) -> None:
     if not find_spec("torch"):
-        raise InputError(
-            f"{purpose} needs PyTorch; install the `train` extra: in Atomic's folder, "
-            "run `pip install '.[train]'`"
-        )
+        raise InputError(needs_extra(purpose, "train"))
 
 
 def _for_two_bits(shape: Shape) -> Shape:

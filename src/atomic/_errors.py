@@ -3,6 +3,11 @@
 CLOSED = "the model is closed; load it again"
 
 
+def needs_extra(what: str, extra: str) -> str:
+    """By the package's name, pip adds an extra from any folder, and compiles nothing again."""
+    return f"{what} needs the `{extra}` extra; run `pip install 'atomic-slm[{extra}]'`"
+
+
 class AtomicError(Exception):
     """The base of every error that bad input causes."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic._errors import AtomicError, InputError, ModelError
+from atomic._errors import AtomicError, InputError, ModelError, needs_extra
 from atomic._generation import Constraint
 from atomic._locks import Locks, importing
 from atomic._schema import Schema, checked_schema
@@ -45,10 +45,7 @@ class _Tokens:
             with importing:
                 import llguidance
         except ImportError:
-            raise AtomicError(
-                "constrained output needs llguidance; install the `serve` extra: "
-                "in Atomic's folder, run `pip install '.[serve]'`"
-            ) from None
+            raise AtomicError(needs_extra("constrained output", "serve")) from None
 
         vocabulary = tokenizer._vocabulary
         self.endings = [t for t in range(vocabulary.rows) if t in vocabulary.endings]

@@ -100,7 +100,7 @@ def test_without_torch_the_extra_is_named(tmp_path, words):
         [sys.executable, "-c", program, *words], capture_output=True, text=True, cwd=tmp_path
     )
     (line,) = done.stderr.splitlines()
-    assert "`train` extra" in line
+    assert "atomic-slm[train]" in line
 
 
 def test_the_recall_command_runs_beside_a_transformer_and_on_a_file(tmp_path):

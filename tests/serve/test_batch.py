@@ -254,9 +254,9 @@ def test_only_openais_format_and_ray_need_extras(batch, monkeypatch):
     for name in ("pydantic", "llguidance", "ray", "atomic.serve._batch_requests"):
         monkeypatch.setitem(sys.modules, name, None)
     write(IN, [request("a")])
-    assert "[serve]" in batch(status=2)
+    assert "atomic-slm[serve]" in batch(status=2)
     write(IN, ["a"])
-    assert "[ray]" in batch("--ray", status=2)
+    assert "atomic-slm[ray]" in batch("--ray", status=2)
     assert "1 answered" in batch()
 
 

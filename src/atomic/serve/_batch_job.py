@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 from atomic._batching import Batch
-from atomic._errors import AtomicError, InputError
+from atomic._errors import AtomicError, InputError, needs_extra
 from atomic._generation import Generation
 from atomic._model import Model
 from atomic._sampling import Options
@@ -93,9 +93,7 @@ class Job:
             row.is_request or "json_schema" in row.fields for row in rows
         )
         if needed and not all(map(find_spec, ("pydantic", "llguidance"))):
-            raise InputError(
-                "OpenAI's format and JSON schemas need an extra; run `pip install '.[serve]'`"
-            )
+            raise InputError(needs_extra("OpenAI's format or a JSON schema", "serve"))
 
     def _start(self, model: Model, row: Row) -> _Task:
         try:

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
-from atomic._errors import InputError
+from atomic._errors import InputError, needs_extra
 
 PRIVATE = "local"
 
@@ -35,7 +35,7 @@ def check(address: str) -> None:
             f"{address!r} is no address for --ray; give the head's HOST:PORT, or auto, or none"
         )
     if not all(map(find_spec, ("ray", "pyarrow", "pandas"))):
-        raise InputError("--ray needs Ray Data; run `pip install '.[ray]'`")
+        raise InputError(needs_extra("--ray", "ray"))
     if found:
         try:
             socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
