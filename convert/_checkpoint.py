@@ -114,7 +114,12 @@ class Checkpoint:
             return [path]
         shards = Settings.read(path).section("weight_map")
         names = sorted({Path(shards.get(tensor, str)).name for tensor in shards.values})
-        return [self.find(name) or self.folder / name for name in names]
+        return [self._shard(path, name) for name in names]
+
+    def _shard(self, index: Path, name: str) -> Path:
+        if shard := self.find(name):
+            return shard
+        raise ModelError(f"{index} lists {name!r:.200}, which is not beside it; add that file")
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:

@@ -1,5 +1,6 @@
 """From a checkpoint to a GGUF file that is known to load."""
 
+import os
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -105,7 +106,7 @@ def _opened(source: str | Checkpoint, output: Path, verify: bool) -> tuple[Check
     if missing := verify and [name for name in family.reference_packages if not find_spec(name)]:
         raise InputError(f"--verify needs more packages; run `pip install {' '.join(missing)}`")
     inputs = [*source.weight_files, *source.folder.glob("*.json")]
-    if output.resolve() in [path.resolve() for path in inputs]:
+    if os.path.realpath(output) in map(os.path.realpath, inputs):  # `resolve` raises on a loop
         raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
     return source, family
 

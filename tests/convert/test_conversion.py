@@ -237,7 +237,19 @@ def test_bpe_models_that_would_not_work(llama, changes, cause):
 def test_a_missing_shard(llama):
     shard = sorted(llama.glob("*.safetensors"))[1]
     shard.unlink()
-    assert f"{shard.name} does not exist" in refusal(llama)
+    assert f"lists {shard.name!r}, which is not beside it" in refusal(llama)
+
+
+@pytest.mark.parametrize("name", ["\ud800", "a\0b", "", "a" * 5000], ids=range(4))
+def test_a_shard_that_no_file_could_be_named(llama, name):
+    edit_json(llama / "model.safetensors.index.json", weight_map={"lm_head.weight": name})
+    assert "which is not beside it" in refusal(llama)
+
+
+def test_a_loop_of_links_among_the_settings_does_no_harm(llama):
+    expected = converted(llama)
+    (llama / "loop.json").symlink_to("loop.json")
+    assert converted(llama) == expected
 
 
 @pytest.mark.parametrize(
