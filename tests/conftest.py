@@ -1,5 +1,6 @@
 import os
 import platform
+import signal
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -21,6 +22,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     wanted = config.getoption("isa")
     if wanted and not set(wanted.split(",")) <= set(AVAILABLE):
         raise pytest.UsageError(f"--isa {wanted}: only {', '.join(AVAILABLE)} can run here")

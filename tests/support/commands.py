@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 import termios
+import time
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
@@ -54,6 +55,7 @@ class Terminal:
             command("atomic", *words), stdin=theirs, stdout=theirs, stderr=theirs, env=env
         )
         os.close(theirs)
+        self._deadline = time.monotonic() + TIMEOUT
 
     def __enter__(self):
         return self
@@ -66,11 +68,15 @@ class Terminal:
     def type(self, text):
         os.write(self.fd, text.encode())
 
+    def _shows_more(self):
+        """A command that prints for ever fails, as a silent one does."""
+        return time.monotonic() < self._deadline and select.select([self.fd], [], [], 60)[0]
+
     def read(self, until=None):
         """What is shown, up to a marker or to the end."""
         shown = b""
         while until is None or until.encode() not in shown:
-            assert select.select([self.fd], [], [], 60)[0], shown
+            assert self._shows_more(), shown
             try:
                 chunk = os.read(self.fd, 1)
             except OSError:  # how Linux reports the end
@@ -110,7 +116,7 @@ class Window(Terminal):
         raise AssertionError(self.text)
 
     def _take(self):
-        assert select.select([self.fd], [], [], 60)[0], self.text
+        assert self._shows_more(), self.text
         try:
             chunk = os.read(self.fd, 1 << 16)
         except OSError:
