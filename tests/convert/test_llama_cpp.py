@@ -24,6 +24,16 @@ def run(*words):
     return done.stdout, done.stderr
 
 
+def logged(pattern, *words, fails=False):
+    """llama.cpp does not flush its log at exit, so on a busy machine the last lines can be lost."""
+    for _ in range(8):
+        done = subprocess.run(list(map(str, words)), capture_output=True, errors="replace")
+        assert bool(done.returncode) == fails, done.stderr
+        if found := re.search(pattern, done.stdout + done.stderr):
+            return found
+    pytest.fail(done.stderr)
+
+
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
@@ -33,8 +43,8 @@ def text(tmp_path_factory):
 
 def assert_same_perplexity(llama_cpp, path, text, tolerance):
     shared = ("-f", text, "-c", 64, "--chunks", 4)
-    log = "".join(run(llama_cpp("llama-perplexity"), "-m", path, "-b", 64, *shared))
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
+    words = llama_cpp("llama-perplexity"), "-m", path, "-b", 64, *shared
+    theirs = float(logged(r"Final estimate: PPL = ([\d.]+)", *words)[1])
     ours = json.loads(commands.output("eval", "perplexity", path, *shared, "--json"))
     assert ours["perplexity"] == pytest.approx(theirs, rel=tolerance)
 
@@ -114,5 +124,5 @@ def test_it_runs_our_calibrated_files_or_refuses_them(llama_cpp, text, tied, tmp
     assert_same_perplexity(llama_cpp, path, text, 0.01)
     if tied:
         quantize(source, path, Request("q4_0", rotate=True))
-        with pytest.raises(AssertionError, match="unknown model architecture: 'atomic-rotated'"):
-            run(llama_cpp("llama-perplexity"), "-m", path, "-f", text)
+        words = llama_cpp("llama-perplexity"), "-m", path, "-f", text
+        assert logged("unknown model architecture: 'atomic-rotated'", *words, fails=True)
