@@ -18,20 +18,19 @@ from support import checkpoints, commands, corpus, tiny
 pytestmark = pytest.mark.peer
 
 
-def run(*words):
+def run(*words, fails=False):
     done = subprocess.run(list(map(str, words)), capture_output=True, errors="replace")
-    assert done.returncode == 0, done.stderr
+    assert bool(done.returncode) == fails, done.stderr
     return done.stdout, done.stderr
 
 
 def logged(pattern, *words, fails=False):
     """llama.cpp does not flush its log at exit, so on a busy machine the last lines can be lost."""
     for _ in range(8):
-        done = subprocess.run(list(map(str, words)), capture_output=True, errors="replace")
-        assert bool(done.returncode) == fails, done.stderr
-        if found := re.search(pattern, done.stdout + done.stderr):
+        log = "".join(run(*words, fails=fails))
+        if found := re.search(pattern, log):
             return found
-    pytest.fail(done.stderr)
+    pytest.fail(log)
 
 
 @pytest.fixture(scope="module")
