@@ -10,13 +10,13 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from atomic import _checks
-from atomic._errors import ContextError, InputError
-from atomic._model import load
-from atomic._prefix_cache import shared_start
-from atomic._sampling import Options, Settings
-from atomic._text.chat import Messages, Prompt
-from atomic.bench._perplexity import predictions_after
+from atomic.bench.perplexity import predictions_after
+from atomic.chat.template import Messages
+from atomic.errors import ContextError, InputError, whole_number
+from atomic.generation.prefix_cache import shared_start
+from atomic.generation.prompt import Prompt
+from atomic.generation.sampling import Options, SamplingParams
+from atomic.model import load
 
 __all__ = ["AtomicLM"]
 
@@ -28,7 +28,7 @@ _UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_last_n": -1}
 _Request = tuple[tuple[str, str] | None, list[int], list[int]]  # texts, context, continuation
 
 
-def _settings_of(asked: dict[str, Any]) -> Settings:
+def _settings_of(asked: dict[str, Any]) -> SamplingParams:
     asked = {name: value for name, value in asked.items() if value is not None}
     given = dict(normalize_gen_kwargs(asked, _MOST_NEW_TOKENS))
     options: dict[str, Any] = _UNFILTERED | {
@@ -40,7 +40,7 @@ def _settings_of(asked: dict[str, Any]) -> Settings:
     }
     if given.pop("num_beams", 1) != 1:
         raise InputError("the task asks for beam search; pass --gen_kwargs num_beams=1")
-    return Settings.of(cast(Options, options | given))
+    return SamplingParams.of(cast(Options, options | given))
 
 
 class AtomicLM(TemplateLM):  # type: ignore[misc]
@@ -62,10 +62,10 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
         if unknown := keywords.keys() - known:
             raise InputError(f"there is no argument {min(unknown)!r}; use {', '.join(known)}")
         self._model = load(pretrained, **keywords)
-        self._vocabulary = self._model.tokenizer._vocabulary
+        self._vocabulary = self._model.tokenizer.vocabulary
         self._read = self._model.session()  # the last context; the next often starts alike
-        longest = self._model._engine.longest
-        self.max_length = _checks.whole_number(
+        longest = self._model.engine.longest
+        self.max_length = whole_number(
             "max_length", longest if max_length is None else max_length, 1, longest
         )
 
@@ -83,15 +83,15 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """The harness's key for cached prompts."""
-        return self._model._engine.plan.file.path.name
+        return self._model.engine.plan.file.path.name
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._model._chat_format.source if chat_template else None
+        return self._model.chat_format.source if chat_template else None
 
     def apply_chat_template(
         self, chat_history: Messages, add_generation_prompt: bool = True
     ) -> str:
-        return self._model._chat_format.text(chat_history, go_on=not add_generation_prompt)
+        return self._model.chat_format.text(chat_history, go_on=not add_generation_prompt)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         ids = self._model.tokenizer.encode(string, special=True)

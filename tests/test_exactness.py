@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic._engine import Feed
+from atomic.runtime.engine import Feed
 from support import tiny
 
 LENGTH = 300  # past a batch, a span of attention and two snapshots
@@ -54,7 +54,7 @@ def test_other_sequences_in_the_batch_do_not_matter(isa, family, threads, tiny_f
             wanted = rng.randint(0, len(tokens))
             feeds.append(Feed(sessions[i]._sequence, tokens, wanted))
             rows.append(expected[i][at + len(tokens) - wanted : at + len(tokens)])
-        assert same_bits(model._engine.run(feeds), np.concatenate(rows))
+        assert same_bits(model.engine.run(feeds), np.concatenate(rows))
         sizes = [rng.choice([1, 1, 4]) for _ in texts]
 
 
@@ -62,7 +62,7 @@ def test_more_sequences_than_one_batch_holds(family, tiny_file):
     model = atomic.load(tiny_file(family))
     feeds = [Feed(model.session()._sequence, array("i", [token]), 1) for token in range(260)]
     expected = np.stack([model.session().feed([token]) for token in range(260)])
-    assert same_bits(model._engine.run(feeds), expected)
+    assert same_bits(model.engine.run(feeds), expected)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

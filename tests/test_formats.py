@@ -16,7 +16,7 @@ def test_atomic_model_version_1(isa):
     logits = model.session().feed(model.tokenizer.encode(PROMPT))
     np.testing.assert_allclose(logits, np.load(FIXTURES / "atomic-v1-logits.npy"), atol=1e-4)
     messages = [{"role": "user", "content": "60km/h for 3 hours"}]
-    assert model.tokenizer.decode(model._chat_format.prompt(messages)[0]) == PROMPT
+    assert model.tokenizer.decode(model.chat_format.prompt(messages)[0]) == PROMPT
 
 
 def test_rotated_model_version_1(isa):

@@ -11,9 +11,9 @@ import tomllib
 from pathlib import Path
 
 import atomic
-from atomic._sampling import Options
-from atomic.cli._program import parser_of
-from atomic.serve import _requests, _routes
+from atomic.cli.program import parser_of
+from atomic.generation.sampling import Options
+from atomic.serve import requests, routes
 
 ROOT = Path(__file__).parents[1]
 
@@ -64,10 +64,10 @@ def command_lines(parser):
 
 
 def server_lines():
-    for route in _routes._router.routes:
+    for route in routes._router.routes:
         yield from (f"{method} {route.path}" for method in route.methods)
-    for body in vars(_requests).values():
-        if inspect.isclass(body) and issubclass(body, _requests.Body) and not body.__subclasses__():
+    for body in vars(requests).values():
+        if inspect.isclass(body) and issubclass(body, requests.Body) and not body.__subclasses__():
             for name, field in body.model_fields.items():
                 for key in field.validation_alias.choices if field.validation_alias else [name]:
                     yield f"{body.__name__.lstrip('_')} {key}" + " (required)" * field.is_required()

@@ -51,7 +51,7 @@ def test_closing_frees_the_model_while_a_session_lives(tiny_file, tmp_path):
         session.feed([1, 2])
         session.save(tmp_path / "saved")
         next(pieces)
-        engines = model._engine, model._draft
+        engines = model.engine, model._draft
         held = [weakref.ref(part) for e in engines for part in (e.arena, e.plan.file.data)]
     assert [part() for part in held] == [None] * 4
     for use in (
@@ -180,7 +180,7 @@ WATCHED = """
 import contextlib
 class Watch:
     def find_spec(self, name, *_):
-        if not atomic._locks.importing._is_owned():
+        if not atomic.platform.locks.importing._is_owned():
             print(name)
 sys.meta_path.insert(0, Watch())
 path, saved = sys.argv[1:]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from atomic import _limits
+from atomic.store import limits
 from fuzz.models import encoded
 from support import capped, commands, families, tiny
 
@@ -34,12 +34,12 @@ def header(tensors, keys, layout="", *values):
 @pytest.mark.parametrize(
     ("start", "cause"),
     [
-        (header(_limits.TENSORS + 1, 0), "more than 65,536 tensors"),
-        (header(0, _limits.KEYS + 1), "more than 65,536 keys"),
-        (header(0, 1, "IIQ", 9, 9, _limits.KEYS), "more than 65,536 keys"),
-        (header(0, 1, "IIQ", 9, 8, _limits.STRINGS + 1), "more than 4,194,304 strings"),
-        (header(0, 1, "IIQ", 9, 0, _limits.HEADER_BYTES), "more than 268,435,456 bytes"),
-        (header(0, 1, "IQ", 8, _limits.HEADER_BYTES), "more than 268,435,456 bytes"),
+        (header(limits.TENSORS + 1, 0), "more than 65,536 tensors"),
+        (header(0, limits.KEYS + 1), "more than 65,536 keys"),
+        (header(0, 1, "IIQ", 9, 9, limits.KEYS), "more than 65,536 keys"),
+        (header(0, 1, "IIQ", 9, 8, limits.STRINGS + 1), "more than 4,194,304 strings"),
+        (header(0, 1, "IIQ", 9, 0, limits.HEADER_BYTES), "more than 268,435,456 bytes"),
+        (header(0, 1, "IQ", 8, limits.HEADER_BYTES), "more than 268,435,456 bytes"),
     ],
     ids=["tensors", "keys", "lists", "strings", "numbers", "text"],
 )
@@ -50,8 +50,8 @@ def test_headers(tmp_path, start, cause):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("llama.block_count", _limits.LAYERS + 1, "out of range at 1025"),
-        ("split.count", _limits.PARTS + 1, "out of range at 257"),
+        ("llama.block_count", limits.LAYERS + 1, "out of range at 1025"),
+        ("split.count", limits.PARTS + 1, "out of range at 257"),
         ("tokenizer.ggml.tokens", ["x" * 16385] * 262, "a token of over 16,384"),
         ("tokenizer.ggml.tokens", [f"{n:9000}" for n in range(262)], "special tokens have over"),
     ],
@@ -69,7 +69,7 @@ def test_tensors_that_share_their_bytes(tmp_path):
 
 
 def test_a_session_header(tiny_file, tmp_path):
-    path = sparse(tmp_path / "saved", b"ATOMSESS" + struct.pack("<II", 2, _limits.HEADER_BYTES + 1))
+    path = sparse(tmp_path / "saved", b"ATOMSESS" + struct.pack("<II", 2, limits.HEADER_BYTES + 1))
     program = REFUSE.format("atomic.load(sys.argv[1], threads=1).session(sys.argv[2])")
     assert "damaged" in capped.python(program, tiny_file(), path, megabytes=50)
 
@@ -88,7 +88,7 @@ def test_checkpoints(tmp_path, content, cause):
     sparse(tmp_path / "model.safetensors", b"", 0)
     config = tmp_path / "config.json"
     config.write_text(content) if content else sparse(config, b"{")
-    program = "from pathlib import Path\nfrom atomic.convert._conversion import convert"
+    program = "from pathlib import Path\nfrom atomic.convert.conversion import convert"
     program += REFUSE.format("convert(sys.argv[1], Path(sys.argv[1], 'out'), 'f16')")
     assert cause in capped.python(program, tmp_path, megabytes=100)
 

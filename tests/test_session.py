@@ -93,14 +93,14 @@ def test_recurrent_memory_stays_flat_and_rewinding_replays_little(tiny_file):
 
 
 def test_an_interrupted_feed_leaves_a_whole_session(model, monkeypatch):
-    ids, session, run_batch = tiny.ids(600), model.session(), model._engine._run_batch
+    ids, session, run_batch = tiny.ids(600), model.session(), model.engine._run_batch
 
     def interrupted(*arguments):
         run_batch(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model._engine, "_run_batch", interrupted)
+        patch.setattr(model.engine, "_run_batch", interrupted)
         session.feed(ids)
     done = len(session.tokens)
     assert 0 < done < 600
@@ -116,7 +116,7 @@ def test_an_interrupted_rewind_loses_nothing(tiny_file, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model._engine, "_run_batch", interrupted)
+        patch.setattr(model.engine, "_run_batch", interrupted)
         session.rewind(599)
     assert (session.feed([1]) == model.session().feed([*ids, 1])).all()
 
@@ -129,7 +129,7 @@ def test_a_copy_is_a_fork(model, duplicate):
 
 
 def test_batches_shrink_on_a_slow_machine_so_that_ctrl_c_is_seen(model, monkeypatch):
-    sizes, clock, runner = [], [0.0], model._engine.runner
+    sizes, clock, runner = [], [0.0], model.engine.runner
 
     class TenMillisecondsARow:
         def run(self, batch, logits):
@@ -137,7 +137,7 @@ def test_batches_shrink_on_a_slow_machine_so_that_ctrl_c_is_seen(model, monkeypa
             clock[0] += sizes[-1] / 100
             runner.run(batch, logits)
 
-    monkeypatch.setattr(model._engine, "_runner", TenMillisecondsARow())
+    monkeypatch.setattr(model.engine, "_runner", TenMillisecondsARow())
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     model.session().feed(tiny.ids(600))
     assert sum(sizes) == 600 and 24 <= max(sizes[1:]) <= 50
@@ -181,7 +181,7 @@ def test_a_forked_process_can_use_and_drop_the_model(tiny_file):
 import os, threading, atomic
 model = atomic.load({str(tiny_file())!r}, threads=3)
 expected = model.session().feed(range(50))
-(feeding := threading.Thread(target=model._engine.workers.locks.here.acquire)).start()
+(feeding := threading.Thread(target=model.engine.workers.locks.here.acquire)).start()
 feeding.join()
 if os.fork() == 0:
     same = (model.session().feed(range(50)) == expected).all()

@@ -6,14 +6,14 @@ The names in `__all__` are the public interface; everything else may change.
 import importlib as _importlib
 import typing as _typing
 
-from atomic._errors import AtomicError, ContextError, InputError, ModelError, StorageError
-from atomic._locks import importing as _importing
+from atomic.errors import AtomicError, ContextError, InputError, ModelError, StorageError
+from atomic.platform.locks import importing as _importing
 
 if _typing.TYPE_CHECKING:
-    from atomic._model import Model, load
-    from atomic._session import Session
-    from atomic._text.reply import Reply
-    from atomic._text.tokenizer import Tokenizer
+    from atomic.chat.reasoning import Reply
+    from atomic.model import Model, load
+    from atomic.session import Session
+    from atomic.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 
@@ -32,11 +32,11 @@ __all__ = [
 
 # Imported on first use, so that the command line can answer --help, and set up NumPy, before that.
 _HOMES = {
-    "load": "_model",
-    "Model": "_model",
-    "Session": "_session",
-    "Reply": "_text.reply",
-    "Tokenizer": "_text.tokenizer",
+    "load": "model",
+    "Model": "model",
+    "Session": "session",
+    "Reply": "chat.reasoning",
+    "Tokenizer": "text.tokenizer",
 }
 
 

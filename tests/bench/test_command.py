@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from atomic.bench._peers import short_names
+from atomic.bench.peers import short_names
 from support.commands import output, refusal, run
 
 # It logs each call, and takes its speeds for a setting from a list, one for each call.

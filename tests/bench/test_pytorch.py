@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic._gguf import GGUF
-from atomic.bench._pytorch_models import Atomic, Transformers
+from atomic.bench.pytorch_models import Atomic, Transformers
+from atomic.store.gguf import GGUF
 from support import tiny
 from support.commands import output
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import atomic
-from atomic._model import BUNDLED
-from atomic.bench._reasoning import is_valid
+from atomic.bench.reasoning import is_valid
+from atomic.model import BUNDLED
 from support.commands import Window, output, refusal, run
 
 TRAIN = "A train travels at 60 km/h for 3 hours. What is the distance?"

@@ -9,8 +9,8 @@ import pyte
 import pytest
 
 from atomic import Reply
-from atomic.cli._chat import screen
-from atomic.cli._chat.commands import USAGE
+from atomic.cli.chat import screen
+from atomic.cli.chat.commands import USAGE
 from support import tiny
 from support.commands import Window
 

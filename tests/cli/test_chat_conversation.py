@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic import _session_file
-from atomic._engine import Feed
-from atomic._errors import Notice
-from atomic._sampling import Settings
-from atomic._sequence import Sequence
-from atomic.cli._chat.conversation import Conversation
+from atomic.cli.chat.conversation import Conversation
+from atomic.errors import Notice
+from atomic.generation.sampling import SamplingParams
+from atomic.runtime import session_file
+from atomic.runtime.engine import Feed
+from atomic.runtime.sequence import Sequence
 from support import tiny
 from support.chats import AROUND_A_TURN, REWRITING, load, words
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-SETTINGS = Settings(seed=0, max_tokens=10, think_budget=3)
+SETTINGS = SamplingParams(seed=0, max_tokens=10, think_budget=3)
 
 
 class Watcher:
@@ -62,7 +62,7 @@ def test_every_reply_is_a_cold_runs(talking_file, template, seed, tmp_path):
             words(rng),
             Watcher(2 if action == "cut" else None),
         )
-        chat.settings = Settings(seed=step, max_tokens=10, think_budget=3)
+        chat.settings = SamplingParams(seed=step, max_tokens=10, think_budget=3)
         if action == "restart":
             chat = Conversation(load(talking_file, template), chat.settings, tmp_path / "chat")
         if action == "branch":
@@ -111,7 +111,7 @@ def test_a_restart_on_a_later_day_reads_nothing_again(talking_file, tmp_path, mo
     Conversation(load(talking_file, dated), SETTINGS, path).ask("why " * 20, shown, document)
     tomorrow = time.time() + 86_400
     monkeypatch.setattr(time, "time", lambda: tomorrow)
-    monkeypatch.setattr("atomic._sequence._SNAPSHOT_BYTES", 1)  # as if the state were large
+    monkeypatch.setattr("atomic.runtime.sequence._SNAPSHOT_BYTES", 1)  # as if the state were large
     Conversation(load(talking_file, dated), SETTINGS, path).ask_instead("how", shown)
     assert shown.read < AROUND_A_TURN
 
@@ -143,7 +143,7 @@ def test_what_is_cleared_leaves_the_file(tiny_file, tmp_path):
     chat = Conversation(model := load(tiny_file()), SETTINGS, path := tmp_path / "chat")
     chat.ask("secret", Watcher())
     chat.clear()
-    saved, sequence = _session_file.restore_chat(model._engine, path)
+    saved, sequence = session_file.restore_chat(model.engine, path)
     assert "secret" not in str(saved) + model.tokenizer.decode(sequence.tokens)
 
 
@@ -167,16 +167,16 @@ def test_no_other_file_is_written_over(tiny_file, tmp_path):
     [{"system": None}, {"system": "\ud800"}, {"turns": {}}, {"turns": [[]]}, {"turns": [{}]}, None],
 )
 def test_messages_of_another_shape_are_refused(tiny_file, tmp_path, change):
-    engine, path = (model := load(tiny_file()))._engine, tmp_path / "chat"
+    engine, path = (model := load(tiny_file())).engine, tmp_path / "chat"
     branches = change and {"main": {"system": "", "document": "", "turns": []} | change}
-    _session_file.save(
+    session_file.save(
         engine, Sequence(engine.plan), path, {"current": "main", "branches": branches}
     )
     with pytest.raises(atomic.InputError, match="damaged"):
         Conversation(model, SETTINGS, path)
 
 
-@pytest.mark.filterwarnings("ignore::atomic._errors.Notice")
+@pytest.mark.filterwarnings("ignore::atomic.errors.Notice")
 def test_session_version_2(monkeypatch):
     model = atomic.load(FIXTURES / "atomic-v1.gguf", threads=1)
     chat = Conversation(model, SETTINGS)
@@ -184,11 +184,11 @@ def test_session_version_2(monkeypatch):
     assert (chat.current, list(chat.branches)) == ("other", ["main", "other"])
     assert chat.branches["main"] == ("Be brief.", (("", "çay?", "Tea."),), "")
     assert chat.branch.document == "60km/h for 3 hours. " * 3
-    with _session_file._opened(FIXTURES / "session-v2.bin") as saved:
-        monkeypatch.setattr(_session_file, "_arithmetic", lambda _: saved.arithmetic)
-    sequence = _session_file.restore_chat(model._engine, FIXTURES / "session-v2.bin")[1]
+    with session_file._opened(FIXTURES / "session-v2.bin") as saved:
+        monkeypatch.setattr(session_file, "_arithmetic", lambda _: saved.arithmetic)
+    sequence = session_file.restore_chat(model.engine, FIXTURES / "session-v2.bin")[1]
     assert model.tokenizer.decode(sequence.tokens).startswith("Question: 60km/h for 3 hours. 60")
     ((at, snapshot),) = sequence.pinned().items()
     for count, state in [(at, snapshot), (len(sequence.tokens), sequence.state)]:
-        model._engine.run([Feed(cold := Sequence(model._engine.plan), sequence.tokens[:count], 0)])
+        model.engine.run([Feed(cold := Sequence(model.engine.plan), sequence.tokens[:count], 0)])
         np.testing.assert_allclose(state, cold.state, atol=1e-4)  # of another instruction set

@@ -12,9 +12,10 @@ import pytest
 from huggingface_hub import constants
 
 import atomic
-from atomic import _model
-from atomic.cli import _list, _ollama
-from atomic.cli._names import locate
+from atomic import model as model_module
+from atomic.cli.listing import main
+from atomic.store import ollama
+from atomic.store.names import locate
 from support import tiny
 from support.commands import Terminal, output, refusal, run
 
@@ -291,7 +292,7 @@ def test_ollama_manifests_for_several_runners(store):
 def test_ollama_stores(hub, tmp_path, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(_ollama, "_SERVICE_STORES", [str(tmp_path / "service")])
+    monkeypatch.setattr(ollama, "_SERVICE_STORES", [str(tmp_path / "service")])
     for name, folder in (("mine", ".ollama/models"), ("shared", "service")):
         store = Store(tmp_path / folder)
         store.add(f"{name}:latest", store.manifest(model=name.encode()))
@@ -313,12 +314,12 @@ def test_ollama_models_that_cannot_run_as_they_are(store, capsys):
 def test_list(hub, store, tmp_path, monkeypatch, capsys):
     def listing(as_json):
         capsys.readouterr()
-        _list.main(Namespace(json=as_json))
+        main(Namespace(json=as_json))
         return capsys.readouterr().out
 
-    monkeypatch.setattr(_model, "BUNDLED", tmp_path / "bundled.gguf")
+    monkeypatch.setattr(model_module, "BUNDLED", tmp_path / "bundled.gguf")
     assert (listing(True), listing(False)) == ("[]\n", "")
-    _model.BUNDLED.write_text("1")
+    model_module.BUNDLED.write_text("1")
     split = [f"m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
     hub.offer("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", *split)
     for tag in ("UD-Q4_K_M", "Q8_0"):

@@ -7,7 +7,7 @@ import time
 import pytest
 from safetensors.torch import load_file
 
-from atomic.train._settings import PRESETS
+from atomic.train.settings import PRESETS
 from support import training
 from support.commands import BIN, TIMEOUT, Terminal, command, output, refusal, run
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import normalizers, pre_tokenizers, processors
 
 import atomic
-from atomic.convert._conversion import convert
+from atomic.convert.conversion import convert
 from support import checkpoints
 from support.checkpoints import edit_json
 
@@ -94,7 +94,7 @@ def test_the_atomic_template_renders_the_last_question_alone(folder):
     converted(folder)
     model = atomic.load(folder.parent / "out.gguf")
     turns = [("system", "s"), ("user", "old"), ("assistant", "a"), ("user", " How\r\n\nfar? ")]
-    ids, thinking, *_ = model._chat_format.prompt([{"role": r, "content": c} for r, c in turns])
+    ids, thinking, *_ = model.chat_format.prompt([{"role": r, "content": c} for r, c in turns])
     assert (model.tokenizer.decode(ids), thinking) == ("Question: How far?\n<think>\n", True)
     assert ids[-2] == 4
 
@@ -294,9 +294,9 @@ def test_bos_endings_and_the_template_file(llama):
     (llama / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\n{{ messages[0].content }}")
     converted(llama)
     model = atomic.load(llama.parent / "out.gguf")
-    ids, *_ = model._chat_format.prompt([{"role": "user", "content": "b"}])
+    ids, *_ = model.chat_format.prompt([{"role": "user", "content": "b"}])
     assert ids == tokenizer.encode("a\nb").ids and ids[0] == 0
-    assert model.tokenizer._vocabulary.endings == {1, 7, 8, 9}
+    assert model.tokenizer.vocabulary.endings == {1, 7, 8, 9}
 
 
 def test_without_a_tokenizer_the_model_takes_ids(llama):

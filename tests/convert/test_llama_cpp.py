@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic.convert._conversion import convert
-from atomic.convert._quantize.job import quantize
-from atomic.convert._quantize.mixes import MIXES
-from atomic.convert._quantize.request import Request
+from atomic.convert.conversion import convert
+from atomic.convert.quantize.job import quantize
+from atomic.convert.quantize.mixes import MIXES
+from atomic.convert.quantize.request import Request
 from support import checkpoints, commands, corpus, tiny
 
 pytestmark = pytest.mark.peer

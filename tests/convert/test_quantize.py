@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic._engine import Workers
-from atomic._gguf import GGUF
-from atomic.convert._quantize import rotation, scaling
-from atomic.convert._quantize.job import quantize
-from atomic.convert._quantize.mixes import MIXES
-from atomic.convert._quantize.request import Request
-from atomic.convert._quantize.streams import Stepper, Stream
+from atomic.convert.quantize import rotation, scaling
+from atomic.convert.quantize.job import quantize
+from atomic.convert.quantize.mixes import MIXES
+from atomic.convert.quantize.request import Request
+from atomic.convert.quantize.streams import Stepper, Stream
+from atomic.runtime.engine import Workers
+from atomic.store.gguf import GGUF
 from support import checkpoints, commands, families, tiny
 
 EVERY_FAMILY = [*tiny.FAMILIES, *families.CONFIGS]
@@ -118,7 +118,7 @@ def test_the_least_size_that_a_refusal_names_is_reached(tmp_path):
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_every_family_calibrates(family, tiny_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("atomic.convert._quantize.texts._start_and_length", lambda _: ([], 96))
+    monkeypatch.setattr("atomic.convert.quantize.texts._start_and_length", lambda _: ([], 96))
     source, plain, calibrated = tiny_file(family, "f32"), tmp_path / "plain", tmp_path / "ours"
     size = quantize(source, plain, Request("q4_0")).size
     quantize(source, calibrated, Request(size=size, text="self", chunks=8, threads=1))
@@ -175,7 +175,7 @@ def test_a_size_is_filled_by_sensitivity(wide, text, tmp_path):
 
 
 def test_the_bundled_model_is_requantized_with_a_warning(tmp_path):
-    source = atomic._model.BUNDLED
+    source = atomic.model.BUNDLED
     done = commands.run("quantize", source, "-o", tmp_path / "m.gguf", "--bits", 5, "--chunks", 8)
     assert "quantized already (Q8_0)" in done.stderr and "writes its own" in done.stderr
     assert all(word in done.stdout for word in ("size", "bits a weight", "KL", "top-1"))

@@ -6,10 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from atomic._gguf import TYPES
-from atomic.convert._quantize import allocation, rounding
-from atomic.convert._quantize.formats import BY_NAME, FORMATS
-from atomic.convert._quantize.metric import Metric
+from atomic.convert.quantize import allocation, rounding
+from atomic.convert.quantize.formats import BY_NAME, FORMATS
+from atomic.convert.quantize.metric import Metric
+from atomic.store.gguf import TYPES
 
 # Root mean square errors on normal weights that the types' levels allow.
 ERRORS = {

@@ -9,9 +9,9 @@ import sentencepiece
 from safetensors.numpy import save
 
 from atomic import convert as converter
-from atomic.convert._conversion import _family_of, convert
-from atomic.convert._random import RandomCheckpoint
-from atomic.convert._vocabulary import RWKV_FILE
+from atomic.convert.conversion import _family_of, convert
+from atomic.convert.random_weights import RandomCheckpoint
+from atomic.convert.vocabulary import RWKV_FILE
 from fuzz.models import quoted_in
 from support import families, tiny
 

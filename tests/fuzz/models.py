@@ -11,8 +11,8 @@ import gguf
 import numpy as np
 
 import atomic
-from atomic._gguf import GGUF, TYPES
-from atomic._text import bpe, rwkv
+from atomic.store.gguf import GGUF, TYPES
+from atomic.text import bpe, rwkv
 from fuzz.edits import NUMBERS, TEXTS
 from support import families, tiny
 
@@ -124,7 +124,7 @@ class Models:
         chosen = {name: choose.of(values) for name, values in options.items()}
         with atomic.load(self._path, threads=1, **chosen) as model:
             session = model.session()
-            session.feed([model._engine.plan.vocabulary - 1] * choose.of([1, 3, 13, 70]), True)
+            session.feed([model.engine.plan.vocabulary - 1] * choose.of([1, 3, 13, 70]), True)
             session.rewind(1)
             session.feed([0])
 
@@ -155,7 +155,7 @@ class Tokenizers:
                 "unknown_token_id": 0,
             },
         ]
-        named = quoted_in(Path(atomic.__file__).parent / "_text", r"tokenizer\.ggml\.[a-z_.]+")
+        named = quoted_in(Path(atomic.__file__).parent / "text", r"tokenizer\.ggml\.[a-z_.]+")
         self._words = [name.removeprefix(prefix) for name in named] + ["eot_token_id", "first"]
         self._words += [*bpe.SPLITTINGS, *(seed["model"] for seed in self._seeds)]
 

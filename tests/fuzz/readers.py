@@ -2,7 +2,7 @@ import warnings
 from contextlib import contextmanager
 
 import atomic
-from atomic._errors import Notice
+from atomic.errors import Notice
 from fuzz.checkpoints import Checkpoints
 from fuzz.edits import Choices
 from fuzz.models import Models, Tokenizers

@@ -6,12 +6,12 @@ import zlib
 from contextlib import suppress
 
 import atomic
-from atomic._sampling import Settings
-from atomic.cli._chat.conversation import Conversation
+from atomic.cli.chat.conversation import Conversation
+from atomic.generation.sampling import SamplingParams
 from support import families, tiny
 
 _WORDS = ["tokens", "snapshots", "chat", "main", "started"]
-_BRIEF = Settings(max_tokens=2, seed=0)
+_BRIEF = SamplingParams(max_tokens=2, seed=0)
 
 
 def _run(generation, shown):
@@ -54,7 +54,7 @@ class Sessions:
             session.fork().feed([1])
             session.rewind(choose.below(len(session.tokens) + 1))
             session.feed([1])
-        model._cache._entries = ()
+        model.cache._entries = ()
         chat = Conversation(model, _BRIEF)
         chat.load(self._path)
         chat.ask("three", _run)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from atomic.models._attention import attend
-from atomic.models._kv import SINKS, KVOptions
-from atomic.models._rope import turning
+from atomic.plan.attention import attend
+from atomic.plan.kv import SINKS, KVOptions
+from atomic.plan.rope import turning
 from support.rig import Rig
 
 

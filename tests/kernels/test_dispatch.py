@@ -9,7 +9,7 @@ from atomic import _kernels
 
 @pytest.mark.shows_skipped_sets
 def test_the_variable_forces_an_instruction_set(isa, tiny_file):
-    assert atomic.load(tiny_file())._engine.isa.name == isa
+    assert atomic.load(tiny_file()).engine.isa.name == isa
 
 
 def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch, tiny_file):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from atomic.models._plan import Linear
+from atomic.plan.plan import Linear
 from support import tiny
 from support.rig import HALVES_AT, Rig, encode, floats
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from atomic.models import _recurrence
+from atomic.plan import recurrence
 from support.rig import Rig, floats
 
 
@@ -14,7 +14,7 @@ def sigmoid(x):
 def glra(heads, norm):
     rig = Rig({"norm.weight": floats(norm)})
     buffers = [rig.buffer(name, heads * len(norm)) for name in "qkvzr"]
-    out = _recurrence.glra(rig.plan, buffers, heads, "norm", 1e-3)
+    out = recurrence.glra(rig.plan, buffers, heads, "norm", 1e-3)
     return rig, lambda inputs: rig.run(list(zip(buffers, inputs, strict=True)), out)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import atomic
-from atomic.convert._conversion import convert
+from atomic.convert.conversion import convert
 from support import checkpoints, tiny
 from support.checkpoints import PRESETS, SMALL, kl, logits_of
 
@@ -37,7 +37,7 @@ def test_every_atomic_preset(preset, tmp_path):
 
 
 def test_micro_has_the_published_size():
-    from atomic._torch_model import AtomicLM
+    from atomic.convert.torch_model import AtomicLM
 
     parameters = sum(values.numel() for values in AtomicLM(PRESETS["micro"]).parameters())
     assert round(parameters / 1e6, 1) == 6.6

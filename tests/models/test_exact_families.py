@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic import _sequence
-from atomic._engine import Feed
-from atomic._errors import Notice
+from atomic.errors import Notice
+from atomic.runtime import sequence
+from atomic.runtime.engine import Feed
 from support import families, tiny
 
 IDS = tiny.ids(280)  # past a batch, a span of attention and two snapshots
@@ -30,7 +30,7 @@ def check_exactness(path, folder, **options):
                 Feed(other._sequence, array("i", IDS[:2]), 0),
                 Feed(session._sequence, array("i", IDS[at:end]), wanted),
             ]
-            assert model._engine.run(feeds).tobytes() == expected[end - wanted : end].tobytes()
+            assert model.engine.run(feeds).tobytes() == expected[end - wanted : end].tobytes()
             at = end
     session.save(folder / "session")
     for branch, length in [
@@ -52,7 +52,7 @@ def test_a_family(isa, name, tiny_file, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3", "lfm2", "gemma3"])
 @pytest.mark.parametrize(("kv", "window"), [("q8_0", None), ("f16", 10), ("q8_0", 100)])
 def test_smaller_memory(isa, name, kv, window, tiny_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(_sequence, "_REWIND_TOKENS", 20)
+    monkeypatch.setattr(sequence, "_REWIND_TOKENS", 20)
     check_exactness(tiny_file(name), tmp_path, kv=kv, window=window)
 
 

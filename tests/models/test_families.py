@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic.convert._conversion import convert
+from atomic.convert.conversion import convert
 from support import checkpoints, families, references
 from support.references import IDS
 

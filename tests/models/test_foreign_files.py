@@ -10,12 +10,13 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import atomic
-from atomic import _model, _os
-from atomic._engine import Engine, Workers
-from atomic._errors import Notice
-from atomic._gguf import GGUF
-from atomic.convert import _conversion, _random
-from atomic.models._registry import plan_for
+from atomic import model as model_module
+from atomic import platform
+from atomic.convert import conversion, random_weights
+from atomic.errors import Notice
+from atomic.models.registry import plan_for
+from atomic.runtime.engine import Engine, Workers
+from atomic.store.gguf import GGUF
 from support import commands, families, tiny
 
 IDS = tiny.ids(20)
@@ -130,11 +131,11 @@ def test_a_wrong_number_in_any_key_is_refused_or_runs(name, tiny_file):
 def test_a_model_larger_than_memory_runs_from_the_file_or_is_refused(tmp_path, monkeypatch):
     path = families.write_random(tmp_path / "m.gguf", "qwen3", "f32", vocab_size=60_000)
     expected = logits_of(path)
-    monkeypatch.setattr(_model, "_HEADROOM", 0)
-    monkeypatch.setattr(_os, "available_memory", lambda: 10e6)
+    monkeypatch.setattr(model_module, "_HEADROOM", 0)
+    monkeypatch.setattr(platform, "available_memory", lambda: 10e6)
     with pytest.warns(Notice, match="10 MB is free, so it runs from the file"):
         assert (logits_of(path) == expected).all()
-    monkeypatch.setattr(_os, "available_memory", lambda: 1e3)
+    monkeypatch.setattr(platform, "available_memory", lambda: 1e3)
     with (
         warnings.catch_warnings(action="error"),
         pytest.raises(atomic.StorageError, match="smaller model"),
@@ -143,10 +144,10 @@ def test_a_model_larger_than_memory_runs_from_the_file_or_is_refused(tmp_path, m
 
 
 @pytest.mark.filterwarnings("ignore:.*has no tokenizer")
-@pytest.mark.parametrize("shape", _random.SHAPES)
+@pytest.mark.parametrize("shape", random_weights.SHAPES)
 def test_a_random_shape_has_the_size_in_its_name(shape):
-    checkpoint = _random.RandomCheckpoint(f"random:{shape}")
-    entries = _conversion._family_of(checkpoint).recipe_for(checkpoint).entries
+    checkpoint = random_weights.RandomCheckpoint(f"random:{shape}")
+    entries = conversion._family_of(checkpoint).recipe_for(checkpoint).entries
     named = {
         "gpt2": "124m",
         "gpt2-micro": "6.6m",
@@ -202,7 +203,7 @@ def test_ollamas_gemma3(tmp_path):
     theirs = atomic.load(model.write(tmp_path / "theirs.gguf"))
     assert (theirs.session().feed(IDS) == logits_of(usual)).all()
     turns = zip(["system", "user", "assistant", "user"], ["Be kind", "a", "b", "c"], strict=True)
-    ids, *_ = theirs._chat_format.prompt([{"role": role, "content": text} for role, text in turns])
+    ids, *_ = theirs.chat_format.prompt([{"role": role, "content": text} for role, text in turns])
     assert theirs.tokenizer.decode(ids) == (
         "<start_of_turn>user\nBe kind\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
         "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 import atomic
-from atomic.serve._tools import prepare
+from atomic.chat.tools import prepare
 
 pytestmark = pytest.mark.published
 
@@ -52,7 +52,7 @@ def test_a_required_call_takes_its_argument_from_the_question(model):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": record(city=WORD)}}]
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     settings = model._settings({"temperature": 0, "max_tokens": 100})
-    use = prepare(model, messages, settings, tools, "required", False)
+    use = prepare(model.chat_format, messages, settings, tools, "required", False)
     parser, pieces = use.parser(), model._generation(use.prompt, settings, use.constraint())
     deltas = [delta for piece in pieces for delta in parser.push(piece.text)]
     assert deltas[0].name == "weather"

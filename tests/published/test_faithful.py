@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic.bench._perplexity import chunks_of
+from atomic.bench.perplexity import chunks_of
 from support import corpus
 from support.checkpoints import kl, logits_of
 

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atomic
-from atomic.convert._conversion import convert
+from atomic.convert.conversion import convert
 from support import corpus
 from support.checkpoints import kl, logits_of
 

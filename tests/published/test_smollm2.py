@@ -47,7 +47,7 @@ def test_chat_equals_transformers(smollm2):
     prompt = inputs["input_ids"][0].tolist()
     reply = smol.pytorch.generate(**inputs, do_sample=False, max_new_tokens=24)[0, len(prompt) :]
     model = atomic.load(smol.file("f16"))
-    assert model._chat_format.prompt(QUESTION)[0] == prompt
+    assert model.chat_format.prompt(QUESTION)[0] == prompt
     expected = smol.tokenizer.decode(reply, skip_special_tokens=True)
     assert model.chat(QUESTION, temperature=0, max_tokens=24).text == expected
 

@@ -17,8 +17,8 @@ import tiktoken
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from atomic._gguf import GGUF
-from atomic.convert._vocabulary import RWKV_FILE
+from atomic.convert.vocabulary import RWKV_FILE
+from atomic.store.gguf import GGUF
 from support import texts, tiny
 from support.vocabularies import converted, tokenizer_in, written
 
@@ -121,8 +121,8 @@ def test_rwkv(shipped, tmp_path):
     spec = spec_from_file_location("rwkv_tokenizer", tmp_path / "rwkv_tokenizer.py")
     spec.loader.exec_module(module := module_from_spec(spec))
     theirs, ours = module.TRIE_TOKENIZER(tmp_path / RWKV_FILE), converted(tmp_path, 65536)
-    assert all(ours._bytes_of(token) == data for token, data in theirs.idx2token.items())
-    assert ours._vocabulary.endings == {0, 261}
+    assert all(ours.bytes_of(token) == data for token, data in theirs.idx2token.items())
+    assert ours.vocabulary.endings == {0, 261}
     for text in TEXTS:
         assert (ids := ours.encode(text)) == theirs.encode(text)
         assert ours.decode(ids) == text
@@ -134,7 +134,7 @@ def test_gpt_2(tmp_path, names):
         (tmp_path / name).symlink_to(hf_hub_download("openai-community/gpt2", name))
     theirs = Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     ours = converted(tmp_path, 50257)
-    assert ours._vocabulary.endings == {50256}
+    assert ours.vocabulary.endings == {50256}
     for text in [*TEXTS, "a<|endoftext|> b"]:
         assert (ids := ours.encode(text, special=True)) == theirs.encode(text).ids
         assert ours.decode(ids) == text

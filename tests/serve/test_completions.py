@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 
 import atomic
-from atomic._errors import AtomicError, ContextError
-from atomic._grammar import Grammar
-from atomic.serve._completions import Completion
+from atomic.errors import AtomicError, ContextError
+from atomic.generation.grammar import Grammar
+from atomic.serve.completions import Completion
 from support import tiny
 from support.server import CHAT, ENDLESS, TEXT, Server, error_of, streamed, user
 

@@ -8,8 +8,8 @@ import sys
 import openai
 import pytest
 
-from atomic.serve._access import Access
-from atomic.serve._failures import Refusal
+from atomic.serve.access import Access
+from atomic.serve.failures import Refusal
 from support import commands, tiny
 from support.server import CHAT, ENDLESS, TEXT, Server, error_of, user, wait_until
 

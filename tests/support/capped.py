@@ -15,7 +15,7 @@ resource.setrlimit(resource.RLIMIT_AS, (most, most))
 
 def python(program, *arguments, megabytes=None):
     """Its output. `megabytes` is what it may take after importing the library, on Linux."""
-    start = "import sys, atomic, atomic._model, jinja2\n"
+    start = "import sys, atomic, atomic.model, jinja2\n"
     if megabytes and sys.platform == "linux":
         start += _CAP.format(bytes=megabytes << 20)
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]

@@ -1,7 +1,7 @@
 """Conversations with tiny models."""
 
 import atomic
-from atomic._text.chat import ChatFormat
+from atomic.chat.template import ChatFormat
 from support import tiny
 
 # As Qwen3's does, it opens a scratchpad that the history then leaves out.
@@ -15,5 +15,5 @@ def words(rng, count=12):
 
 def load(path, template=tiny.CHATML, **options):
     model = atomic.load(path, threads=1, **options)
-    model._chat_format = ChatFormat(model._engine.plan.file, model.tokenizer, template)
+    model.chat_format = ChatFormat(model.engine.plan.file, model.tokenizer, template)
     return model

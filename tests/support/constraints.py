@@ -22,7 +22,7 @@ def load(model, folder):
 
 
 def allowed(model, constraint):
-    logits = np.zeros(model.tokenizer._vocabulary.rows, np.float32)
+    logits = np.zeros(model.tokenizer.vocabulary.rows, np.float32)
     constraint.restrict(logits)
     return set(np.flatnonzero(logits == 0).tolist())
 
@@ -30,16 +30,16 @@ def allowed(model, constraint):
 def allows(model, constraint, text):
     """Whether `text` could be a whole reply. Some spelling of it is enough."""
     tokenizer = model.tokenizer
-    vocabulary, rest = tokenizer._vocabulary, text.encode()
+    vocabulary, rest = tokenizer.vocabulary, text.encode()
     while rest:
         options = [
             token
             for token in allowed(model, constraint) - vocabulary.endings
-            if rest.startswith(tokenizer._bytes_of(token))
+            if rest.startswith(tokenizer.bytes_of(token))
         ]
         if not options:
             return False
-        token = max(options, key=lambda each: len(tokenizer._bytes_of(each)))
+        token = max(options, key=lambda each: len(tokenizer.bytes_of(each)))
         constraint.accept(token)
-        rest = rest[len(tokenizer._bytes_of(token)) :]
+        rest = rest[len(tokenizer.bytes_of(token)) :]
     return vocabulary.endings <= allowed(model, constraint)

@@ -4,8 +4,8 @@ import warnings
 
 import gguf
 
-from atomic.convert._conversion import convert
-from atomic.convert._random import RandomCheckpoint
+from atomic.convert.conversion import convert
+from atomic.convert.random_weights import RandomCheckpoint
 from support import tiny
 
 VOCABULARY = 272

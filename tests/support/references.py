@@ -4,10 +4,10 @@ import warnings
 
 import torch
 
-from atomic.convert import _references, _rwkv7
-from atomic.convert._checkpoint import Checkpoint
-from atomic.convert._conversion import convert
-from atomic.convert._random import RandomCheckpoint
+from atomic.convert import references, rwkv7
+from atomic.convert.checkpoint import Checkpoint
+from atomic.convert.conversion import convert
+from atomic.convert.random_weights import RandomCheckpoint
 from support import checkpoints, families, tiny
 
 IDS = tiny.ids(70)
@@ -22,9 +22,9 @@ def _save_rwkv(path, config):
             return stored
 
     held = {}
-    _rwkv7.recipe_for(Recording("rwkv7", config))
+    rwkv7.recipe_for(Recording("rwkv7", config))
     torch.save(held, path)
-    return _references.in_rwkv(Checkpoint(str(path)))
+    return references.in_rwkv(Checkpoint(str(path)))
 
 
 def _save(folder, config):

@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from atomic._engine import Engine, Feed, Workers
-from atomic._gguf import GGUF, TYPES, Tensor
-from atomic._sequence import Sequence
-from atomic.models._plan import Plan
+from atomic.plan.plan import Plan
+from atomic.runtime.engine import Engine, Feed, Workers
+from atomic.runtime.sequence import Sequence
+from atomic.store.gguf import GGUF, TYPES, Tensor
 
 HALVES_AT = {  # the bytes of a block at which its F16 numbers start
     "q2_k": (80, 82),

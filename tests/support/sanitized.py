@@ -7,16 +7,17 @@ import ctypes
 
 import numpy as np
 
-from atomic import _engine, _os
+from atomic import platform
 from atomic._kernels import native
-from atomic.models._arena import Arena
+from atomic.plan.arena import Arena
+from atomic.runtime.engine import Engine
 
 _PAGE, _GAP = 4096, 256
 
 assert ctypes.CDLL(native.__file__)["__asan_init"], "the kernels are not instrumented"
 _poison = ctypes.CDLL(None)["__asan_poison_memory_region"]
 _poison.argtypes = ctypes.c_void_p, ctypes.c_size_t
-_claim, _start, _map = Arena._claim, _engine.Engine.__init__, _os.allocate
+_claim, _start, _map = Arena._claim, Engine.__init__, platform.allocate
 _next_gaps = []
 
 
@@ -43,4 +44,4 @@ def _start_with_gaps(engine, plan, *arguments):
     _start(engine, plan, *arguments)
 
 
-Arena._claim, _engine.Engine.__init__, _os.allocate = _claim_with_gap, _start_with_gaps, _allocate
+Arena._claim, Engine.__init__, platform.allocate = _claim_with_gap, _start_with_gaps, _allocate

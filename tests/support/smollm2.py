@@ -3,7 +3,7 @@
 import functools
 import subprocess
 
-from atomic.convert._conversion import convert
+from atomic.convert.conversion import convert
 
 
 class SmolLM2:

@@ -1,7 +1,7 @@
 """Training runs small enough for a test."""
 
-from atomic.train import _run
-from atomic.train._settings import Settings, Shape
+from atomic.train.run import Listener, train
+from atomic.train.settings import Settings, Shape
 
 SHAPE = Shape(vocab_size=400, d_model=32, n_layers=2, n_heads=2, d_head=16, d_ffn=24)
 TEXT = (
@@ -17,6 +17,6 @@ def run(folder, data=TEXT, threads=2, teacher=None, on_step=lambda _: None, note
     for file in files:
         file.write_text(data)
     usual = {"shape": SHAPE, "context": 64, "batch_tokens": 1024, "precision": "f32"}
-    listener = _run.Listener(([] if notes is None else notes).append, on_step)
+    listener = Listener(([] if notes is None else notes).append, on_step)
     settings = Settings(**usual | settings)
-    return _run.train(folder / "out", settings, listener, threads, files, teacher, "f32")
+    return train(folder / "out", settings, listener, threads, files, teacher, "f32")

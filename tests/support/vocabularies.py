@@ -4,10 +4,10 @@ import json
 
 import gguf
 
-from atomic._gguf import GGUF
-from atomic._text.tokenizer import tokenizer_of
-from atomic.convert._checkpoint import Checkpoint
-from atomic.convert._vocabulary import HuggingFaceTokenizer
+from atomic.convert.checkpoint import Checkpoint
+from atomic.convert.vocabulary import HuggingFaceTokenizer
+from atomic.store.gguf import GGUF
+from atomic.text.tokenizer import tokenizer_of
 
 
 def keys_of(folder, size, **config):

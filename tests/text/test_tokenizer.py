@@ -3,8 +3,8 @@ from tokenizers import Regex
 from tokenizers import pre_tokenizers as pre
 
 import atomic
-from atomic._text.bpe import SPLITTINGS
-from atomic.convert._conversion import convert
+from atomic.convert.conversion import convert
+from atomic.text.bpe import SPLITTINGS
 from support import checkpoints, texts, tiny
 
 SETUPS = {
@@ -31,7 +31,7 @@ def test_ids_equal_those_of_the_tokenizer_that_was_converted(name, tmp_path):
     checkpoints.llama_folder(tmp_path, tokenizer=theirs)
     convert(str(tmp_path), tmp_path / "m.gguf", "f32")
     model = atomic.load(tmp_path / "m.gguf")
-    assert model._engine.plan.file.keys["tokenizer.ggml.pre"] == name
+    assert model.engine.plan.file.keys["tokenizer.ggml.pre"] == name
     for text in [*texts.SAMPLES, *texts.shuffled(300), "a <|im_end|> <think>ığ ü<|im_end"]:
         ids = model.tokenizer.encode(text, special=True)
         assert ids == theirs.encode(text).ids

@@ -12,11 +12,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, traine
 from tokenizers import pre_tokenizers as pre
 
 import atomic
-from atomic._text import reply
-from atomic._text.bpe import SPLITTINGS
-from atomic._text.chat import ChatFormat
-from atomic._text.tokenizer import any_of
-from atomic.convert._vocabulary import RWKV_FILE
+from atomic.chat import reasoning
+from atomic.chat.template import ChatFormat
+from atomic.convert.vocabulary import RWKV_FILE
+from atomic.text.bpe import SPLITTINGS
+from atomic.text.tokenizer import any_of
 from support import texts
 from support.vocabularies import converted, keys_of, tokenizer_in, written
 
@@ -81,7 +81,7 @@ def test_aliases(tmp_path, alias, name, adds_bos):
         for each in (alias, name)
     )
     assert first.encode("".join(TEXTS)) == second.encode("".join(TEXTS))
-    assert first._vocabulary.adds_bos == adds_bos
+    assert first.vocabulary.adds_bos == adds_bos
 
 
 def test_vocab_json_and_merges_txt(tmp_path):
@@ -92,7 +92,7 @@ def test_vocab_json_and_merges_txt(tmp_path):
     ours = converted(tmp_path, SIZE)
     for text in [*TEXTS, "a<|endoftext|>"]:
         assert ours.encode(text, special=True) == theirs.encode(text).ids
-    assert ours._vocabulary.endings == {theirs.token_to_id("<|endoftext|>")}
+    assert ours.vocabulary.endings == {theirs.token_to_id("<|endoftext|>")}
     with pytest.raises(atomic.ModelError, match=r"BartTokenizer .* needs a tokenizer\.json"):
         keys_of(tmp_path, SIZE, tokenizer_class="BartTokenizer")
 
@@ -134,7 +134,7 @@ def test_tokenizer_model(tmp_path, changes):
         assert (ids := ours.encode(text)) == theirs.encode(text)
         assert ours.decode(ids) == text
     assert ours.decode(ours.encode(WITH_TOKENS[0], special=True)) == WITH_TOKENS[0]
-    assert ours._vocabulary.with_bos([]) == [1] and ours._vocabulary.endings == {2}
+    assert ours.vocabulary.with_bos([]) == [1] and ours.vocabulary.endings == {2}
 
 
 def as_tokenizer_json(model):
@@ -185,18 +185,18 @@ def test_added_tokens_beside_tokenizer_model(pieces):
         str(SIZE): {"content": "<image_soft_token>", "special": True},
     }
     ours = converted(pieces, SIZE, added_tokens_decoder=added, legacy=False)
-    assert ours._vocabulary.endings == {2, 650}
-    assert ours._vocabulary.is_silent(650) and not ours._vocabulary.is_silent(651)
+    assert ours.vocabulary.endings == {2, 650}
+    assert ours.vocabulary.is_silent(650) and not ours.vocabulary.is_silent(651)
     assert ours.encode("<think>ñ", special=True) == [651, 3 + 0xC3, 3 + 0xB1]
 
 
 def test_a_continuation_keeps_its_space_and_a_reply_drops_it(pieces):
     file = written(pieces / "m.gguf", keys_of(pieces, SIZE, chat_template="a"))
     ours = tokenizer_in(file)
-    text = b"".join(map(ours._bytes_of, ours.encode("Hello 𝔘"))).decode()
+    text = b"".join(map(ours.bytes_of, ours.encode("Hello 𝔘"))).decode()
     assert text == " Hello 𝔘"
-    splitter = reply.Splitter(False, ChatFormat(file, ours)._spaced)
-    assert reply.join(splitter.push("".join(text))).text == "Hello 𝔘"
+    splitter = reasoning.Splitter(False, ChatFormat(file, ours)._spaced)
+    assert reasoning.join(splitter.push("".join(text))).text == "Hello 𝔘"
 
 
 def test_phi_3_files_strip_after_their_tokens(pieces):
@@ -246,7 +246,7 @@ def test_endings_by_spelling(pieces, text, kind, ends):
     keys = keys_of(pieces, SIZE)
     keys["tokenizer.ggml.tokens"][650], keys["tokenizer.ggml.token_type"][650] = text, kind
     ours = tokenizer_in(written(pieces / "m.gguf", keys))
-    assert (650 in ours._vocabulary.endings) == ends
+    assert (650 in ours.vocabulary.endings) == ends
     assert not ends or ours.encode(text, special=True) == [650]
 
 
@@ -271,7 +271,7 @@ def test_rwkv_takes_the_longest_run_of_bytes(tmp_path, world):
         ids = ours.encode(text)
         assert ids == [world.index(run) + 1 for run in longest.findall(text.encode())]
         assert ours.decode(ids) == text
-    assert ours._vocabulary.endings == {0, 257}
+    assert ours.vocabulary.endings == {0, 257}
 
 
 @pytest.mark.parametrize("changes", [{}, {"tokenizer.chat_template": "rwkv-world"}])

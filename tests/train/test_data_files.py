@@ -4,8 +4,8 @@ import pytest
 
 import atomic
 from atomic import InputError
-from atomic._errors import Notice
-from atomic.train._file_source import FileSource
+from atomic.errors import Notice
+from atomic.train.file_source import FileSource
 from support import training
 
 ROWS = [
@@ -122,5 +122,5 @@ def test_the_tokenizers_sample_does_not_fall_in_step_with_the_records(tmp_path, 
     chat = [{"role": "user", "content": "one banana"}, {"role": "assistant", "content": "two figs"}]
     source = source_of(tmp_path, (json.dumps({"messages": chat}) + "\n") * 100)
     for characters in (500, 1000, 2000):
-        monkeypatch.setattr("atomic.train._file_source._TOKENIZER_CHARACTERS", characters)
+        monkeypatch.setattr("atomic.train.file_source._TOKENIZER_CHARACTERS", characters)
         assert {" banana", " figs"} <= source.tokenizer(999)["vocab"].keys()

@@ -7,37 +7,37 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import atomic
-from atomic._atomic_config import AtomicConfig
-from atomic.bench import _recall
-from atomic.train import _mqar, _parameters
-from atomic.train._sources import Sample
-from atomic.train._transformer import Transformer
+from atomic.bench import recall
+from atomic.models.atomic_config import AtomicConfig
+from atomic.train import mqar, parameters
+from atomic.train.sources import Sample
+from atomic.train.transformer import Transformer
 from support import training
 
-IDS = list(range(len(_mqar.TOKENS)))
+IDS = list(range(len(mqar.TOKENS)))
 
 
-@pytest.mark.parametrize("gap", [0, _mqar.FAR])
+@pytest.mark.parametrize("gap", [0, mqar.FAR])
 def test_each_key_is_asked_once_past_the_gap(gap):
-    ids, scored = _mqar.sequence(IDS, Random(0), 64, 512, gap)
+    ids, scored = mqar.sequence(IDS, Random(0), 64, 512, gap)
     table = dict(zip(ids[:128:2], ids[1:128:2], strict=True))
     assert (len(ids), len(table), len(scored)) == (512 + gap, 64, 64)
     assert min(scored) > 128 + gap
     assert {ids[position - 1]: ids[position] for position in scored} == table
-    assert sum(token >= 2 * _mqar.SYMBOLS for token in ids) == len(ids) - 256
+    assert sum(token >= 2 * mqar.SYMBOLS for token in ids) == len(ids) - 256
 
 
 def test_scoring_tells_recall_from_guessing():
     def look_up(sample):
         return [sample.ids[sample.ids.index(sample.ids[at - 1]) + 1] for at in sample.scored]
 
-    assert _recall._recall(look_up, IDS, 2) == {"near": 1, "far": 1}
-    assert _recall._recall(lambda sample: [sample.ids[1]] * 64, IDS, 2)["near"] < 0.1
+    assert recall._recall(look_up, IDS, 2) == {"near": 1, "far": 1}
+    assert recall._recall(lambda sample: [sample.ids[1]] * 64, IDS, 2)["near"] < 0.1
 
 
 def test_a_model_without_the_tasks_tokens_is_refused(tmp_path):
     with pytest.raises(atomic.InputError, match="--recipe mqar"):
-        _recall.of_model(atomic.load(training.run(tmp_path, steps=1).model), 1)
+        recall.of_model(atomic.load(training.run(tmp_path, steps=1).model), 1)
 
 
 def test_the_engine_is_asked_at_each_query():
@@ -52,12 +52,12 @@ def test_the_engine_is_asked_at_each_query():
             self.held += ids
             return np.array(IDS) == self.held[self.held.index(self.held[-1]) + 1]
 
-    assert _recall.of_model(Perfect(), 1) == {"near": 1, "far": 1}
+    assert recall.of_model(Perfect(), 1) == {"near": 1, "far": 1}
 
 
 def test_the_baseline_is_the_llama_of_transformers():
     config = AtomicConfig(64, 32, 2, 2, 16, 32)
-    ours = Transformer(_parameters.initial(config, {}, 0), config, torch.float32)
+    ours = Transformer(parameters.initial(config, {}, 0), config, torch.float32)
     theirs = LlamaForCausalLM(
         LlamaConfig(
             vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=2,

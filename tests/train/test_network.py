@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from atomic import _torch_glra, _torch_model
-from atomic._atomic_config import AtomicConfig
 from atomic._kernels import native
-from atomic.train import _parameters
-from atomic.train._network import Lesson, Network
-from atomic.train._sources import Sample
-from atomic.train._trainer import targets_of
+from atomic.convert import torch_glra, torch_model
+from atomic.models.atomic_config import AtomicConfig
+from atomic.train.network import Lesson, Network
+from atomic.train.parameters import by_upstream_name, initial
+from atomic.train.sources import Sample
+from atomic.train.trainer import targets_of
 
 CONFIG = AtomicConfig(vocab_size=75, d_model=64, n_layers=2, n_heads=2, d_head=48, d_ffn=88)
 
@@ -25,9 +25,9 @@ def shard_of(lengths):
 
 
 def lively_parameters(decay_bias=None):
-    parameters = _parameters.initial(CONFIG, {}, 1)
+    parameters = initial(CONFIG, {}, 1)
     torch.manual_seed(0)
-    for view in _parameters.by_upstream_name(parameters, CONFIG).values():
+    for view in by_upstream_name(parameters, CONFIG).values():
         view += torch.randn_like(view) * (0.05 if view.ndim == 2 else 0.2)
     if decay_bias is not None:
         parameters["logit.bias"][:, 0, ::2] = decay_bias
@@ -35,9 +35,9 @@ def lively_parameters(decay_bias=None):
 
 
 def reference(parameters, shard, lesson, monkeypatch):
-    monkeypatch.setattr(_torch_model.GLRA, "recurrence", staticmethod(_torch_glra.stepwise))
-    model = _torch_model.AtomicLM(CONFIG).double()
-    loaded = model.load_state_dict(_parameters.by_upstream_name(parameters, CONFIG), strict=False)
+    monkeypatch.setattr(torch_model.GLRA, "recurrence", staticmethod(torch_glra.stepwise))
+    model = torch_model.AtomicLM(CONFIG).double()
+    loaded = model.load_state_dict(by_upstream_name(parameters, CONFIG), strict=False)
     assert (loaded.missing_keys, loaded.unexpected_keys) == (["lm_head.weight"], [])
     logits = torch.cat([model(torch.tensor([s.ids]))[0, s.scored[0] - 1 : -1] for s in shard])
     loss = functional.cross_entropy(logits, targets_of(shard), reduction="sum")
@@ -58,7 +58,7 @@ def check(parameters, shard, monkeypatch, dtype=torch.float32, tolerance=1e-4, l
     assert our_loss == pytest.approx(loss, rel=tolerance)
     assert (network.logits(shard) - logits).norm() < tolerance * logits.norm()
     stacked = network.gradients(flat)
-    ours = _parameters.by_upstream_name(stacked, CONFIG)
+    ours = by_upstream_name(stacked, CONFIG)
     assert ours.keys() == gradients.keys()
     for name, gradient in gradients.items():
         assert (ours[name] - gradient).norm() < tolerance * gradient.norm(), name

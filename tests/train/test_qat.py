@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import atomic
-from atomic.convert._conversion import convert
-from atomic.train import _network, _qat
+from atomic.convert.conversion import convert
+from atomic.train import network
+from atomic.train import qat as qat_module
 from support import commands, training
 
 WIDE = training.SHAPE._replace(d_model=256, n_layers=1, n_heads=4, d_head=64, d_ffn=256)
@@ -38,7 +39,7 @@ def loss_in_engine(path):
 def test_the_file_holds_exactly_the_weights_that_were_trained(qat, shape, stored, tmp_path):
     result = training.run(tmp_path, steps=60, qat=qat, shape=shape)
     latent = load_file(tmp_path / "out/training.state")
-    trained = _qat.rounded(latent, qat)["matrix.output"][0]
+    trained = qat_module.rounded(latent, qat)["matrix.output"][0]
     convert(str(tmp_path / "out"), tmp_path / "f32.gguf", "f32")
     expected, found = tensors(tmp_path / "f32.gguf"), tensors(result.model)
     assert (expected["blk.0.glra_output.weight"].data == trained.numpy()).all()
@@ -57,7 +58,9 @@ def test_it_beats_rounding_after_training(tmp_path):
     training.run(tmp_path / "float", steps=80)
     weights = load_file(path := tmp_path / "float/out/model.safetensors")
     matrices = {f"matrix.{n}": w for n, w in weights.items() if ".w_" in n and w.ndim == 2}
-    rounded = _qat.rounded(matrices | {"table": weights["model.embeddings.weight"]}, "ternary")
+    rounded = qat_module.rounded(
+        matrices | {"table": weights["model.embeddings.weight"]}, "ternary"
+    )
     save_file({n: rounded.get(f"matrix.{n}", w) for n, w in weights.items()}, path)
     convert(str(path.parent), tmp_path / "after.gguf", "f32")
     assert loss_in_engine(aware.model) < 0.9 * loss_in_engine(tmp_path / "after.gguf")
@@ -83,6 +86,6 @@ def test_a_new_budget_neither_skips_the_rounding_silently_nor_undoes_it(tmp_path
     assert len(notes) == 1
 
     seen = []
-    monkeypatch.setattr(_network, "rounded", lambda *a: seen.append(a[2]) or _qat.rounded(*a))
+    monkeypatch.setattr(network, "rounded", lambda *a: seen.append(a[2]) or qat_module.rounded(*a))
     training.run(tmp_path, steps=30, qat="ternary")
-    assert min(seen) >= _qat.ROUNDED_FROM
+    assert min(seen) >= qat_module.ROUNDED_FROM

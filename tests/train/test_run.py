@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 import atomic
 from atomic import InputError
-from atomic._atomic_config import AtomicConfig
-from atomic._torch_model import AtomicLM
-from atomic.convert._conversion import convert
-from atomic.train import _folder
-from atomic.train._trainer import Trainer
+from atomic.convert.conversion import convert
+from atomic.convert.torch_model import AtomicLM
+from atomic.models.atomic_config import AtomicConfig
+from atomic.train import folder
+from atomic.train.trainer import Trainer
 from support import checkpoints, training
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -95,7 +95,7 @@ def test_someone_elses_checkpoint_and_a_busy_folder_are_left_alone(tmp_path):
     checkpoints.atomic_folder(tmp_path / "out")
     with pytest.raises(InputError, match="name another folder"):
         training.run(tmp_path, steps=1)
-    with _folder.claimed(tmp_path / "busy/out"), pytest.raises(InputError, match="another run is"):
+    with folder.claimed(tmp_path / "busy/out"), pytest.raises(InputError, match="another run is"):
         training.run(tmp_path / "busy", steps=1)
 
 
@@ -110,7 +110,7 @@ def test_someone_elses_checkpoint_and_a_busy_folder_are_left_alone(tmp_path):
 )
 def test_a_damaged_state_is_refused(tmp_path, damage, cause):
     training.run(tmp_path, steps=1)
-    path = tmp_path / "out" / _folder.STATE
+    path = tmp_path / "out" / folder.STATE
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=cause):
         training.run(tmp_path, steps=2)
@@ -118,7 +118,7 @@ def test_a_damaged_state_is_refused(tmp_path, damage, cause):
 
 def test_a_version_1_state_resumes_and_its_gguf_opens(tmp_path):
     (tmp_path / "out").mkdir()
-    shutil.copy(FIXTURES / "training-v1.state", tmp_path / "out" / _folder.STATE)
+    shutil.copy(FIXTURES / "training-v1.state", tmp_path / "out" / folder.STATE)
     seen = []
     resumed = training.run(tmp_path, steps=83, on_step=seen.append)
     assert [status.step for status in seen] == [81, 82, 83]

@@ -9,11 +9,11 @@ from random import Random
 
 import pytest
 
-from atomic._text.reply import DECLINED
-from atomic.train._tasks import generator, logic, question_sets
-from atomic.train._tasks.cast import Cast
-from atomic.train._tasks.grammar import SPLITS, _lines, grammar_for
-from atomic.train._tasks.word_problems import FORMULAS
+from atomic.chat.reasoning import DECLINED
+from atomic.train.tasks import generator, logic, question_sets
+from atomic.train.tasks.cast import Cast
+from atomic.train.tasks.grammar import SPLITS, _lines, grammar_for
+from atomic.train.tasks.word_problems import FORMULAS
 
 NUMBER = r"\d+(?:\.\d+)?"
 

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 import atomic
-from atomic.train import _vocabulary
+from atomic.train import vocabulary
 from support import texts, training
 
 TEXT = (
@@ -16,7 +16,7 @@ TEXT = (
 def learnt(tmp_path_factory):
     folder = training.run(tmp_path_factory.mktemp("run"), TEXT, steps=1).model.parent
     content = json.loads((folder / "tokenizer.json").read_text())
-    return _vocabulary.Encoder(content), atomic.load(folder / "model.gguf").tokenizer
+    return vocabulary.Encoder(content), atomic.load(folder / "model.gguf").tokenizer
 
 
 def random_texts():
@@ -66,5 +66,5 @@ def test_a_digit_is_one_token_that_knows_its_place(learnt):
 
 
 def test_the_size_is_a_limit():
-    assert len(_vocabulary.learn([TEXT], 350)["vocab"]) == 350
-    assert len(_vocabulary.learn(["ab"], 5000)["vocab"]) == _vocabulary.SMALLEST
+    assert len(vocabulary.learn([TEXT], 350)["vocab"]) == 350
+    assert len(vocabulary.learn(["ab"], 5000)["vocab"]) == vocabulary.SMALLEST

@@ -3,8 +3,8 @@
 import os
 from typing import NamedTuple
 
-from atomic._errors import InputError
 from atomic._kernels import native
+from atomic.errors import InputError
 
 
 class InstructionSet(NamedTuple):

@@ -1,0 +1,91 @@
+"""Perplexity, and divergence from a base model, by the method of llama-perplexity.
+
+The text is cut into chunks of one context each. Every chunk is read from an empty state, and the
+predictions made in its second half are scored.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atomic.convert.divergence import Divergence, log_softmax
+from atomic.errors import InputError, ModelError
+from atomic.model import Model
+from atomic.session import Session
+
+_LOGITS_AT_ONCE = 3 << 20  # rows times vocabulary; this bounds the memory
+
+Predictions = Iterator[tuple[NDArray[np.float64], int]]
+
+
+def chunks_of(model: Model, text: str, context: int, most: int | None = None) -> list[list[int]]:
+    vocabulary = model.tokenizer.vocabulary
+    ids = vocabulary.with_bos(list(islice(model.tokenizer._stream(text), most and most * context)))
+    if len(ids) < context:
+        raise InputError(
+            f"the text has {len(ids):,} tokens, fewer than one chunk of {context:,}; "
+            "give more text, or a smaller -c"
+        )
+    bos = vocabulary.with_bos([])  # takes the place of each chunk's first token
+    starts = range(0, len(ids) - context + 1, context)
+    return [bos + ids[start + len(bos) : start + context] for start in starts]
+
+
+def predictions_after(session: Session, ids: list[int]) -> Predictions:
+    """Feeds all but the last. Yields log-probabilities, each with the token that came next."""
+    plan = session.engine.plan
+    rows = max(1, _LOGITS_AT_ONCE // plan.vocabulary)
+    for start in range(0, len(ids) - 1, rows):
+        following = ids[start + 1 : start + 1 + rows]
+        logits = session.feed(ids[start : start + len(following)], all_logits=True)
+        if not np.isfinite(logits).all():
+            raise plan.file.damaged("the model computed NaN")
+        yield from zip(map(log_softmax, logits), following, strict=True)
+
+
+def predictions(model: Model, chunk: list[int]) -> Predictions:
+    session, half = model.session(), len(chunk) // 2
+    session.feed(chunk[:half])
+    return predictions_after(session, chunk[half:])
+
+
+@dataclass
+class Loss:
+    tokens: int = 0
+    total: float = 0.0
+
+    def add(self, predicted: NDArray[np.float64], following: int) -> None:
+        self.tokens += 1
+        self.total -= float(predicted[following])
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.total / self.tokens, 700))  # beyond that a float overflows
+
+
+@dataclass
+class Evaluation:
+    model: Model
+    base: Model | None
+    loss: Loss = field(default_factory=Loss)
+    base_loss: Loss = field(default_factory=Loss)
+    divergence: Divergence = field(default_factory=Divergence)
+
+    def __post_init__(self) -> None:
+        if self.base:
+            ours, theirs = self.model.tokenizer.vocabulary, self.base.tokenizer.vocabulary
+            if (ours.rows, ours.tokens) != (theirs.rows, theirs.tokens):
+                raise ModelError("--base has another vocabulary; use a file of the same model")
+
+    def add(self, chunk: list[int]) -> None:
+        from_base = predictions(self.base, chunk) if self.base else None
+        for predicted, following in predictions(self.model, chunk):
+            self.loss.add(predicted, following)
+            if from_base:
+                expected, _ = next(from_base)
+                self.base_loss.add(expected, following)
+                self.divergence.add(expected, predicted)

@@ -1,0 +1,1 @@
+"""One-off benchmarks. They are not installed."""

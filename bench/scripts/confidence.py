@@ -1,0 +1,92 @@
+"""How well escalation's confidence tells the bundled model's right answers from its wrong ones.
+
+Run as `python -m atomic.bench.scripts.confidence`.
+"""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from random import Random
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+import atomic
+from atomic.bench.reasoning import MAX_TOKENS, Question, _comparable
+from atomic.chat import reasoning
+from atomic.generation.sampling import SamplingParams
+from atomic.serve.confidence import DEFAULT_THRESHOLD, confidence
+from atomic.train.tasks import generator, question_sets
+
+_THRESHOLDS = sorted({0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, DEFAULT_THRESHOLD})
+
+
+class Outcome(NamedTuple):
+    declined: bool
+    right: bool
+    confidence: float
+
+
+def outcomes(model: atomic.Model, questions: Iterable[Question]) -> Iterator[Outcome]:
+    """Greedy. Any answer to a question that should be declined is wrong."""
+    settings = SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
+    for asked in questions:
+        prompt = model._chat_prompt([{"role": "user", "content": asked.question}], settings)
+        generation = model._generation(prompt, settings, top_logprobs=0)
+        answer = reasoning.join(generation).text
+        right = _comparable(answer) == _comparable(asked.answer)
+        yield Outcome(answer == reasoning.DECLINED, right, confidence(generation))
+
+
+def auroc(right: list[float], wrong: list[float]) -> float:
+    """The chance that a right answer has more confidence than a wrong one; a tie counts half."""
+    return float(np.sign(np.subtract.outer(right, wrong)).mean() + 1) / 2
+
+
+def _report(name: str, found: list[Outcome]) -> None:
+    answered = [each for each in found if not each.declined]
+    right, wrong = ([e.confidence for e in answered if e.right == r] for r in (True, False))
+    area = f"{auroc(right, wrong):.3f}" if right and wrong else "-"
+    print(f"{name}: {len(found):,} questions, {len(found) - len(answered):,} declined, ", end="")
+    print(f"{len(right):,} right, {len(wrong):,} wrong; AUROC {area}")
+    print("  threshold  escalated  accuracy of the rest  wrong caught  right lost")
+    for threshold in _THRESHOLDS:
+        kept = [each.right for each in answered if each.confidence >= threshold]
+        shares = (kept, [c < threshold for c in wrong], [c < threshold for c in right])
+        accuracy, caught, lost = (f"{fmean(each):.1%}" if each else "-" for each in shares)
+        escalated = 1 - len(kept) / len(found)
+        print(f"  {threshold:9.2f}  {escalated:9.1%}  {accuracy:>20}  {caught:>12}  {lost:>10}")
+
+
+def _validation(count: int) -> list[Question]:
+    random, mix = Random(0), dict.fromkeys(generator.KINDS, 1.0)
+    drawn = (generator.mixed_example(mix, random, "validation") for _ in range(count))
+    return [Question(each.kind, each.question, each.answer) for each in drawn]
+
+
+def _frozen(name: str, count: int | None) -> list[Question]:
+    every = [Question(q["kind"], q["question"], q["answer"]) for q in question_sets.frozen(name)]
+    return Random(0).sample(every, min(count or len(every), len(every)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model", nargs="?", help="a GGUF file; default: the bundled model")
+    add("-t", "--threads", type=int)
+    add("--limit", type=int, help="questions from each set")
+    add("--validation", action="store_true", help="on these alone may a threshold be chosen")
+    arguments = parser.parse_args()
+    model = atomic.load(arguments.model, threads=arguments.threads)
+    if arguments.validation:
+        _report("validation", list(outcomes(model, _validation(arguments.limit or 4000))))
+        return
+    together: list[Outcome] = []
+    for name in ("numbers", "wordings", "free"):
+        _report(name, found := list(outcomes(model, _frozen(name, arguments.limit))))
+        together += found
+    _report("together", together)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Times our own engine."""
+
+import re
+import time
+from array import array
+from collections import defaultdict
+
+import numpy as np
+
+from atomic._kernels import native
+from atomic.bench.matrices import products_of, tensors_by_step
+from atomic.bench.workload import Test, context_ids
+from atomic.plan.plan import Plan
+from atomic.runtime.engine import Engine, Feed
+from atomic.runtime.sequence import Sequence
+
+OUTSIDE = "outside C"
+
+
+def contexts(engine: Engine, depth: int, count: int) -> list[Sequence]:
+    """Sequences that hold so many tokens. Forks would share their pages, and so read less."""
+    first = Sequence(engine.plan)
+    engine.run([Feed(first, array("i", context_ids(depth, engine.plan.vocabulary)), 0)])
+    others = [Sequence(engine.plan) for _ in range(count - 1)]
+    for other in others:
+        other.hold(first.tokens[:], [])
+        other.state[:] = first.state
+        for page in other.needed_pages(depth):
+            other.pages[page][:] = first.pages[page]
+    return [first, *others]
+
+
+def _step_labels(plan: Plan) -> list[str]:
+    labels = []
+    for (kind, fields), tensors in zip(plan.steps, tensors_by_step(plan), strict=True):
+        roles = [re.sub(r"^blk\.\d+\.|\.weight$", "", name) for name in tensors]
+        if any(product["result"] == native.LOGITS for product in products_of(fields)):
+            roles = ["logits"]
+        labels.append(f"{kind} {'+'.join(roles)}".strip())
+    return labels
+
+
+class Timer:
+    """Runs one test, each time from the same contexts."""
+
+    def __init__(self, engine: Engine, test: Test, starts: list[Sequence]) -> None:
+        self._engine, self._starts = engine, starts
+        self.state_bytes = 0  # of all the sequences, at the end of a run
+        batches = (test.batches(engine.plan.vocabulary, i) for i in range(test.sequences))
+        self._passes = [[array("i", ids) for ids in rows] for rows in zip(*batches, strict=True)]
+        self._run(self._passes[:1])  # warms the caches, and faults the arena in
+
+    def _run(self, passes: "list[list[array[int]]]") -> float:
+        sequences = [start.fork() for start in self._starts]
+        feeds = [
+            [Feed(sequence, ids, 1) for sequence, ids in zip(sequences, rows, strict=True)]
+            for rows in passes
+        ]
+        started = time.perf_counter()
+        for together in feeds:
+            self._engine.run(together)
+        seconds = time.perf_counter() - started
+        self.state_bytes = sum(sequence.size for sequence in sequences)
+        return seconds
+
+    def seconds(self) -> float:
+        return self._run(self._passes)
+
+    def profile(self) -> dict[str, float]:
+        """The seconds of one more run by kind of step, longest first."""
+        engine = self._engine
+        nanoseconds = np.zeros(len(engine.plan.steps), np.int64)
+        engine.runner.profile(nanoseconds)
+        try:
+            total = self.seconds()
+        finally:
+            engine.runner.profile(None)
+        seconds = defaultdict[str, float](float)
+        for label, spent in zip(_step_labels(engine.plan), nanoseconds.tolist(), strict=True):
+            seconds[label] += spent / 1e9
+        seconds[OUTSIDE] = total - sum(seconds.values())
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))

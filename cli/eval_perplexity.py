@@ -1,0 +1,61 @@
+"""Perplexity on a text, and divergence from a base model."""
+
+import argparse
+import json
+import math
+
+from atomic.cli import loading, terminal
+from atomic.cli.loading import at_least
+from atomic.store import files
+
+_LINES = {
+    "perplexity": ("perplexity", ",.4f"),
+    "base_perplexity": ("base perplexity", ",.4f"),
+    "kl_divergence": ("KL divergence", ".4g"),
+    "top1_agreement": ("top-1 agreement", ".2%"),
+    "tokens": ("tokens scored", ","),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    loading.add_arguments(parser)
+    add = parser.add_argument
+    add("-f", "--file", required=True, help="the text")
+    add("-c", "--ctx-size", type=at_least(3), default=512, metavar="N", help="chunk length; 512")
+    add("--chunks", type=at_least(1), metavar="N", help="stop after so many chunks")
+    add("--base", metavar="F16.gguf", help="also give KL divergence and top-1 agreement")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from atomic.bench.perplexity import Evaluation, chunks_of
+
+    text, context = (
+        files.read_text(files.as_path(arguments.file), most=math.inf),
+        arguments.ctx_size,
+    )
+    model = loading.load(arguments.model, arguments, context)
+    base = None if arguments.base is None else loading.load(arguments.base, arguments, context)
+    evaluation = Evaluation(model, base)
+    chunks = chunks_of(model, text, context, arguments.chunks)
+    with terminal.progress_bar() as progress:
+        for done, chunk in enumerate(chunks):
+            so_far = f"perplexity {evaluation.loss.perplexity:,.3f}" if done else ""
+            progress(so_far, done, len(chunks))
+            evaluation.add(chunk)
+
+    result = {"perplexity": evaluation.loss.perplexity}
+    if base:
+        result["base_perplexity"] = evaluation.base_loss.perplexity
+        result["kl_divergence"] = evaluation.divergence.kl
+        result["top1_agreement"] = evaluation.divergence.top1
+    result |= {"tokens": evaluation.loss.tokens, "chunks": len(chunks), "context": context}
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    else:
+        terminal.print_table(
+            [
+                [name, format(result[key], how)]
+                for key, (name, how) in _LINES.items()
+                if key in result
+            ]
+        )

@@ -1,0 +1,67 @@
+"""Describe this machine, and a model."""
+
+import argparse
+import math
+from collections import Counter
+
+from atomic import __version__
+from atomic.cli import loading, terminal
+from atomic.cli.terminal import megabytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    loading.add_model(parser)
+
+
+def _machine() -> list[tuple[str, str]]:
+    from atomic import _kernels, platform
+
+    available = ", ".join(isa.name for isa in _kernels.available())
+    return [
+        ("version", __version__),
+        ("CPU", platform.cpu_name()),
+        ("kernels", f"{_kernels.choose().name} (available: {available})"),
+        ("threads", str(platform.default_threads())),
+    ]
+
+
+def _model(name: str) -> list[tuple[str, str]]:
+    from atomic._kernels.native import PAGE_TOKENS
+    from atomic.models.registry import plan_for
+    from atomic.store.gguf import GGUF
+    from atomic.store.names import locate
+    from atomic.text.tokenizer import tokenizer_of
+
+    found = locate(name)
+    file = GGUF(found.path)
+    plan = plan_for(file, pack=False)
+    found.note_template(file)
+    tokenizer = "none"
+    if tokenizer_of(file, plan.vocabulary):
+        names = (file.keys.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+        tokenizer = ", ".join(name for name in names if isinstance(name, str))
+    sizes: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        sizes[tensor.type.name] += tensor.size
+    per_token = plan.page_bytes / PAGE_TOKENS
+    return [
+        ("", ""),
+        (
+            "model",
+            f"{file.path} ({megabytes(sum(len(part.data) for part in (file, *file.parts)))})",
+        ),
+        ("architecture", file.architecture),
+        ("parameters", f"{sum(math.prod(t.shape) for t in file.tensors.values()):,}"),
+        *((name.replace("_", " "), f"{value:,}") for name, value in plan.shape.items()),
+        ("vocabulary", f"{plan.vocabulary:,}"),
+        ("context", f"{plan.context:,}" if plan.context else "no limit"),
+        ("tensor types", ", ".join(f"{name} {megabytes(n)}" for name, n in sizes.most_common())),
+        ("tokenizer", tokenizer),
+        ("chat template", "yes" if file.get("tokenizer.chat_template", str, "") else "no"),
+        ("recurrent state", megabytes(4 * plan.state_floats) if plan.state_floats else "none"),
+        ("memory per token", megabytes(per_token) if per_token else "none"),
+    ]
+
+
+def main(arguments: argparse.Namespace) -> None:
+    terminal.print_table(_machine() + ([] if arguments.model is None else _model(arguments.model)))

@@ -1,0 +1,128 @@
+"""The flags that say how to load a model, and the types of flags."""
+
+import argparse
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from atomic.cli import terminal
+from atomic.errors import InputError
+from atomic.store import files
+
+if TYPE_CHECKING:
+    from atomic import Model
+
+
+_Number = TypeVar("_Number", int, float)
+
+
+def _parser_of(
+    kind: type[_Number], wanted: str, accepts: Callable[[_Number], bool]
+) -> Callable[[str], _Number]:
+    def parse(text: str) -> _Number:
+        with suppress(ValueError):
+            if accepts(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    return _parser_of(int, f"a whole number of at least {low}", lambda value: value >= low)
+
+
+def number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    return _parser_of(float, wanted, accepts)
+
+
+def _on_the_hub(name: str) -> str:
+    return name if name.startswith(("hf.co/", "huggingface.co/", "https://")) else f"hf.co/{name}"
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group().add_argument
+    either(
+        "model",
+        nargs="?",
+        default=argparse.SUPPRESS,
+        metavar="MODEL",
+        help="a GGUF file, owner/repo[:TYPE] on the hub, or Ollama's name:tag; default: bundled",
+    )
+    either("-m", "--model", metavar="MODEL", help="the same, as in llama.cpp")
+    either("-hf", "--hf-repo", dest="model", type=_on_the_hub, metavar="REPO", help="a hub name")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores"
+    )
+    parser.add_argument(
+        "--no-pack",
+        action="store_true",
+        help="run straight from the mapped file: slower, same results, shared between processes",
+    )
+    add = parser.add_argument
+    add("--kv", type=str.lower, choices=("f16", "q8_0"), default="f16", help="of keys and values")
+    add(
+        "--window",
+        type=at_least(1),
+        metavar="N",
+        help="attend to the first tokens and the latest N",
+    )
+
+
+def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands that generate text."""
+    add_arguments(parser)
+    add = parser.add_argument
+    add("-c", "--ctx-size", type=at_least(0), metavar="N", help="default: the trained context")
+    add("-cram", "--cache-ram", type=at_least(0), metavar="MB", help="for the prefix cache; 512")
+    add("--chat-template-file", metavar="FILE", help="a Jinja template, in place of the model's")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("-md", "--draft", "--model-draft", metavar="MODEL", help="a smaller model that guesses")
+    either("--no-speculate", action="store_true", help="never guess ahead; the text is the same")
+
+
+def load_for_generation(name: str | None, arguments: argparse.Namespace) -> "Model":
+    from atomic.chat.template import ChatFormat
+    from atomic.store import names
+
+    template, more = None, dict[str, Any](speculate=not arguments.no_speculate)
+    if arguments.chat_template_file is not None:
+        template = files.read_text(path := files.as_path(arguments.chat_template_file))
+        if not template.strip():
+            raise InputError(f"{path} is empty; name a file with a Jinja chat template")
+    if arguments.draft is not None:
+        more["draft"] = names.locate(arguments.draft).path
+    if arguments.cache_ram is not None:
+        more["cache_bytes"] = arguments.cache_ram << 20
+    model = load(name, arguments, arguments.ctx_size or None, **more)
+    if template:
+        model.chat_format = ChatFormat(model.engine.plan.file, model.tokenizer, template)
+    return model
+
+
+def load(
+    name: str | None, arguments: argparse.Namespace, context: int | None, **more: Any
+) -> "Model":
+    from atomic import load
+    from atomic.store import names
+
+    found = None if name is None else names.locate(name)
+    path = found.path if found else None
+    model = load(
+        path,
+        threads=arguments.threads,
+        context=context,
+        pack=not arguments.no_pack,
+        kv=arguments.kv,
+        window=arguments.window,
+        **more,
+    )
+    if found:
+        found.note_template(model.engine.plan.file)
+    if model.engine.isa.name == "scalar":
+        terminal.say("note: running on the scalar kernels, many times slower than AVX2 or NEON")
+    return model

@@ -1,0 +1,123 @@
+"""Parses the command line, and turns whatever goes wrong into one line and an exit status."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+from atomic import __version__, platform
+from atomic.cli import (
+    batch,
+    bench,
+    completion,
+    convert,
+    evaluate,
+    info,
+    listing,
+    lm_eval,
+    quantize,
+    run,
+    serve,
+    terminal,
+    train,
+)
+from atomic.errors import AtomicError, InputError
+
+COMMANDS = {
+    "run": run,
+    "serve": serve,
+    "convert": convert,
+    "quantize": quantize,
+    "train": train,
+    "batch": batch,
+    "bench": bench,
+    "eval": evaluate,
+    "lm-eval": lm_eval,
+    "info": info,
+    "list": listing,
+    "completion": completion,
+}
+
+_BAD_INPUT = 2
+_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # A later flag could make an abbreviation ambiguous, and so break a script.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def parser_of(only: str | None = None) -> argparse.ArgumentParser:
+    """Of `atomic`, or of a program that is `only` one command, such as `atomic-run`."""
+    if only:
+        COMMANDS[only].add_arguments(parser := _Parser(prog=f"atomic-{only}"))
+        return parser
+    parser = _Parser(prog="atomic", description="Runs small language models on a CPU.")
+    parser.add_argument("--version", action="version", version=f"atomic {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def _end_on_signal(number: int, _frame: object) -> NoReturn:
+    raise SystemExit(128 + number)  # unwinds, so that temporary files are removed
+
+
+def _set_up_process() -> None:
+    # NumPy's BLAS would start a spinning thread on every core, and nothing here uses it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The hub's client reads these as it is imported.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not os.isatty(2):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for number in platform.ENDING_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _end_on_signal)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    platform.set_up_terminal()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    warnings.showwarning = lambda message, *_, **__: terminal.say(f"note: {message}")
+
+
+def _abandon_output() -> None:
+    """Or Python would fail again, with a traceback, as it flushes on the way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def execute(words: list[str]) -> int:
+    _set_up_process()
+    try:
+        arguments = parser_of().parse_args(words)
+        arguments.main(arguments)
+        sys.stdout.flush()
+    except AtomicError as error:
+        terminal.say(f"error: {error}")
+        return _BAD_INPUT
+    except MemoryError:
+        terminal.say("error: out of memory; use a smaller model or input, or --no-pack")
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _abandon_output()
+        return _BROKEN_PIPE
+    except OSError as error:
+        _abandon_output()
+        where = error.filename or "the output"
+        terminal.say(f"error: {where}: {error.strerror}; check the path and the free space")
+        return _BAD_INPUT
+    return 0

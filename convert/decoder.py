@@ -1,0 +1,173 @@
+"""What the recipes for Hugging Face's decoders share. They follow llama.cpp's conventions."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from atomic.convert import rope
+from atomic.convert.checkpoint import Checkpoint
+from atomic.convert.recipe import Recipe, Transform
+from atomic.convert.settings import Settings
+from atomic.convert.vocabulary import HuggingFaceTokenizer
+from atomic.store import limits
+
+
+def text_config(checkpoint: Checkpoint, defaults: dict[str, Any]) -> Settings:
+    """The language model's settings. `defaults` are those of its class in transformers."""
+    outer = checkpoint.config
+    given = outer.values | outer.section("text_config").values
+    return Settings(defaults | {k: v for k, v in given.items() if v is not None}, outer.path)
+
+
+class Decoder(Recipe):
+    """Its methods take a layer's prefix in the file (`ours`) and in the checkpoint (`theirs`)."""
+
+    def __init__(self, checkpoint: Checkpoint, architecture: str, **defaults: object) -> None:
+        super().__init__(checkpoint, architecture)
+        usual = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
+        self.config = config = text_config(checkpoint, usual | defaults)
+        if (activation := config.get("hidden_act", str)) not in ("silu", "swish"):
+            raise config.error(f"activation {activation!r} is not supported; use a model with silu")
+        self.width, self.vocabulary = config.count("hidden_size"), config.count("vocab_size")
+        self.layer_count = config.count("num_hidden_layers", most=limits.LAYERS)
+        self.norm_transform: Transform | None = None
+        self.model_keys(
+            {
+                "block_count": self.layer_count,
+                "context_length": config.count("max_position_embeddings"),
+                "embedding_length": self.width,
+                "vocab_size": self.vocabulary,
+                "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps"),
+            }
+        )
+        self._tokenizer = HuggingFaceTokenizer(checkpoint)  # refused before weights are fetched
+
+    def use_attention(self, layers: list[bool] | None = None, partial_rope: bool = False) -> None:
+        """`layers` says which ones have it, where the file is to list them."""
+        config = self.config
+        self.heads = config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_dim = config.count("head_dim", self.width // self.heads)
+        self.model_keys(
+            {
+                "attention.head_count": self.heads,
+                "attention.head_count_kv": [self.kv_heads * has for has in layers]
+                if layers
+                else self.kv_heads,
+                "attention.key_length": self.head_dim,
+                "attention.value_length": self.head_dim,
+            }
+        )
+        rope.add_rope(self, config, self.head_dim, partial_rope)
+
+    def layers_of_type(self, *names: str) -> list[bool] | None:
+        kinds = self.config.get("layer_types", list, [])
+        if kinds and len(kinds) != self.layer_count:
+            raise self.config.error("'layer_types' does not list every layer; repair it")
+        return [kind in names for kind in kinds] or None
+
+    def layers(
+        self, table: str = "model.embed_tokens", prefix: str = "model.layers"
+    ) -> Iterator[tuple[int, str, str]]:
+        """Takes the embeddings, then gives each layer's number and its two prefixes."""
+        tied = self.config.get("tie_word_embeddings", bool, False)
+        self.embeddings(f"{table}.weight", (self.vocabulary, self.width), tied)
+        for layer in range(self.layer_count):
+            yield layer, f"blk.{layer}", f"{prefix}.{layer}"
+
+    def norm(self, name: str, source: str, width: int = 0) -> None:
+        self.tensor(
+            f"{name}.weight", f"{source}.weight", (width or self.width,), self.norm_transform
+        )
+
+    def both_norms(self, ours: str, theirs: str, second: str = "ffn_norm") -> None:
+        self.norm(f"{ours}.attn_norm", f"{theirs}.input_layernorm")
+        self.norm(f"{ours}.{second}", f"{theirs}.post_attention_layernorm")
+
+    def attention(
+        self,
+        ours: str,
+        theirs: str,
+        paired: bool = False,
+        norm: str = "",
+        q_parts: int = 1,
+        output: str = "o_proj",
+    ) -> None:
+        """`norm` ends the names of the heads' norms; `paired` rotates neighbouring channels."""
+        bias, size = self.config.get("attention_bias", bool, False), self.head_dim
+        for letter, count in (
+            ("q", q_parts * self.heads),
+            ("k", self.kv_heads),
+            ("v", self.kv_heads),
+        ):
+            name, source = f"{ours}.attn_{letter}", f"{theirs}.self_attn.{letter}"
+            order = partial(rope.pair_up, heads=count) if paired and letter != "v" else None
+            needs_bias = bias or self.architecture == "qwen2"
+            self.linear(name, f"{source}_proj", (count * size, self.width), needs_bias, order)
+            if norm and letter != "v":
+                self.norm(f"{name}_norm", f"{source}_{norm}", size)
+        shape = self.width, self.heads * size
+        self.linear(f"{ours}.attn_output", f"{theirs}.self_attn.{output}", shape, bias)
+
+    def feed_forward(
+        self, ours: str, source: str, hidden: int, names: tuple[str, ...] = (), suffix: str = ""
+    ) -> None:
+        """`names` are the checkpoint's for gate, up and down."""
+        bias = self.config.get("mlp_bias", bool, False)
+        self.model_keys({"expert_shared_" * bool(suffix) + "feed_forward_length": hidden})
+        for part, name, shape in self._parts(hidden, names):
+            self.linear(f"{ours}.ffn_{part}{suffix}", f"{source}.{name}", shape, bias)
+
+    def _parts(
+        self, hidden: int, names: tuple[str, ...]
+    ) -> Iterator[tuple[str, str, tuple[int, int]]]:
+        shapes = (hidden, self.width), (hidden, self.width), (self.width, hidden)
+        return zip(
+            ("gate", "up", "down"),
+            names or ("gate_proj", "up_proj", "down_proj"),
+            shapes,
+            strict=True,
+        )
+
+    def router(self, ours: str, source: str) -> int:
+        """Gives the number of experts."""
+        config = self.config
+        count = config.count(
+            "num_experts" if "num_experts" in config.values else "num_local_experts"
+        )
+        if not config.get("norm_topk_prob", bool, True):
+            raise config.error(
+                "experts whose weights do not add up to 1 are not supported; "
+                "use a model with norm_topk_prob"
+            )
+        self.model_keys(
+            {"expert_count": count, "expert_used_count": config.count("num_experts_per_tok")}
+        )
+        self.tensor(
+            f"{ours}.ffn_gate_inp.weight", f"{source}.weight", (count, self.width), least="F32"
+        )
+        return count
+
+    def joined_experts(self, ours: str, gate_up: str, down: str, count: int, hidden: int) -> None:
+        names = f"{ours}.ffn_gate_exps.weight", f"{ours}.ffn_up_exps.weight"
+        self.halves(names, gate_up, (count, hidden, self.width))
+        self.tensor(f"{ours}.ffn_down_exps.weight", down, (count, self.width, hidden))
+
+    def experts(self, ours: str, source: str, hidden: int, names: tuple[str, ...] = ()) -> None:
+        """Stored one by one, or joined."""
+        count, experts = self.router(ours, f"{source}.gate"), f"{source}.experts"
+        self.keys.setdefault(f"{self.architecture}.feed_forward_length", hidden)
+        self.model_keys({"expert_feed_forward_length": hidden})
+        if f"{experts}.gate_up_proj" in self.tensors:
+            self.joined_experts(
+                ours, f"{experts}.gate_up_proj", f"{experts}.down_proj", count, hidden
+            )
+            return
+        for part, name, shape in self._parts(hidden, names):
+            sources = [f"{experts}.{expert}.{name}.weight" for expert in range(count)]
+            self.stack(f"{ours}.ffn_{part}_exps.weight", sources, (count, *shape))
+
+    def finished(self, *ignoring: str) -> Recipe:
+        self.refuse_leftovers(("rotary_emb.inv_freq", *ignoring))
+        self.keys |= self._tokenizer.keys(self.vocabulary)
+        return self

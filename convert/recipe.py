@@ -1,0 +1,135 @@
+"""What a GGUF file is to hold, and where in the checkpoint each tensor comes from."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from atomic.convert.checkpoint import Checkpoint
+from atomic.convert.weights import Floats, Stored
+from atomic.errors import ModelError
+
+Key = str | bool | int | float | list[str] | list[int] | list[float]
+Transform = Callable[[Floats], Floats]
+Read = Callable[[], Floats]
+
+# Multimodal checkpoints nest the language model beside parts that text does not need.
+_NESTED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_NOT_FOR_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+
+
+class Entry(NamedTuple):
+    name: str
+    source: str  # its name in the checkpoint
+    shape: tuple[int, ...]
+    read: Read
+    least: str = ""  # "F32" or "F16": what a matrix that is not to be quantized is kept in
+
+
+class Recipe:
+    def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
+        self.checkpoint = checkpoint
+        self.architecture = architecture
+        self.keys: dict[str, Key] = {}
+        self.entries: list[Entry] = []
+        self.padded_columns = False  # zero-pad every matrix to whole blocks
+        self._taken: set[str] = set()
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        stored = self.checkpoint.tensors.items()
+        return {_NESTED.sub("", name): t for name, t in stored if not _NOT_FOR_TEXT.match(name)}
+
+    def _error(self, problem: str) -> ModelError:
+        return ModelError(
+            f"{self.checkpoint.folder}: {problem}; check that config.json belongs to these weights"
+        )
+
+    def model_keys(self, keys: dict[str, Key]) -> None:
+        self.keys |= {f"{self.architecture}.{key}": value for key, value in keys.items()}
+
+    def rename(self, architecture: str) -> None:
+        self.keys = {
+            key.replace(self.architecture, architecture, 1): v for key, v in self.keys.items()
+        }
+        self.architecture = architecture
+
+    def take(self, source: str, *shape: int) -> Read:
+        """A tensor of the checkpoint. Axes of size 1 do not count."""
+        stored = self.tensors.get(source) or self.checkpoint.stand_in(source, shape)
+        if stored is None:
+            raise self._error(f"tensor {source!r} is missing")
+        if [side for side in stored.shape if side != 1] != [side for side in shape if side != 1]:
+            raise self._error(
+                f"tensor {source!r} has shape {list(stored.shape)} where {list(shape)} is expected"
+            )
+        self._taken.add(source)
+        return lambda: stored.read().reshape(shape)
+
+    def tensor(
+        self,
+        name: str,
+        source: str,
+        shape: tuple[int, ...],
+        transform: Transform | None = None,
+        least: str = "",
+    ) -> None:
+        read = self.take(source, *shape)
+        changed = (lambda: transform(read())) if transform else read
+        self.entries.append(Entry(name, source, shape, changed, least))
+
+    def linear(
+        self,
+        name: str,
+        source: str,
+        shape: tuple[int, int],
+        needs_bias: bool = False,
+        transform: Transform | None = None,
+        least: str = "",
+    ) -> None:
+        """A weight, and its bias if there is one."""
+        self.tensor(f"{name}.weight", f"{source}.weight", shape, transform, least)
+        if needs_bias or f"{source}.bias" in self.tensors:
+            self.tensor(f"{name}.bias", f"{source}.bias", shape[:1], transform)
+
+    def transposed(self, name: str, source: str, shape: tuple[int, int], least: str = "") -> None:
+        read = self.take(source, *shape[::-1])
+        self.entries.append(Entry(name, source, shape, lambda: read().T, least))
+
+    def reshape_last(self, *shape: int) -> None:
+        self.entries[-1] = self.entries[-1]._replace(shape=shape)
+
+    def halves(self, names: tuple[str, str], source: str, shape: tuple[int, ...]) -> None:
+        """Two matrices, or stacks of them, of this shape, from one that has the rows of both."""
+        read = self.take(source, *shape[:-2], 2 * shape[-2], shape[-1])
+        self.entries.append(Entry(names[0], source, shape, lambda: read()[..., : shape[-2], :]))
+        self.entries.append(Entry(names[1], source, shape, lambda: read()[..., shape[-2] :, :]))
+
+    def stack(self, name: str, sources: list[str], shape: tuple[int, ...], least: str = "") -> None:
+        """`shape` is that of the whole."""
+        reads = [self.take(source, *shape[1:]) for source in sources]
+        self.entries.append(
+            Entry(name, sources[0], shape, lambda: np.stack([r() for r in reads]), least)
+        )
+
+    def embeddings(
+        self, table: str, shape: tuple[int, int], tied: bool, head: str = "lm_head.weight"
+    ) -> None:
+        """A tied checkpoint may hold its table under either name, or under both."""
+        tensors = self.tensors
+        if tied and table not in tensors and head in tensors:
+            table = head
+        self.tensor("token_embd.weight", table, shape)
+        if tied and (
+            head not in tensors or np.array_equal(tensors[head].read(), tensors[table].read())
+        ):
+            self._taken.add(head)
+        else:
+            self.tensor("output.weight", head, shape)
+
+    def refuse_leftovers(self, ignoring: tuple[str, ...] = ()) -> None:
+        for source in self.tensors:
+            if source not in self._taken and not source.endswith(ignoring):
+                raise self._error(f"tensor {source!r} has no place in this model")

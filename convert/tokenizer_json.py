@@ -1,0 +1,132 @@
+"""Recognizes the set-up in Hugging Face's tokenizer.json."""
+
+from collections.abc import Container
+from pathlib import Path
+
+from atomic.convert.recipe import Key
+from atomic.convert.settings import Settings
+from atomic.store import files
+from atomic.text.bpe import NFC_KEY, SPLITTINGS, Splitting
+from atomic.text.sentence_piece import SCHEMES, SPACE
+
+SUPPORTED = "use a model with a tokenizer like that of GPT-2, Llama, Qwen, Mistral or Gemma"
+
+# The options of a step that change what it does, with their defaults.
+_STEP_OPTIONS: dict[str, dict[str, object]] = {
+    "Digits": {"individual_digits": False},
+    "Split": {"pattern": None, "behavior": None, "invert": False},
+    "ByteLevel": {"add_prefix_space": True, "use_regex": True},
+    "Prepend": {"prepend": None},
+    "Replace": {"pattern": None, "content": None},
+    "Metaspace": {"replacement": None, "split": True, "prepend_scheme": "always"},
+}
+
+# The splitting that each class of `transformers` gives to vocab.json and merges.txt.
+_CLASSES = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "olmo", "Qwen2Tokenizer": "qwen2"}
+
+Step = tuple[object, ...]
+
+
+def steps(tokenizer: Settings, stage: str, plural: str) -> list[Settings]:
+    first = tokenizer.section(stage)
+    return first.sections(plural) or ([first] if first.values else [])
+
+
+def _described(tokenizer: Settings, stage: str, plural: str) -> list[Step]:
+    return [
+        (kind, *(step.values.get(k, usual) for k, usual in _STEP_OPTIONS.get(kind, {}).items()))
+        for step in steps(tokenizer, stage, plural)
+        if (kind := step.get("type", str)) != "Sequence" or step.values.get(plural)
+    ]
+
+
+def _forms_of(splitting: Splitting) -> list[list[Step]]:
+    """A pattern matches all of any text, so cutting at matches and keeping them are the same."""
+    digits: list[Step] = [("Digits", True)] if splitting.single_digits else []
+    if not splitting.pattern:
+        return [[*digits, ("ByteLevel", False, True)]]
+    return [
+        [*digits, ("Split", {"Regex": splitting.pattern}, *how), ("ByteLevel", False, False)]
+        for how in (("Isolated", False), ("Removed", True))
+    ]
+
+
+def is_sentence_piece(tokenizer: Settings) -> bool:
+    """Otherwise it is byte-level BPE."""
+    model = tokenizer.section("model")
+    if (kind := model.get("type", str, "BPE")) != "BPE":
+        raise tokenizer.error(f"a {kind} tokenizer is not supported; {SUPPORTED}")
+    for option in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.values.get(option):
+            raise tokenizer.error(f"BPE with {option} is not supported; {SUPPORTED}")
+    return model.get("byte_fallback", bool, False)
+
+
+def splitting_keys(tokenizer: Settings) -> dict[str, Key]:
+    """The keys that make byte-level BPE cut text as this tokenizer does."""
+    normalizers = [step[0] for step in _described(tokenizer, "normalizer", "normalizers")]
+    if other := [kind for kind in normalizers if kind != "NFC"]:
+        raise tokenizer.error(f"normalizer {other[0]!r} is not supported; {SUPPORTED}")
+    nfc = bool(normalizers)
+    cuts = _described(tokenizer, "pre_tokenizer", "pretokenizers")
+    whole_words = tokenizer.section("model").get("ignore_merges", bool, False)
+    for name, splitting in sorted(SPLITTINGS.items(), key=lambda item: item[1].nfc != nfc):
+        if cuts in _forms_of(splitting) and whole_words == splitting.whole_words:
+            return {"tokenizer.ggml.pre": name, **({NFC_KEY: nfc} if nfc != splitting.nfc else {})}
+    kinds = " + ".join(str(step[0]) for step in cuts) or "none"
+    raise tokenizer.error(f"its pre-tokenizer ({kinds}) is not supported as set up; {SUPPORTED}")
+
+
+def prefix_scheme(tokenizer: Settings) -> str:
+    """Which of `SCHEMES` a SentencePiece tokenizer follows."""
+    found = _described(tokenizer, "normalizer", "normalizers")
+    found += _described(tokenizer, "pre_tokenizer", "pretokenizers")
+    marking = ("Replace", {"String": " "}, SPACE)
+    idle = ("Split", {"String": " "}, "MergedWithPrevious", False)  # no space is left by then
+    if found == [("Prepend", SPACE), marking]:
+        return ""
+    if found in ([marking], [marking, idle]):
+        return "never"
+    for scheme in SCHEMES:
+        if found == [("Metaspace", SPACE, False, scheme)]:
+            return scheme
+    kinds = " + ".join(str(step[0]) for step in found) or "none"
+    raise tokenizer.error(f"SentencePiece with these steps ({kinds}) is not supported; {SUPPORTED}")
+
+
+def merges(tokenizer: Settings, tokens: Container[str]) -> list[str]:
+    """Each as "left right"."""
+    listed = tokenizer.section("model").get("merges", list)
+    try:
+        joined = [merge if isinstance(merge, str) else " ".join(merge) for merge in listed]
+    except TypeError:
+        raise tokenizer.error("its merges are not pairs of strings; replace it") from None
+    for merge in joined:
+        if merge.count(" ") != 1 or merge.replace(" ", "") not in tokens:
+            raise tokenizer.error(f"merge {merge!r} makes no token; replace the file")
+    return joined
+
+
+def from_older_files(vocabulary: Settings, merges: Path, config: Settings) -> Settings:
+    """What tokenizer.json would hold, from vocab.json and merges.txt, as GPT-2 was published."""
+    name = config.get("tokenizer_class", str, "GPT2Tokenizer").removesuffix("Fast")
+    if name not in _CLASSES or config.get("add_prefix_space", bool, False):
+        raise config.error(
+            f"{name} as set up here needs a tokenizer.json; "
+            "write one with the tokenizer's save_pretrained() in transformers"
+        )
+    splitting = SPLITTINGS[_CLASSES[name]]
+    cuts = [
+        {"type": kind, **dict(zip(_STEP_OPTIONS[str(kind)], options, strict=True))}
+        for kind, *options in _forms_of(splitting)[0]
+    ]
+    lines = files.read_text(merges, guess=False).splitlines()
+    values = {
+        "model": {
+            "vocab": vocabulary.values,
+            "merges": [line for line in lines if line and not line.startswith("#version")],
+        },
+        "normalizer": {"type": "NFC"} if splitting.nfc else None,
+        "pre_tokenizer": {"pretokenizers": cuts},
+    }
+    return Settings(values, vocabulary.path)

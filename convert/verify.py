@@ -1,0 +1,51 @@
+"""Compares a converted model with the PyTorch model of its checkpoint."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from atomic.convert.divergence import Divergence
+from atomic.model import Model
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Reference = Callable[["Tensor"], "Tensor"]  # ids [batch, time] to logits
+
+_TOKENS = 256
+_TEXT = """\
+A river rises in the hills, gathers the water of many streams, and slows as it nears the sea. The
+towns along it grew where it could be crossed, first by ferry and later by bridge. In dry summers
+the boats carried half a load, and the price of grain went up in every market downstream.
+
+Question: A cyclist rides at 18 km/h for 4 hours. How far does she go?
+The distance is the speed times the time, so it is 18 * 4 = 72 km.
+
+def mean(values):
+    if not values:
+        raise ValueError("no values")
+    return sum(values) / len(values)
+
+To bake bread, mix flour, water, salt and yeast, let the dough rise until it has doubled in size,
+shape it, and put it in a hot oven for about 40 minutes.
+"""
+
+
+def sample_ids(model: Model) -> list[int]:
+    if model._tokenizer:
+        ids = model.tokenizer.vocabulary.with_bos(model.tokenizer.encode(_TEXT))
+    else:
+        ids = np.random.default_rng(0).integers(model.engine.plan.vocabulary, size=_TOKENS).tolist()
+    return ids[: min(_TOKENS, model.engine.context or _TOKENS)]
+
+
+def compare(model: Model, reference: Reference) -> Divergence:
+    import torch
+
+    ids = sample_ids(model)
+    with torch.inference_mode():
+        expected = reference(torch.tensor([ids]))[0].numpy()
+    divergence = Divergence()
+    divergence.add_logits(expected, model.session().feed(ids, all_logits=True))
+    return divergence

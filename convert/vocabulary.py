@@ -1,0 +1,262 @@
+"""Tokenizers, as GGUF keys."""
+
+import ast
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, cast
+
+from atomic.convert import tokenizer_json, tokenizer_model
+from atomic.convert.checkpoint import Checkpoint
+from atomic.convert.recipe import Key
+from atomic.convert.settings import Settings
+from atomic.errors import ModelError, Notice
+from atomic.store import files
+from atomic.text import rwkv
+from atomic.text.sentence_piece import BYTES, SCHEME_KEY, SPACE
+from atomic.text.tokenizer import checked_text
+from atomic.text.vocabulary import STRIP_KEY, Kind, Strip
+
+RWKV_FILE = "rwkv_vocab_v20230424.txt"
+
+Token = tuple[Any, str, Kind]  # id, text, kind
+
+
+def token_keys(source: Settings, tokens: Iterable[Token], size: int) -> dict[str, Key]:
+    """Lists (id, text, kind) by id. Spare rows of the embedding table get unused tokens."""
+    texts, kinds = [f"[PAD{token}]" for token in range(size)], [int(Kind.UNUSED)] * size
+    for token, text, kind in tokens:
+        if type(token) is not int:
+            raise source.error(f"token {text!r} has id {token!r}; make it a whole number")
+        if not 0 <= token < size:
+            raise source.error(
+                f"token {text!r} has id {token!r}, but the model has {size:,} embeddings; "
+                "use the tokenizer that belongs to these weights"
+            )
+        if kinds[token] != Kind.UNUSED and texts[token] != text:
+            raise source.error(f"{texts[token]!r} and {text!r} share id {token}; give each its own")
+        texts[token], kinds[token] = (
+            checked_text(text, f"token {token} of {source.path}"),
+            int(kind),
+        )
+    return {"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": kinds}
+
+
+def _rwkv_tokens(path: Path) -> list[Token]:
+    """Each line is an id, a Python literal, and its length in bytes."""
+    tokens: list[Token] = []
+    for number, line in enumerate(files.read_text(path, guess=False).rstrip().split("\n"), 1):
+        try:
+            token, _, rest = line.partition(" ")
+            literal, _, length = rest.rpartition(" ")
+            value = ast.literal_eval(literal)
+            data = value.encode() if isinstance(value, str) else value
+            if not isinstance(data, bytes) or len(data) != int(length):
+                raise ValueError
+            tokens.append((int(token), rwkv.escaped(data), Kind.NORMAL))
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            raise ModelError(f"{path}: line {number} is not a token; replace the file") from None
+    return tokens
+
+
+def _kind_of(added: Settings) -> Kind:
+    return Kind.CONTROL if added.get("special", bool, False) else Kind.USER_DEFINED
+
+
+class HuggingFaceTokenizer:
+    """A checkpoint's tokenizer, in any of the forms that they come in."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._file = file = checkpoint.settings("tokenizer.json", required=False)
+        self._config = config = checkpoint.settings("tokenizer_config.json", required=False)
+        self._has_json = bool(file.values)
+        self._pieces: tokenizer_model.Pieces | None = None
+        self._rwkv = checkpoint.find(RWKV_FILE)
+        self._method: dict[str, Key] = {}
+
+        pieces, merges = checkpoint.find("tokenizer.model"), checkpoint.find("merges.txt")
+        if self._rwkv:
+            self._model, self._file = "rwkv", Settings({}, self._rwkv)
+        elif tokenizer_json.is_sentence_piece(file) if file.values else pieces:
+            self._model = "llama"
+            self._pieces = tokenizer_model.read(pieces) if pieces else None
+            self._file = Settings({}, pieces) if pieces and not file.values else file
+            scheme = self._prefix_scheme()
+            self._method["tokenizer.ggml.add_space_prefix"] = scheme != "never"
+            if scheme not in ("", "never"):
+                self._method[SCHEME_KEY] = scheme
+        elif file.values or merges:
+            if merges and not file.values:
+                vocabulary = checkpoint.settings("vocab.json")
+                self._file = tokenizer_json.from_older_files(vocabulary, merges, config)
+            self._model, self._method = "gpt2", tokenizer_json.splitting_keys(self._file)
+        else:
+            self._model = "none"
+
+    def _prefix_scheme(self) -> str:
+        if self._has_json or not self._pieces:
+            return tokenizer_json.prefix_scheme(self._file)
+        if not self._config.get("add_prefix_space", bool, self._pieces.adds_prefix):
+            return "never"
+        return "" if self._config.get("legacy", bool, True) else "first"
+
+    def _spelling(self, role: str) -> str | None:
+        value = self._config.values.get(f"{role}_token")
+        text = value.get("content") if type(value) is dict else value
+        return text if type(text) is str else None
+
+    def _added(self) -> list[Settings]:
+        """The tokens that are cut out before the rest, each as tokenizer.json lists them."""
+        if self._has_json and not self._rwkv:
+            return self._file.sections("added_tokens")
+        ids = self._file.section("model").get("vocab", dict, {})
+        older = self._checkpoint.settings("added_tokens.json", required=False)
+        found = {older.get(text, int): {"content": text} for text in older.values}
+        ids = ids | older.values
+        named = {self._spelling(role) for role in ("bos", "eos", "unk", "pad")} | {"<|endoftext|>"}
+        found |= {ids[text]: {"content": text, "special": True} for text in named & ids.keys()}
+        described = self._config.section("added_tokens_decoder")
+        for token in described.values:
+            if not token.isdecimal():
+                raise described.error(f"added token {token!r} has no id; make it a whole number")
+            found[int(token)] = described.section(token).values
+        return [Settings({**item, "id": token}, self._config.path) for token, item in found.items()]
+
+    def _listed(self) -> list[Token]:
+        vocabulary = self._file.section("model").get("vocab", dict)
+        if not vocabulary:
+            raise self._file.error("its vocabulary is empty; use the checkpoint's own file")
+        return [(token, text, Kind.NORMAL) for text, token in vocabulary.items()]
+
+    def _sentence_pieces(self, added: list[Token]) -> list[Token]:
+        if self._pieces:
+            tokens = self._pieces.tokens
+        else:
+            kinds = dict.fromkeys(BYTES, Kind.BYTE)
+            kinds[self._file.section("model").get("unk_token", str, "<unk>")] = Kind.UNKNOWN
+            tokens = [(token, text, kinds.get(text, kind)) for token, text, kind in self._listed()]
+        taken = {token for token, _, _ in added}
+        kept = [token for token in tokens if type(token[0]) is not int or token[0] not in taken]
+        # Those that are cut out are looked for in the text as it is.
+        return [
+            (token, text.replace(SPACE, " ") if kind == Kind.USER_DEFINED else text, kind)
+            for token, text, kind in kept + added
+        ]
+
+    def _scores(self, texts: list[str]) -> list[float]:
+        if self._pieces:
+            scores = self._pieces.scores
+        else:  # a token scores as the first merge that makes it
+            merges = tokenizer_json.merges(self._file, {text for _, text, _ in self._listed()})
+            made = dict.fromkeys(merge.replace(" ", "") for merge in merges)
+            scores = {text: -float(rank) for rank, text in enumerate(made)}
+        return [scores.get(text, -1e9) for text in texts]
+
+    def _strips(self, added: list[Settings], size: int) -> list[int]:
+        strips = [0] * size
+        for token in added:
+            if token.get("single_word", bool, False):
+                raise token.error(
+                    f"token {token.get('content', str)!r} counts only as a whole word, "
+                    f"which is not supported; {tokenizer_json.SUPPORTED}"
+                )
+            left, right = (token.get(side, bool, False) for side in ("lstrip", "rstrip"))
+            strips[token.get("id", int)] = left * Strip.LEFT.value + right * Strip.RIGHT.value
+        return strips
+
+    def _named_ids(self, ids: dict[str, int], size: int) -> dict[str, Key]:
+        config = self._checkpoint.config
+        model = config.section("text_config").values | config.values
+        generation = self._checkpoint.settings("generation_config.json", required=False).values
+
+        def candidates(role: str) -> list[int]:
+            found: list[object] = [ids.get(self._spelling(role) or "")]
+            for value in (model.get(f"{role}_token_id"), generation.get(f"{role}_token_id")):
+                found += value if isinstance(value, list) else [value]
+            if self._pieces and all(token is None for token in found):
+                found.append(self._pieces.roles.get(role))
+            return list(dict.fromkeys(t for t in found if type(t) is int and 0 <= t < size))
+
+        roles = {
+            "bos": ["bos"],
+            "eos": ["eos", "eot", "eom"],
+            "pad": ["padding"],
+            "unk": ["unknown"],
+        }
+        keys: dict[str, Key] = {
+            f"tokenizer.ggml.{name}_token_id": token
+            for role, names in roles.items()
+            for name, token in zip(names, candidates(role), strict=False)
+        }
+        if len(endings := candidates("eos")) > len(roles["eos"]):  # llama.cpp has no key for more
+            keys["tokenizer.ggml.eos_token_ids"] = endings
+        return keys
+
+    def _adds_bos(self) -> bool:
+        starts = [
+            step.sections("single")[:1]
+            for step in tokenizer_json.steps(self._file, "post_processor", "processors")
+        ]
+        by_template = any("SpecialToken" in first.values for start in starts for first in start)
+        usual = self._model == "llama" and not self._has_json
+        return by_template or self._config.get("add_bos_token", bool, usual)
+
+    def _chat_template(self) -> str:
+        if path := self._checkpoint.find("chat_template.jinja"):
+            return files.read_text(path, guess=False)
+        config = self._config
+        if not config.values.get("chat_template"):
+            config = self._checkpoint.settings("chat_template.json", required=False)
+        if not isinstance(config.values.get("chat_template"), list):
+            return config.get("chat_template", str, "")
+        named = {t.get("name", str): t for t in config.sections("chat_template")}
+        return named["default"].get("template", str) if "default" in named else ""
+
+    def _rwkv_keys(self, path: Path, size: int) -> dict[str, Key]:
+        """Token 0 parts documents, and a blank line ends a turn."""
+        names = [token.get("content", str) for token in self._added() if token.get("id", int) == 0]
+        tokens = [(0, names[0] if names else "<s>", Kind.CONTROL), *_rwkv_tokens(path)]
+        ending = [token for token, text, _ in tokens if text == rwkv.escaped(rwkv.END_OF_TURN)]
+        return {
+            **token_keys(self._file, tokens, size),
+            "tokenizer.ggml.bos_token_id": 0,
+            "tokenizer.ggml.eos_token_id": 0,
+            **({"tokenizer.ggml.eot_token_id": ending[0]} if ending else {}),
+            "tokenizer.ggml.add_bos_token": False,
+        }
+
+    def _merging_keys(self, size: int) -> dict[str, Key]:
+        added = self._added()
+        if self._model == "llama":  # Gemma lists an image token that its text models lack
+            added = [token for token in added if token.get("id", int) < size]
+        tokens = [(t.get("id", int), t.get("content", str), _kind_of(t)) for t in added]
+        tokens = (
+            self._sentence_pieces(tokens) if self._model == "llama" else self._listed() + tokens
+        )
+        ids = {text: token for token, text, _ in tokens}
+        keys = token_keys(self._file, tokens, size)
+        if self._model == "llama":
+            texts = cast(list[str], keys["tokenizer.ggml.tokens"])
+            keys["tokenizer.ggml.scores"] = cast(Key, self._scores(texts))
+        else:
+            keys["tokenizer.ggml.merges"] = tokenizer_json.merges(self._file, ids)
+        # Without the key, a Phi-3 file is taken to strip as the published ones do.
+        if any(strips := self._strips(added, size)) or self._model == "llama":
+            keys[STRIP_KEY] = strips
+        return (
+            keys | self._named_ids(ids, size) | {"tokenizer.ggml.add_bos_token": self._adds_bos()}
+        )
+
+    def keys(self, size: int) -> dict[str, Key]:
+        if self._model == "none":
+            warning = f"{self._checkpoint.folder} has no tokenizer; the model will take only ids"
+            warnings.warn(warning, Notice, stacklevel=2)
+            return {"tokenizer.ggml.model": "none"}
+        template = self._chat_template() or (rwkv.CHAT_TEMPLATE if self._rwkv else "")
+        return {
+            "tokenizer.ggml.model": self._model,
+            **self._method,
+            **(self._rwkv_keys(self._rwkv, size) if self._rwkv else self._merging_keys(size)),
+            "tokenizer.chat_template": checked_text(template, "the chat template"),
+        }

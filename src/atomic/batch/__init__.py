@@ -1,0 +1,1 @@
+"""Batch jobs, local and on Ray."""

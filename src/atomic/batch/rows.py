@@ -1,0 +1,116 @@
+"""The input of a batch job. docs/batch.md describes the rows."""
+
+import hashlib
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from atomic.errors import InputError, Notice
+from atomic.generation.sampling import Options, SamplingParams
+from atomic.store import files, jsonl
+
+_URLS = ("/v1/chat/completions", "/v1/completions")
+_REQUEST_KEYS = {"custom_id", "method", "url", "body"}
+_PLAIN_KEYS = {"id", "prompt", "messages", *Options.__annotations__}
+
+
+class Row(NamedTuple):
+    number: int  # from 1
+    fields: dict[str, Any]  # checked, and none is null
+
+    @property
+    def is_request(self) -> bool:
+        """Whether it is in OpenAI's batch format."""
+        return "body" in self.fields
+
+    @property
+    def label(self) -> dict[str, Any]:
+        """The keys with which its answer starts."""
+        if self.is_request:
+            return {"id": f"batch_req_{self.number}", "custom_id": self.fields["custom_id"]}
+        return {"id": self.fields.get("id", self.number)}
+
+    @property
+    def options(self) -> Options:
+        return cast(Options, {k: v for k, v in self.fields.items() if k in Options.__annotations__})
+
+
+def _request(fields: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(fields.get("custom_id"), str):
+        raise InputError("'custom_id' is missing or not text; give each request its own string")
+    if str(fields.get("method", "POST")).upper() != "POST":
+        raise InputError("'method' must be POST")
+    if fields.get("url") not in _URLS:
+        raise InputError(f"'url' must be {' or '.join(_URLS)}")
+    if not isinstance(fields.get("body"), dict):
+        raise InputError("'body' is missing or not an object; put the request in it")
+    return {key: fields[key] for key in ("custom_id", "url", "body")}
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    if ("prompt" in fields) == ("messages" in fields):
+        raise InputError("give it either 'prompt' or 'messages', or 'custom_id', 'url' and 'body'")
+    if not isinstance(fields.get("prompt", ""), str):
+        raise InputError("'prompt' is not text; give it a string")
+    messages = fields.get("messages", [])
+    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+        raise InputError("""'messages' must be a list of {"role": ..., "content": ...}""")
+    if type(fields.get("id", 0)) not in (str, int):
+        raise InputError("'id' must be a string or a whole number")
+    kept = {key: value for key, value in fields.items() if key in _PLAIN_KEYS}
+    if isinstance(biases := kept.get("logit_bias"), dict):  # JSON's keys are strings
+        kept["logit_bias"] = {
+            int(token) if token.isdecimal() and len(token) < 20 else token: bias
+            for token, bias in biases.items()
+        }
+    SamplingParams.of(Row(0, kept).options)
+    return kept
+
+
+def _fields_of(value: object) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"prompt": value}
+    if not isinstance(value, dict):
+        raise InputError('not a string or an object such as {"prompt": ...}; repair or remove it')
+    return {key: item for key, item in jsonl.lower_keys(value).items() if item is not None}
+
+
+def read(path: Path) -> list[Row]:
+    rows: list[Row] = []
+    ignored: set[str] = set()
+    lines_by_id: dict[str, int] = {}
+    text = files.read_text(path, most=math.inf)
+    for line, value in jsonl.values(text, path, json.JSONDecoder()):
+        try:
+            fields = _fields_of(value)
+            # A data set's row may well have a "url" or a "body" beside its prompt.
+            if fields.keys() & _REQUEST_KEYS and not fields.keys() & {"prompt", "messages"}:
+                ignored |= fields.keys() - _REQUEST_KEYS
+                fields = _request(fields)
+                if (name := fields["custom_id"]) in lines_by_id:
+                    raise InputError(
+                        f"line {lines_by_id[name]} has the same 'custom_id'; change one"
+                    )
+                lines_by_id[name] = line
+            else:
+                ignored |= fields.keys() - _PLAIN_KEYS
+                fields = _plain(fields)
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+        rows.append(Row(len(rows) + 1, fields))
+    if not rows:
+        raise InputError(f'{path} holds no rows; add lines such as {{"prompt": "Hello"}}')
+    if ignored:
+        names = ", ".join(map(repr, sorted(ignored)))
+        warnings.warn(f"these keys of {path} are ignored: {names:.300}", Notice, stacklevel=2)
+    return rows
+
+
+def digest(rows: list[Row]) -> str:
+    """Keys keep their order, which matters in a schema."""
+    total = hashlib.sha256()
+    for row in rows:
+        total.update(json.dumps(row.fields).encode())
+    return total.hexdigest()

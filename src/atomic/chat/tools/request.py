@@ -1,0 +1,126 @@
+"""Checks the tools, the choice among them and the earlier calls of a request."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from atomic.chat.template import Messages
+from atomic.errors import InputError
+from atomic.generation.schema import Schema, checked_json, checked_schema
+from atomic.text.tokenizer import checked_text
+
+MAX_TOOLS = 128
+
+_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_FUNCTION = '{"type": "function", "function": {"name": ...}}'
+
+Message = dict[str, Any]
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool  # a keyword that no grammar can enforce is refused, rather than passed over
+
+    @property
+    def listing(self) -> dict[str, Any]:
+        """As templates take it."""
+        shown = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": shown}
+
+
+def _function(entry: object, where: str) -> Mapping[str, Any]:
+    typed = isinstance(entry, Mapping) and entry.get("type") in ("function", None)
+    function = entry.get("function") if typed and isinstance(entry, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise InputError(f"{where} must look like {_FUNCTION}")
+    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
+        raise InputError(f"{where} needs a name of 1 to 128 letters, digits and _ - . :")
+    return function
+
+
+def _tool(entry: object, where: str) -> Tool:
+    function = _function(entry, where)
+    parameters = function.get("parameters")
+    if parameters is None or parameters == {}:
+        parameters = {"type": "object", "properties": {}}
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        raise InputError(f'the parameters of {where} must be a JSON Schema of type "object"')
+    checked_schema(parameters, f"the schema of {where}")
+    description = checked_text(function.get("description") or "", f"the description of {where}")
+    return Tool(function["name"], description, parameters, bool(function.get("strict")))
+
+
+def checked_tools(tools: object) -> list[Tool]:
+    if tools is None:
+        return []
+    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
+        raise InputError(f"tools must be a list of at most {MAX_TOOLS} functions")
+    checked: dict[str, Tool] = {}
+    for index, entry in enumerate(tools):
+        tool = _tool(entry, f"tools[{index}]")
+        if checked.setdefault(tool.name, tool) is not tool:
+            raise InputError(f"two tools are named {tool.name!r}; rename one")
+    return list(checked.values())
+
+
+def chosen(tools: Sequence[Tool], choice: object) -> tuple[Sequence[Tool], bool]:
+    """The tools that may be called, and whether one must be."""
+    if choice in ("auto", "none", None):
+        return [] if choice == "none" else tools, False
+    if choice == "required":
+        if not tools:
+            raise InputError('tool_choice is "required" but there are no tools; give some')
+        return tools, True
+    if not isinstance(choice, Mapping):
+        raise InputError(f'tool_choice must be "auto", "none", "required" or {_FUNCTION}')
+    name = _function(choice, "tool_choice")["name"]
+    if not (named := [tool for tool in tools if tool.name == name]):
+        raise InputError(f"tool_choice names {name!r}, which is not in tools; add it")
+    return named, True
+
+
+def _arguments(text: object, where: str) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text or "{}") if isinstance(text, str | None) else text
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise InputError(f"the arguments of {where} must be a JSON object, as a string")
+    checked_json(arguments, f"the value of {where}")
+    return arguments
+
+
+def checked_history(messages: Messages) -> list[Message]:
+    """As templates take it: arguments are objects, and ids have Mistral's nine characters."""
+    history: list[Message] = []
+    calls: dict[str, Message] = {}  # by the client's id
+    count = 0
+    for index, given in enumerate(messages):
+        where = f"messages[{index}]"
+        message = {key: value for key, value in given.items() if value is not None}
+        if entries := message.pop("tool_calls", None):
+            if message.get("role") != "assistant" or not isinstance(entries, list | tuple):
+                raise InputError(f"tool_calls in {where} must be a list, and the assistant's")
+            message["tool_calls"] = []
+            for number, entry in enumerate(entries):
+                function = _function(entry, place := f"{where}.tool_calls[{number}]")
+                arguments = _arguments(function.get("arguments"), place)
+                calls[str(entry.get("id"))] = call = {
+                    "id": f"c{count:08}",
+                    "type": "function",
+                    "function": {"name": function["name"], "arguments": arguments},
+                }
+                message["tool_calls"].append(call)
+                count += 1
+        if message.get("role") == "tool":
+            if not (answered := calls.get(str(message.get("tool_call_id")))):
+                raise InputError(f"{where} needs the tool_call_id of an earlier call")
+            message |= {"tool_call_id": answered["id"], "name": answered["function"]["name"]}
+        message["content"] = checked_text(message.get("content", ""), f"the content of {where}")
+        history.append(message)
+    if not history:
+        raise InputError("messages is empty; give at least one")
+    return history

@@ -1,0 +1,150 @@
+"""Gets tools, calls and results into a prompt, whatever the chat template knows of them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from atomic.chat.template import ChatFormat
+from atomic.chat.tools.formats import HERMES, LFM2, format_of
+from atomic.chat.tools.request import Message, Tool, checked_history
+from atomic.errors import AtomicError
+from atomic.generation.prompt import Prompt
+
+_INSTRUCTIONS = """You can call these functions:
+{tools}
+
+To call one, write this, with its name and arguments filled in:
+<tool_call>
+{{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}
+</tool_call>
+If no function is needed, just answer."""
+
+# Goes before an LFM2 template that writes no calls. Only a template can spell control tokens.
+_WRITE_CALLS = (
+    "{% set written = namespace(turns=[]) %}{% for turn in messages %}"
+    "{% set calls = '<|tool_call_start|>' ~ turn.calls ~ '<|tool_call_end|>' %}"
+    "{% set turn = dict(turn, content=turn.content ~ calls) if turn.calls else turn %}"
+    "{% set written.turns = written.turns + [turn] %}"
+    "{% endfor %}{% set messages = written.turns %}"
+)
+
+_PROBE = "zq_probe"
+_QUESTION = {"role": "user", "content": "?"}
+_ROUND_TRIP: list[Message] = [
+    _QUESTION,
+    {"role": "assistant", "tool_calls": [{"function": {"name": _PROBE}}]},
+    {"role": "tool", "content": "!"},
+]
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _functions(message: Message) -> list[Message]:
+    return [call["function"] for call in message.get("tool_calls", ())]
+
+
+def _in_words(history: Sequence[Message]) -> list[Message]:
+    """With calls as the assistant's text, and results as the user's."""
+    turns: list[Message] = []
+    after_result = False
+    for message in history:
+        role, content = message.get("role"), message["content"]
+        if "tool_calls" in message:
+            calls = HERMES.marker + HERMES.spelled(_functions(message))
+            message = {"role": role, "content": _joined(content, calls)}
+        elif role == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        if after_result and message.get("role") == "user":  # many templates insist on alternation
+            message = message | {"content": _joined(turns.pop()["content"], message["content"])}
+        turns.append(message)
+        after_result = role == "tool"
+    return turns
+
+
+def _call_by_call(history: Sequence[Message]) -> list[Message]:
+    """With each call in a turn of its own, followed by its result."""
+    results: dict[str, list[Message]] = {}
+    for message in history:
+        if message.get("role") == "tool":
+            results.setdefault(message["tool_call_id"], []).append(message)
+    turns: list[Message] = []
+    for message in history:
+        for call in message.get("tool_calls", ()):
+            turns += [message | {"tool_calls": [call]}, *results.get(call["id"], ())]
+        if "tool_calls" not in message and message.get("role") != "tool":
+            turns.append(message)
+    return turns
+
+
+def _with_system(history: list[Message], text: str) -> list[Message]:
+    if history[0].get("role") == "system":
+        return [history[0] | {"content": _joined(history[0]["content"], text)}, *history[1:]]
+    return [{"role": "system", "content": text}, *history]
+
+
+def _without_system(history: list[Message]) -> list[Message]:
+    """With its text at the start of the user's first turn."""
+    text = _joined(*(each["content"] for each in history if each.get("role") == "system"))
+    turns = [each for each in history if each.get("role") != "system"]
+    if turns and turns[0].get("role") == "user":
+        return [turns[0] | {"content": _joined(text, turns[0]["content"])}, *turns[1:]]
+    return [{"role": "user", "content": text}, *turns] if text else history
+
+
+class Template:
+    """A model's chat template, and what trying it showed."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self._chat = chat
+        own = format_of(chat.source, chat.tokenizer.vocabulary.special)
+        listing = [Tool(_PROBE, "", {"type": "object", "properties": {}}, False).listing]
+        self._takes_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION])
+        self._writes_calls = self._shows(checked_history(_ROUND_TRIP))
+        self._knows_tools = self._shows([_QUESTION], tools=listing) and (
+            own is LFM2 or (own is not None and self._writes_calls)
+        )
+        self.format = own if own and self._knows_tools else HERMES
+        if self.format is LFM2 and not self._writes_calls:
+            self._chat = ChatFormat(chat.file, chat.tokenizer, _WRITE_CALLS + chat.source)
+
+    def _shows(self, messages: list[Message], **variables: Any) -> bool:
+        try:
+            return _PROBE in self._chat.render(messages, variables)
+        except AtomicError:
+            return False
+
+    def prompt(
+        self, history: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> Prompt:
+        listings = [tool.listing for tool in tools]
+        if not self._knows_tools:
+            history = _in_words(history)
+            if tools:
+                lines = (json.dumps(each["function"], ensure_ascii=False) for each in listings)
+                history = _with_system(history, _INSTRUCTIONS.format(tools="\n".join(lines)))
+            listings = []
+        elif not self._writes_calls:
+            history = [each | {"calls": self._calls_within_markers(each)} for each in history]
+        elif self.format.separator is None:
+            history = _call_by_call(history)
+        if not self._takes_system:
+            history = _without_system(history)
+        return self._chat.prompt(history, **{**variables, "tools": listings or None})
+
+    @staticmethod
+    def _calls_within_markers(message: Message) -> str:
+        functions = _functions(message)
+        return LFM2.spelled(functions).removesuffix(LFM2.tokens[-1]) if functions else ""
+
+
+_templates: WeakKeyDictionary[ChatFormat, Template] = WeakKeyDictionary()
+
+
+def template_of(chat: ChatFormat) -> Template:
+    if chat not in _templates:
+        _templates[chat] = Template(copy(chat))
+    return _templates[chat]

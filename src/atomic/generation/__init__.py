@@ -1,0 +1,1 @@
+"""From a request to its events: sampling, grammars, speculation and the scheduler."""

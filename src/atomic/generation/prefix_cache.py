@@ -1,0 +1,83 @@
+"""Keeps what generations have read, so that a later prompt with the same start is not read again.
+
+An entry is a frozen sequence. Keys and values can be cut back to any token, but recurrent state
+only to one of the entry's snapshots.
+"""
+
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from atomic.plan.plan import Plan
+from atomic.runtime.sequence import Sequence
+
+DEFAULT_BYTES = 512 << 20
+
+_MOST_ENTRIES = 64  # a look-up compares with each
+# An entry's snapshots take a quarter of the budget, but it needs one at the end of its reply
+# and one at each end of its question.
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 4, 16
+
+
+def shared_start(a: "array[int]", b: "array[int]") -> int:
+    count = min(len(a), len(b))
+    differs = np.frombuffer(a[:count], np.int32) != np.frombuffer(b[:count], np.int32)
+    return int(differs.argmax()) if differs.any() else count
+
+
+class Found(NamedTuple):
+    sequence: Sequence  # the caller's own
+    shared: int  # the most tokens that an entry has in common, which recurrent state may not reach
+
+
+class PrefixCache:
+    """The budget leaves out the latest sequence's memory, which is the conversation's own state.
+
+    It takes no lock: entries never change, and the tuple of them is replaced whole. So a race
+    between threads can lose an entry, and nothing worse.
+    """
+
+    def __init__(self, plan: Plan, budget: int) -> None:
+        self._plan, self._budget = plan, budget
+        self._entries: tuple[Sequence, ...] = ()  # the latest first
+
+    def closest(self, prompt: "array[int]") -> tuple[Sequence | None, int, int]:
+        """The entry that serves best, the tokens that it shares, and the most that any shares."""
+        shared = [(entry, shared_start(entry.tokens, prompt)) for entry in self._entries]
+        best, count = max(shared, key=lambda pair: pair[0].reach(pair[1]), default=(None, 0))
+        return best, count, max((count for _, count in shared), default=0)
+
+    def resume(self, prompt: "array[int]") -> Found:
+        """A sequence that holds as much of the start of `prompt` as it can."""
+        best, count, most = self.closest(prompt)
+        sequence = best.branch(count) if best else Sequence(self._plan)
+        fitting = self._budget // 4 // max(1, sequence.state.nbytes)
+        sequence.most_snapshots = max(_LEAST_SNAPSHOTS, min(_MOST_SNAPSHOTS, fitting))
+        self._entries = self._within_budget(self._entries, sequence.parts())
+        return Found(sequence, most)
+
+    def keep(self, sequence: Sequence) -> None:
+        """The sequence may go on afterwards."""
+        if not self._budget or not sequence.tokens:
+            return
+        latest = sequence.frozen()
+        others = [entry for entry in self._entries if not latest.supersedes(entry)]
+        self._entries = self._within_budget([latest, *others], latest.memory)
+
+    def close(self) -> None:
+        self._budget, self._entries = 0, ()
+
+    def _within_budget(
+        self, entries: Iterable[Sequence], free: Iterable[int]
+    ) -> tuple[Sequence, ...]:
+        """Those that fit, in order. Shared parts count once, and the `free` ones not at all."""
+        kept, counted, room = [], set(free), self._budget
+        for entry in entries:
+            own = entry.memory.keys() - counted
+            if (size := sum(map(entry.memory.__getitem__, own))) <= room:
+                kept.append(entry)
+                counted |= own
+                room -= size
+        return tuple(kept[:_MOST_ENTRIES])

@@ -1,0 +1,87 @@
+"""Gemma 3, text only: mostly sliding-window attention, and a norm after each sublayer too."""
+
+import numpy as np
+
+from atomic.plan.arena import Buffer
+from atomic.plan.attention import Attention
+from atomic.plan.plan import Linear, Plan
+from atomic.plan.rope import frequencies_of, turning
+
+LAYERS_OF_27B = 62  # it scales its scores otherwise, and no key says so
+_PATTERN = "attention.sliding_window_pattern"
+_OLLAMAS_OWN = {
+    "gemma3.mm.tokens_per_image",
+    "gemma3.rope.global.freq_base",
+    "gemma3.rope.local.freq_base",
+    "tokenizer.ggml.add_padding_token",
+    "tokenizer.ggml.add_unknown_token",
+}
+# There is no system role: its text starts the first user turn.
+_CHAT_TEMPLATE = (
+    "{%- set system = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' -%}"
+    "{%- for message in messages[1 if system else 0:] -%}"
+    "{{ '<start_of_turn>' + message.role | replace('assistant', 'model') + '\\n' }}"
+    "{{ (system if loop.first else '') + message.content | trim + '<end_of_turn>\\n' }}"
+    "{%- endfor -%}{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
+)
+
+
+def _complete_ollamas_keys(plan: Plan) -> None:
+    """Its files leave out what every published model has, and list tokens that only images use."""
+    keys = plan.file.keys
+    if not keys.keys() & _OLLAMAS_OWN and plan.key("attention.layer_norm_rms_epsilon") in keys:
+        return
+    usual = {
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": plan.positive("rope.global.freq_base", 1e6),
+        "rope.freq_base_swa": plan.positive("rope.local.freq_base", 1e4),
+        "rope.scaling.factor": 8.0 if plan.count("context_length") >= 131_072 else 1.0,
+    }
+    for name, value in usual.items():
+        keys.setdefault(plan.key(name), value)
+    keys.pop(plan.key("final_logit_softcapping"), None)
+    keys.setdefault("tokenizer.ggml.add_space_prefix", False)
+    keys.setdefault("tokenizer.chat_template", _CHAT_TEMPLATE)
+    for name in ("tokens", "scores", "token_type"):
+        if isinstance(values := keys.get(f"tokenizer.ggml.{name}"), list | np.ndarray):
+            keys[f"tokenizer.ggml.{name}"] = values[: plan.vocabulary]
+    plan.arena.leave_out("v.", "mm.")  # the vision tower
+
+
+def _slides(plan: Plan, layer: int) -> bool:
+    if isinstance(plan.file.keys.get(plan.key(_PATTERN)), np.ndarray):
+        return bool(plan.per_layer(_PATTERN, layer))
+    return (layer + 1) % plan.count(_PATTERN, 6) > 0
+
+
+def write_plan(plan: Plan) -> None:
+    _complete_ollamas_keys(plan)
+    if plan.file.single(plan.key("final_logit_softcapping")):
+        raise plan.file.error("capped logits are not supported; use a published Gemma 3 model")
+    attention, width = Attention(plan), plan.count("embedding_length")
+    plan.shape["feed_forward"] = hidden = plan.count("feed_forward_length")
+    window = plan.count("attention.sliding_window", 0, least=0)
+    scale = (width / attention.heads) ** -0.5 if plan.block_count == LAYERS_OF_27B else 0
+
+    def add_normed(x: Buffer, inner: Buffer, matrix: str, norm: str) -> None:
+        (update,) = plan.project(Linear(inner, matrix, width))
+        plan.map(x, plan.computed(plan.rmsnorm(update, norm)), plus=x)
+
+    x = plan.embed(width, scale=width**0.5)
+    far = attention.rope(halves=True)
+    base = plan.positive("rope.freq_base_swa", 10000.0)
+    near = turning(plan, frequencies_of(plan, attention.head_dim, base), halves=True, role="near")
+    for layer, block in plan.layers():
+        qkv = attention.norm(attention.project(plan.rmsnorm(x, f"{block}.attn_norm"), layer), layer)
+        local = window and _slides(plan, layer)
+        attended = attention(qkv, near, scale, window) if local else attention(qkv, far, scale)
+        plan.narrow(x, attended)
+        add_normed(x, attended, f"{block}.attn_output", f"{block}.post_attention_norm")
+
+        n = plan.rmsnorm(x, f"{block}.ffn_norm")
+        gate, up = (
+            Linear(n, f"{block}.ffn_gate", hidden, "gelu"),
+            Linear(n, f"{block}.ffn_up", hidden),
+        )
+        add_normed(x, plan.gated(gate, up), f"{block}.ffn_down", f"{block}.post_ffw_norm")
+    plan.logits(plan.rmsnorm(x, "output_norm"))

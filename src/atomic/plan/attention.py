@@ -1,0 +1,86 @@
+"""Grouped-query attention."""
+
+from collections.abc import Sequence
+
+from atomic._kernels import native
+from atomic.plan.arena import Buffer
+from atomic.plan.kv import SINKS, KVHeads
+from atomic.plan.plan import Linear, Normed, Plan, split
+from atomic.plan.rope import Rope, rope_of
+
+
+def attend(
+    plan: Plan, qkv: Sequence[Buffer], heads: int, rope: Rope, scale: float = 0, window: int = 0
+) -> Buffer:
+    """`window` is a sliding one that the layer was trained with."""
+    q, k, v = qkv
+    head_dim = plan.head_dim(q, heads)
+    kv = KVHeads(plan.page_bytes, k["width"] // head_dim, head_dim, plan.kv.type == "q8_0")
+    fits = kv.heads and heads % kv.heads == 0 and rope.turns["width"] <= head_dim
+    plan.require(fits, "head counts or rotary dimensions")
+    plan.kv_heads.append(kv)
+    plan.page_bytes += kv.heads * kv.head_bytes
+    plan.position_work += 2 * q["width"]
+    plan.shape |= {"heads": heads, "kv_heads": kv.heads, "head_dim": head_dim}
+    forgets = plan.kv.window and not 0 < window <= plan.kv.window
+    out = plan.buffer("attention", q["width"])
+    plan.add(
+        "attention",
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        **rope._asdict(),
+        page_offset=kv.offset,
+        head_bytes=kv.head_bytes,
+        bytes=kv.in_bytes,
+        partials=plan.arena.workspace("partials", native.PARTIALS_BYTES),
+        heads=heads,
+        kv_heads=kv.heads,
+        head_dim=head_dim,
+        window=plan.kv.window if forgets else window,
+        sinks=SINKS if forgets else 0,
+        scale=scale or head_dim**-0.5,
+    )
+    return out
+
+
+class Attention:
+    """The attention layers of one model, by the usual keys and tensor names."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        plan.context = plan.count("context_length")
+        counts = (plan.per_layer("attention.head_count", i) for i in range(plan.block_count))
+        self.heads = max(counts) or plan.count("attention.head_count")
+        self.head_dim = plan.count(
+            "attention.key_length", plan.count("embedding_length") // self.heads
+        )
+
+    def rope(self, halves: bool) -> Rope:
+        return rope_of(self._plan, self.head_dim, halves)
+
+    def kv_heads(self, layer: int) -> int:
+        """0 marks a layer of a hybrid that has no attention."""
+        return self._plan.per_layer("attention.head_count_kv", layer, self.heads)
+
+    def project(self, n: Buffer | Normed, layer: int, q_parts: int = 1) -> list[Buffer]:
+        """Queries, keys and values, from three matrices or from one."""
+        plan, block, kv_width = self._plan, f"blk.{layer}", self.kv_heads(layer) * self.head_dim
+        widths = q_parts * self.heads * self.head_dim, kv_width, kv_width
+        if f"{block}.attn_qkv.weight" in plan.file.tensors:
+            return split(plan.project(Linear(n, f"{block}.attn_qkv", sum(widths)))[0], *widths)
+        return plan.project(
+            *(Linear(n, f"{block}.attn_{x}", w) for x, w in zip("qkv", widths, strict=True))
+        )
+
+    def norm(self, qkv: list[Buffer], layer: int) -> list[Buffer]:
+        """An RMS norm on each head of the queries and the keys."""
+        self._plan.norm_heads(qkv[0], f"blk.{layer}.attn_q_norm", self.heads)
+        self._plan.norm_heads(qkv[1], f"blk.{layer}.attn_k_norm", self.kv_heads(layer))
+        return qkv
+
+    def __call__(
+        self, qkv: Sequence[Buffer], rope: Rope, scale: float = 0, window: int = 0
+    ) -> Buffer:
+        return attend(self._plan, qkv, self.heads, rope, scale, window)

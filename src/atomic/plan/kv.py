@@ -1,0 +1,44 @@
+"""How keys and values are kept: in pages of positions, each with a part for every layer."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atomic._kernels.native import BLOCK, PAGE_TOKENS
+from atomic.plan.arena import round_up
+
+KV_TYPES = ("f16", "q8_0")
+SINKS = PAGE_TOKENS  # the first tokens, which a window keeps
+
+
+class KVOptions(NamedTuple):
+    type: str = "f16"
+    window: int | None = None  # how many of the latest tokens are seen, besides the sinks
+
+
+class KVHeads(NamedTuple):
+    """Where one layer's keys and values lie in a page; see `kv_head_t` in kernels.h."""
+
+    offset: int
+    heads: int
+    head_dim: int
+    in_bytes: bool
+
+    @property
+    def _sizes(self) -> list[int]:
+        """Of a head's keys, values and scales."""
+        element, padded = 1 if self.in_bytes else 2, round_up(self.head_dim)
+        scales = 2 * 4 * padded // BLOCK * self.in_bytes
+        return [PAGE_TOKENS * size for size in (element * self.head_dim, element * padded, scales)]
+
+    @property
+    def head_bytes(self) -> int:
+        return sum(self._sizes)
+
+    def clear_from(self, page: NDArray[np.uint8], slot: int) -> None:
+        for head in page[self.offset :][: self.heads * self.head_bytes].reshape(self.heads, -1):
+            keys, values, scales = np.split(head, np.cumsum(self._sizes[:2]))
+            keys.reshape(self.head_dim, PAGE_TOKENS, -1)[:, slot:] = 0
+            values.reshape(PAGE_TOKENS, -1)[slot:] = 0
+            scales.reshape(-1, PAGE_TOKENS, 4)[:, slot:] = 0

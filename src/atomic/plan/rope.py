@@ -1,0 +1,102 @@
+"""Rotary positions."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atomic._kernels import native
+from atomic.errors import INT32_MAX
+from atomic.plan.arena import NO_BUFFER, Buffer
+from atomic.plan.kv import SINKS
+from atomic.plan.plan import Plan
+
+_UNUSUAL_YARN = ("yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor", "alpha")
+
+
+class Rope(NamedTuple):
+    """Each row's turns, and those with which it looks at a window's sinks."""
+
+    turns: Buffer = NO_BUFFER
+    sink_turns: Buffer = NO_BUFFER
+    halves: bool = False  # channel i pairs with i + n/2, not with its neighbour
+
+
+def turning(
+    plan: Plan,
+    frequencies: NDArray[np.floating],
+    halves: bool,
+    magnitude: float = 1,
+    role: str = "",
+) -> Rope:
+    def turns(last: int) -> Buffer:
+        out = plan.buffer(f"{role} turns to {last}", 2 * len(frequencies))
+        table = plan.arena.constant(frequencies)
+        plan.add("turns", frequencies=table, out=out, magnitude=magnitude, last=last)
+        return out
+
+    window = plan.kv.window
+    return Rope(turns(INT32_MAX), turns(SINKS + window - 1) if window else NO_BUFFER, halves)
+
+
+def frequencies_of(plan: Plan, head_dim: int, base: float) -> NDArray[np.float64]:
+    rotated = plan.count("rope.dimension_count", head_dim)
+    if rotated % 2 or rotated > native.MAX_HEAD_DIM:
+        raise plan.file.error(
+            f"rotating {rotated} channels of a head is not supported; "
+            f"use a model that rotates an even number, up to {native.MAX_HEAD_DIM}"
+        )
+    return base ** (-np.arange(0, rotated, 2, dtype=np.float64) / rotated)
+
+
+def _yarn_divisors(plan: Plan, pairs: int, base: float, factor: float) -> NDArray[np.float64]:
+    for name in _UNUSUAL_YARN:
+        if plan.file.single(plan.key(f"rope.scaling.{name}")) or base <= 1:
+            raise plan.file.error(f"YaRN with {name} is not supported; use a model without it")
+    trained = plan.count("rope.scaling.original_context_length", plan.count("context_length"))
+    fast, slow = (
+        pairs
+        * math.log(trained / (2 * math.pi * plan.positive(f"rope.scaling.{name}", usual)))
+        / math.log(base)
+        for name, usual in (("yarn_beta_fast", 32.0), ("yarn_beta_slow", 1.0))
+    )
+    low, high = max(0, math.floor(fast)), min(2 * pairs - 1, math.ceil(slow))
+    ramp = np.clip((np.arange(pairs) - low) / max(0.001, high - low), 0, 1)
+    divisors: NDArray[np.float64] = 1 / (1 - ramp + ramp / factor)
+    return divisors
+
+
+def _stored_divisors(plan: Plan, pairs: int) -> NDArray[np.float32]:
+    """Llama 3's, or LongRoPE's for the context that is asked for, as llama.cpp chooses."""
+    names = [f"{name}.weight" for name in ("rope_freqs", "rope_factors_long", "rope_factors_short")]
+    tables = [plan.arena.values(name, pairs) for name in names if name in plan.file.tensors]
+    if any(table.min() < 1e-6 for table in tables):
+        raise plan.file.damaged("its RoPE factors are not positive")
+    if len(tables) < 2:
+        return tables[0] if tables else np.ones(pairs, np.float32)
+    context = plan.kv.window + SINKS if plan.kv.window else plan.asked_context
+    short = context and context <= plan.count("rope.scaling.original_context_length")
+    plan.variant += " short" if short else " long"
+    return tables[-1 if short else -2]
+
+
+def rope_of(plan: Plan, head_dim: int, halves: bool) -> Rope:
+    """As the file's keys describe it."""
+    base = plan.positive("rope.freq_base", 10000.0)
+    frequencies = frequencies_of(plan, head_dim, base)
+    frequencies /= _stored_divisors(plan, len(frequencies))
+    magnitude = plan.positive("rope.scaling.attn_factor", 1.0)
+    factor = plan.positive("rope.scaling.factor", plan.positive("rope.scale_linear", 1.0))
+    scaling = plan.file.get(plan.key("rope.scaling.type"), str, "linear")
+    if scaling == "linear":
+        frequencies /= factor
+    elif scaling == "yarn":
+        frequencies /= _yarn_divisors(plan, len(frequencies), base, factor)
+        magnitude *= 1 + 0.1 * math.log(max(1, factor))
+    elif scaling not in ("none", "longrope"):
+        raise plan.file.error(
+            f"RoPE scaling {scaling!r} is not supported; "
+            "use a model with none, linear, YaRN, LongRoPE or Llama 3's"
+        )
+    return turning(plan, frequencies, halves, magnitude)

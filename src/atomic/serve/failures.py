@@ -1,0 +1,53 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+import traceback
+from typing import Any
+
+from atomic.errors import AtomicError, ContextError, InputError, StorageError
+
+_LONGEST_MESSAGE = 1000  # some quote a value, which may be huge
+
+
+class Refusal(AtomicError):
+    """An error that knows its HTTP status. `param` is the field at fault."""
+
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def not_offered(what: str, cure: str, param: str | None = None) -> Refusal:
+    return Refusal(501, f"this server does not offer {what}; {cure}", "not_implemented", param)
+
+
+def reported(error: BaseException) -> Refusal:
+    """Logs where a bug struck, but not its message, which may quote a prompt."""
+    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("atomic").error("internal error: %s at\n%s", name, frames)
+    return Refusal(500, f"an internal error ({name}) ended this request; see the server's log")
+
+
+def _as_refusal(error: AtomicError) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, ContextError):
+        return Refusal(400, str(error), "context_length_exceeded")
+    if isinstance(error, InputError):
+        return Refusal(400, str(error))
+    return Refusal(503 if isinstance(error, StorageError) else 500, str(error))
+
+
+def status_and_body(error: AtomicError) -> tuple[int, dict[str, Any]]:
+    refusal = _as_refusal(error)
+    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    return refusal.status, {
+        "error": {
+            "message": str(refusal)[:_LONGEST_MESSAGE],
+            "type": "rate_limit_error" if refusal.status == 429 else kind,
+            "param": refusal.param,
+            "code": refusal.code,
+        }
+    }

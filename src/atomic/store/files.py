@@ -1,0 +1,185 @@
+"""Reading files as people save them, and writing files so that none is left half done."""
+
+import codecs
+import errno
+import gc
+import os
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from atomic.errors import AtomicError, InputError, ModelError, Notice, StorageError
+from atomic.store import limits
+
+_PIECE_BYTES = 1 << 20
+_BYTE_ORDER_MARKS = (  # UTF-32's first, since one begins like UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def as_path(path: object) -> Path:
+    try:
+        if not isinstance(path, str | os.PathLike) or not (name := os.fsencode(path)) or 0 in name:
+            raise ValueError
+    except ValueError:
+        raise InputError(f"expected the path of a file, not {path!r}") from None
+    return Path(os.path.expanduser(os.fsdecode(name)))  # noqa: PTH111 (Path's can raise)
+
+
+@contextmanager
+def reading(path: Path, failure: type[AtomicError] = InputError) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise failure(f"{path} does not exist; check the path") from None
+    except IsADirectoryError:
+        raise failure(f"{path} is a folder; name a file") from None
+    except OSError as error:
+        raise failure(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def impostor(start: bytes) -> str | None:
+    """What a failed download left, judging by a file's first bytes."""
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if not start:
+        return "is empty; download or convert it again"
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml", b"<!--")):
+        return "is an HTML page; download the file itself (a /resolve/ link, not /blob/)"
+    return None
+
+
+def _unicode_encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if max(even, odd) > len(data) / 4:  # mostly ASCII, in UTF-16 without its mark
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def decode_text(data: bytes, name: object, guess: bool = True) -> str:
+    """Unicode text, with `\\n` between its lines. `guess` allows Latin-1 too, with a notice."""
+    encoding = _unicode_encoding(data)
+    binary = InputError(f"{name} is not a text file; save it as UTF-8 text")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = data.decode("cp1252", "replace")  # Latin-1 as Windows writes it
+        if encoding == "utf-8" and len(re.findall("[\0-\7\x0e-\x1a]", text)) > len(text) / 50:
+            raise binary from None
+        # Text with some real UTF-8 in it is damaged or mixed, and a guess would garble that part.
+        if not guess or encoding != "utf-8" or not data.decode("utf-8", "ignore").isascii():
+            raise InputError(
+                f"{name} is not valid {error.encoding.upper()} at byte {error.start:,}; "
+                "repair it, or save it as UTF-8"
+            ) from None
+        warning = f"{name} is not UTF-8 and is read as Latin-1; if that is wrong, save it as UTF-8"
+        warnings.warn(warning, Notice, stacklevel=2)
+    if "\0" in text:
+        raise binary
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_all(
+    file: BinaryIO,
+    name: object,
+    failure: type[AtomicError] = InputError,
+    most: float = limits.TEXT_BYTES,
+) -> bytes:
+    """Also ends for a pipe or a device that does not."""
+    too_large = failure(f"{name} is larger than {most / 2**20:,.0f} MiB; use a smaller one")
+    with suppress(OSError):
+        if os.fstat(file.fileno()).st_size > most:
+            raise too_large
+    pieces, size = [], 0
+    while piece := file.read(_PIECE_BYTES):
+        pieces.append(piece)
+        if (size := size + len(piece)) > most:
+            raise too_large
+    return b"".join(pieces)
+
+
+def read_text(path: Path, guess: bool = True, most: float = limits.TEXT_BYTES) -> str:
+    with reading(path) as file:
+        return decode_text(read_all(file, path, most=most), path, guess)
+
+
+def read_model_part(path: Path) -> bytes:
+    """A checkpoint's settings or tokenizer."""
+    with reading(path, ModelError) as file:
+        data = read_all(file, path, ModelError)
+    if problem := impostor(data[:256]):
+        raise ModelError(f"{path} {problem}")
+    return data
+
+
+def remove(temporary: Path) -> None:
+    """Never fails, so that it cannot hide the error that it cleans up after."""
+    try:
+        temporary.unlink(missing_ok=True)
+    except (
+        OSError
+    ) as refusal:  # Windows keeps a mapped file, and an error's frames may hold the map
+        error = refusal.__context__
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        gc.collect()
+        with suppress(OSError):
+            temporary.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
+    """Gives the real place of `path`, and a hidden name beside it."""
+    target = Path(os.path.realpath(path))
+    try:
+        if target.exists() and not target.is_file():
+            raise InputError(f"{path} is not an ordinary file; choose another name")
+        yield target, target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.part")
+    except OSError as error:
+        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "free some disk space" if no_room else "check that the folder exists and is writable"
+        raise StorageError(f"cannot write {path}: {error.strerror}; {cure}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary name to write to, which becomes `path` only if all goes well."""
+    with _writing(path) as (target, temporary):
+        temporary.touch(exist_ok=False)
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            if target.exists():
+                temporary.chmod(target.stat().st_mode)
+            temporary.replace(target)
+        finally:
+            remove(temporary)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A folder for files on the way to `path`. The system's own may be small, or in memory."""
+    with _writing(path) as (_, folder):
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            for file in folder.iterdir():
+                remove(file)
+            with suppress(OSError):
+                folder.rmdir()

@@ -1,0 +1,213 @@
+"""From a name on the Hugging Face hub to a GGUF file, downloaded or converted only once.
+
+HUB CACHE/models--OWNER--REPO/snapshots/COMMIT/   downloads, shared with other programs
+USER CACHE/atomic/OWNER/REPO/TYPE.gguf            conversions
+USER CACHE/atomic/OWNER/REPO/files.txt            what the repository was last seen to offer
+"""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from atomic.cli import terminal
+from atomic.cli.convert import TYPES
+from atomic.errors import ModelError, StorageError
+from atomic.store.files import as_path, replacing
+
+_PREFERRED = (  # near Q4_K_M in size, then better, then worse, then not quantized
+    *("Q4_K_M", "Q4_K", "Q4_K_S", "Q4_K_L", "Q4_K_XL", "Q4_0", "IQ4_XS", "IQ4_NL", "Q4_1"),
+    *("Q5_K_M", "Q5_K", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "Q8_0"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K", "TQ2_0", "F16", "BF16", "F32"),
+)
+_CONVERTED_TYPE = "Q8_0"
+_TYPE = re.compile(
+    r"(?<![A-Z\d])([IT]?Q\d(?:_(?:X*[SL]|[KM\d]|NL))*|B?FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z\d])"
+)
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_ACCESSORY = re.compile(r"(?i)mmproj|(?<![a-z])(lora|adapter)(?![a-z])(?!.*merged)|(^|/)mtp-")
+
+
+def _stem(file: str) -> str:
+    return _PART.sub("", file)[: -len(".gguf")]
+
+
+def _type_of(file: str) -> str:
+    types: list[str] = _TYPE.findall(_stem(file).upper())
+    return re.sub("^FP", "F", types[-1]) if types else ""
+
+
+def _parts(file: str) -> list[str]:
+    if not (split := _PART.search(file)):
+        return [file]
+    return [_PART.sub(f"-{n + 1:05}-of-{split[2]}", file) for n in range(int(split[2]))] or [file]
+
+
+def _is_model(file: str) -> bool:
+    return not _ACCESSORY.search(file) and bool(_type_of(file) or "imatrix" not in file.lower())
+
+
+def _ggufs(files: Collection[str]) -> set[str]:
+    """Part 1 stands for a split file."""
+    return {_parts(file)[0] for file in files if file.lower().endswith(".gguf")}
+
+
+def _choose(files: Collection[str], tag: str) -> str | None:
+    """A tag is a type, the end of a file's name, or all of it."""
+
+    def rank(file: str) -> tuple[int, int, str]:  # of several with one type, the plainest name
+        return (*_PREFERRED, _type_of(file)).index(_type_of(file)), len(_stem(file)), file
+
+    def fits(file: str) -> bool:
+        ending = re.search(rf"(?i)(^|[-./]){re.escape(tag)}$", _stem(file))
+        return not tag or _type_of(file) == tag.upper() or bool(ending)
+
+    named = [file for file in files if file.lower() == tag.lower()]
+    return min(named or [f for f in files if _is_model(f) and fits(f)], key=rank, default=None)
+
+
+def _tag_of(file: str, files: Collection[str]) -> str:
+    """The shortest that chooses this file."""
+    tags = (_type_of(file), _stem(file).rpartition("/")[2])
+    return next((tag for tag in tags if tag and _choose(files, tag) == file), file)
+
+
+def _own_cache() -> Path:
+    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "atomic"
+
+
+def _folders() -> list[tuple[str, Path]]:
+    """Each repository's name and a folder of its files: conversions, then the newest snapshot."""
+    from huggingface_hub import constants
+
+    found: list[tuple[str, Path]] = []
+    with suppress(OSError):
+        found += [("/".join(path.parts[-2:]), path) for path in _own_cache().glob("*/*/")]
+    with suppress(OSError):
+        snapshots = Path(constants.HF_HUB_CACHE).glob("models--*--*/snapshots/*/")
+        for path in sorted(snapshots, key=lambda path: -path.stat().st_mtime):
+            found.append(("/".join(path.parts[-3].split("--")[1:]), path))
+    return found
+
+
+class Repository:
+    """What this machine has of one. Nothing but `fetch` uses the network."""
+
+    def __init__(self, name: str, folders: list[tuple[str, Path]]) -> None:
+        self.name = name
+        self._folder = _own_cache() / name
+        self._cached: dict[str, list[Path]] = {}  # a whole model's parts, by the first's name
+        self._offered: set[str] = set()
+        for other, folder in folders:
+            if other.lower() == name.lower():
+                with suppress(OSError):
+                    self._read(folder)
+
+    def _read(self, folder: Path) -> None:
+        for file in _ggufs([path.relative_to(folder).as_posix() for path in folder.rglob("*")]):
+            parts = [folder / part for part in _parts(file)]
+            if all(part.is_file() for part in parts):
+                self._cached.setdefault(file, parts)
+        if folder.parent.parent == _own_cache():
+            self._folder = folder
+            self._offered = _ggufs((folder / "files.txt").read_text("utf-8", "replace").split("\n"))
+
+    def models(self) -> list[tuple[str, str, list[Path]]]:
+        """The name to type, the source and the parts of each."""
+        known = self._offered | self._cached.keys()
+        return [
+            (
+                f"{self.name}:{_tag_of(file, known)}",
+                "converted" if parts[0].parent == self._folder else "hub",
+                parts,
+            )
+            for file, parts in sorted(self._cached.items())
+            if _is_model(file)
+        ]
+
+    def find(self, tag: str) -> Path | None:
+        """A cached file, if the hub would be expected to give that same one."""
+        file = _choose(self._offered | self._cached.keys(), tag)
+        if file not in self._cached:
+            return None
+        path = self._cached[file][0]
+        default = _CONVERTED_TYPE if path.parent == self._folder else _PREFERRED[0]
+        return path if tag or self._offered or _type_of(file) == default else None
+
+    def fetch(self, tag: str) -> Path:
+        from atomic.store import downloads
+
+        try:
+            self.name, files = downloads.hub_listing(self.name)
+        except ModelError as error:
+            return self._make_do(tag, error)
+        offered = _ggufs(files)
+        if file := _choose(offered, tag):
+            return self._download(file, files)
+        if tags := sorted(_tag_of(file, offered) for file in offered if _is_model(file)):
+            raise ModelError(f"{self.name} has no {tag}; use one of the tags {', '.join(tags)}")
+        if "config.json" not in map(str.lower, files):
+            kind = "GGUF files that are only projectors or adapters" if offered else "no GGUF file"
+            raise ModelError(f"{self.name} has {kind}, and no config.json; name a whole model")
+        return self._convert(tag)
+
+    def _make_do(self, tag: str, error: ModelError) -> Path:
+        from atomic.store import downloads
+
+        if file := _choose(self._cached, tag):
+            name = f"{self.name}:{_tag_of(file, self._cached)}"
+            terminal.say(f"note: using {name} from the cache, as the hub is not available")
+            return self._cached[file][0]
+        if downloads.cached_checkpoint(self.name):
+            return self._convert(tag)
+        if names := [name for name, *_ in self.models()]:
+            raise ModelError(f"{error}, or use {' or '.join(names)} from the cache")
+        raise error
+
+    def _download(self, file: str, files: Collection[str]) -> Path:
+        from atomic.store import downloads
+
+        if missing := [part for part in _parts(file) if part not in files]:
+            raise ModelError(f"{self.name} lacks the part {missing[0]}; use another tag")
+        paths = []
+        for part in _parts(file):
+            terminal.say(f"downloading {self.name}/{part}")
+            paths.append(downloads.hub_file(self.name, part))
+        with suppress(OSError, StorageError):  # it only saves asking again
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with replacing(self._folder / "files.txt") as temporary:
+                temporary.write_text("\n".join(sorted(_ggufs(files))), "utf-8")
+        return paths[0]
+
+    def _convert(self, tag: str) -> Path:
+        from atomic.convert.conversion import convert
+
+        kind = tag.upper() or _CONVERTED_TYPE
+        if kind.lower() not in TYPES:
+            raise ModelError(
+                f"{self.name} has no GGUF files, and cannot be converted to {tag}; "
+                f"use one of the tags {', '.join(TYPES).upper()}, or a GGUF repository"
+            )
+        output = self._folder / f"{kind}.gguf"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(
+                f"cannot write {self._folder}: {error.strerror}; set XDG_CACHE_HOME elsewhere"
+            ) from None
+        terminal.say(f"converting {self.name} to {kind}, into {output}")
+        with terminal.progress_bar() as progress:
+            convert(f"hf.co/{self.name}", output, kind.lower(), progress=progress)
+        return output
+
+
+def path_of(name: str, tag: str) -> Path:
+    repository = Repository(name, _folders())
+    return repository.find(tag) or repository.fetch(tag)
+
+
+def repositories() -> list[Repository]:
+    folders = _folders()
+    names = {name.lower(): name for name, _ in folders}
+    return [Repository(names[key], folders) for key in sorted(names)]

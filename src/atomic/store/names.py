@@ -1,0 +1,73 @@
+"""What MODEL means: a path, else a model in Ollama's store, else one on the hub."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from atomic.cli import terminal
+from atomic.errors import ModelError
+from atomic.store import files, ollama
+from atomic.store.hub import path_of
+
+if TYPE_CHECKING:
+    from atomic.store.gguf import GGUF
+
+_HUB_NAME = re.compile(
+    r"(?P<host>(https://)?(hf|huggingface)\.co/)?"
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>.+))?",
+    re.ASCII | re.IGNORECASE,
+)
+_OLLAMA_NAME = re.compile(r"\w[\w.-]*(:\w[\w.-]*)?|\w[\w.:-]*(/\w[\w.-]*){2}:\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors", ".pt", ".pth", ".json")
+
+
+class Located(NamedTuple):
+    path: Path
+    ollama_name: str = ""
+
+    def note_template(self, file: "GGUF") -> None:
+        if self.ollama_name and not file.get("tokenizer.chat_template", str, ""):
+            terminal.say(
+                f"note: {self.ollama_name} has no chat template of its own, and Ollama's is not "
+                "used; to chat, name a GGUF repository on the hub, owner/repo"
+            )
+
+
+def _from_ollama(manifest: ollama.Manifest) -> Located:
+    path = manifest.model()
+    if manifest.blobs("adapter"):
+        terminal.say(f"note: {manifest.name} has an adapter, which is not applied")
+    return Located(path, manifest.name)
+
+
+def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:
+    model = ollama.key(name).rpartition(":")[0]
+    if others := [other.name for key, other in known.items() if key.startswith(f"{model}:")]:
+        return ModelError(
+            f"{name} is not in Ollama's store; use {' or '.join(others)}, "
+            f"or run `ollama pull {name}`"
+        )
+    return ModelError(
+        f"{name} does not exist as a file or in Ollama's store; "
+        "use a path, a hub name (owner/repo), or a name from `atomic list`"
+    )
+
+
+def locate(name: str) -> Located:
+    """Downloads and converts if need be. A path that is wrong is left for the loader to refuse."""
+    path = files.as_path(name)
+    if os.path.lexists(path):
+        return Located(path)
+    known = ollama.manifests()
+    if manifest := known.get(ollama.key(name)):
+        return _from_ollama(manifest)
+    like_a_file = name.lower().endswith(_FILE_SUFFIXES)
+    if hub := _HUB_NAME.fullmatch(name):
+        # models/smol is a mistyped path if there is a folder of that name.
+        if hub["host"] or hub["tag"] or not (like_a_file or os.path.lexists(path.parent)):
+            tag = hub["tag"] or ""
+            return Located(path_of(hub["repository"], "" if tag.lower() == "latest" else tag))
+    elif _OLLAMA_NAME.fullmatch(name) and not like_a_file:
+        raise _unknown(name, known)
+    return Located(path)

@@ -1,0 +1,89 @@
+"""SentencePiece's BPE: characters merge by score, and one that has no token falls back to bytes."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain, compress
+from typing import NamedTuple
+
+import numpy as np
+
+from atomic.store.gguf import GGUF
+from atomic.text.merging import REMEMBERED_WORDS, merged
+from atomic.text.vocabulary import Kind, Vocabulary
+
+SPACE = "▁"
+BYTES = {f"<0x{byte:02X}>": byte for byte in range(256)}
+
+
+class Prefix(NamedTuple):
+    """Where a space goes before text, so that a first word is spelled like any other."""
+
+    at_start: bool = False
+    after_token: bool = False  # a special one
+    doubles: bool = False  # even if the text starts with a space
+
+    def applies(self, first: bool) -> bool:
+        return self.at_start if first else self.after_token
+
+    def added(self, text: str, first: bool) -> str:
+        wanted = self.applies(first) and (self.doubles or not text.startswith((" ", SPACE)))
+        return " " + text if wanted else text
+
+
+# By the value of `SCHEME_KEY`. Without it, the space is added as SentencePiece itself does.
+SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
+SCHEMES = {
+    "": Prefix(at_start=True, after_token=True, doubles=True),
+    "always": Prefix(at_start=True, after_token=True),
+    "first": Prefix(at_start=True),
+    "never": Prefix(),
+}
+
+
+def prefix_of(file: GGUF) -> Prefix:
+    if (scheme := file.get(SCHEME_KEY, str, "")) not in SCHEMES:
+        raise file.damaged(f"key {SCHEME_KEY!r} is {scheme!r}")
+    return SCHEMES[scheme if file.get("tokenizer.ggml.add_space_prefix", bool, True) else "never"]
+
+
+class SentencePiece:
+    def __init__(self, file: GGUF, rows: int) -> None:
+        self.vocabulary = vocabulary = Vocabulary(file, rows, adds_bos=True)
+        tokens = vocabulary.tokens
+        scores = file.get("tokenizer.ggml.scores", np.ndarray, np.empty(0))
+        if len(scores) != len(tokens):
+            raise file.damaged(
+                f"its SentencePiece tokenizer has {len(scores):,} scores for {len(tokens):,} tokens"
+            )
+        normal = vocabulary.kinds[: len(tokens)] == Kind.NORMAL
+        texts = list(compress(tokens, normal.tolist()))
+        self._ids = dict(zip(texts, np.flatnonzero(normal).tolist(), strict=True))
+        self._ranks = dict(zip(texts, (-scores[normal].astype(float)).tolist(), strict=True))
+        fallback = vocabulary.spelled(Kind.BYTE)
+        if not fallback.keys() <= BYTES.keys():
+            raise file.damaged("one of its byte tokens is not spelled like <0x0A>")
+        self._bytes = {BYTES[text]: token for text, token in fallback.items()}
+
+        # Text can be cut before a space, unless some token has one after the same character.
+        inner = " ".join(text for text in texts if SPACE in text[1:])
+        joining = re.escape("".join({SPACE, *re.findall(f"(?s).(?={SPACE})", inner)}))
+        self._words = re.compile(f"(?s).(?:[^{SPACE}]++|(?<=[{joining}]){SPACE})*+")
+
+    def _merged(self, word: str) -> list[int]:
+        ids: list[int] = []
+        for part in merged(word, self._ranks, ""):
+            if part in self._ids:
+                ids.append(self._ids[part])
+            elif all(byte in self._bytes for byte in part.encode()):
+                ids += [self._bytes[byte] for byte in part.encode()]
+            elif self.vocabulary.unknown is not None:
+                ids.append(self.vocabulary.unknown)
+        return ids
+
+    def encode(self, text: str) -> Iterator[int]:
+        words = (match[0] for match in self._words.finditer(text.replace(" ", SPACE)))
+        return chain.from_iterable(map(lru_cache(REMEMBERED_WORDS)(self._merged), words))
+
+    def bytes_of(self, token: str) -> bytes:
+        return token.replace(SPACE, " ").encode()

@@ -1,0 +1,153 @@
+"""The tokenizer that a file describes."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import Protocol
+
+from atomic.errors import InputError, token_ids
+from atomic.platform.locks import cached
+from atomic.store.gguf import GGUF
+from atomic.text.bpe import BytePairs
+from atomic.text.longest_match import LongestMatch
+from atomic.text.rwkv import World
+from atomic.text.sentence_piece import BYTES, Prefix, SentencePiece, prefix_of
+from atomic.text.vocabulary import Kind, Strip, Vocabulary
+
+_WHITE_SPACE = (  # Unicode's, which is less than Python's
+    "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
+    "\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+)
+
+
+class Method(Protocol):
+    """Handles the text between special tokens."""
+
+    vocabulary: Vocabulary
+
+    def encode(self, text: str) -> Iterator[int]: ...
+    def bytes_of(self, token: str) -> bytes: ...
+
+
+# By the value of `tokenizer.ggml.model`.
+_METHODS: dict[str, Callable[[GGUF, int], Method]] = {
+    "gpt2": BytePairs,
+    "llama": SentencePiece,
+    "rwkv": World,
+    "atomic": LongestMatch,
+    "atomic-bytes": partial(LongestMatch, byte_level=True),
+}
+
+
+def _shared_start(a: str, b: str) -> str:
+    return next((a[:i] for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(a, b))
+
+
+def _choices(texts: list[str], depth: int) -> str:
+    """A pattern for sorted texts that spells shared starts once: Gemma has thousands of them."""
+    if len(texts) == 1 or not depth:
+        return "|".join(map(re.escape, reversed(texts)))
+    branches = []
+    for _, group in groupby(texts, lambda text: text[:1]):
+        start = _shared_start((alike := list(group))[0], alike[-1])
+        rests = _choices([text[len(start) :] for text in alike], depth - 1)
+        branches.append(re.escape(start) + (rests and f"(?:{rests})"))
+    return "|".join(reversed(branches))
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts, as group 1."""
+    return re.compile(f"({_choices(sorted(set(texts)), depth=8) or '(?!)'})")
+
+
+def checked_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a string, not {type(text).__name__}")
+    if surrogate := re.search("[\ud800-\udfff]", text):
+        raise InputError(
+            f"{what} is not valid Unicode at character {surrogate.start() + 1}; pass it as UTF-8"
+        )
+    return text
+
+
+class Tokenizer:
+    """`Model.tokenizer`."""
+
+    def __init__(self, method: Method, prefix: Prefix) -> None:
+        self.method = method
+        self.prefix = prefix
+        self.vocabulary = method.vocabulary
+
+    @cached
+    def plain_pattern(self) -> re.Pattern[str]:
+        return any_of(self.vocabulary.user_defined)
+
+    @cached
+    def _special_pattern(self) -> re.Pattern[str]:
+        return any_of(self.vocabulary.special)
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """The ids of `text`, with no BOS. With `special`, `<|im_end|>` reads as one token."""
+        return list(self._stream(text, special))
+
+    def _stream(self, text: str, special: bool = False) -> Iterator[int]:
+        pattern = self._special_pattern if special else self.plain_pattern
+        return self.ids_of(pattern.split(checked_text(text, "the text")), self.method.encode)
+
+    def continuation(self, text: str, special: bool = True) -> Iterator[int]:
+        """The ids of text in the middle of a reply, where no space is added or dropped."""
+        pattern = self._special_pattern if special else self.plain_pattern
+        for index, part in enumerate(pattern.split(text)):
+            if part:
+                yield from (
+                    [self.vocabulary.special[part]] if index % 2 else self.method.encode(part)
+                )
+
+    def ids_of(self, parts: list[str], encode: Callable[[str], Iterable[int]]) -> Iterator[int]:
+        """`parts` are text and special tokens in turn, with text at both ends."""
+        strips = self.vocabulary.strips
+        for index, part in enumerate(parts):
+            if index % 2:
+                yield self.vocabulary.special[part]
+                continue
+            if index > 0 and strips.get(parts[index - 1], 0) & Strip.RIGHT:
+                part = part.lstrip(_WHITE_SPACE)
+            if index + 1 < len(parts) and strips.get(parts[index + 1], 0) & Strip.LEFT:
+                part = part.rstrip(_WHITE_SPACE)
+            if part:
+                yield from encode(self.prefix.added(part, first=index == 0))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, control tokens included, less the spaces that `encode` adds."""
+        pieces, prefixed = [], self.prefix.at_start
+        for token in token_ids(ids, self.vocabulary.rows):
+            piece = self.bytes_of(token)
+            if self.vocabulary.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED):
+                prefixed = self.prefix.after_token
+            elif piece and prefixed:
+                piece, prefixed = piece.removeprefix(b" "), False
+            pieces.append(piece)
+        return b"".join(pieces).decode("utf-8", "replace")
+
+    def bytes_of(self, token: int) -> bytes:
+        """As the token reads in the middle of a text."""
+        kind = self.vocabulary.kinds[token]
+        if kind == Kind.UNUSED:
+            return b""
+        text = self.vocabulary.tokens[token]
+        if kind == Kind.BYTE and text in BYTES:
+            return bytes([BYTES[text]])
+        return self.method.bytes_of(text) if kind == Kind.NORMAL else text.encode()
+
+
+def tokenizer_of(file: GGUF, rows: int) -> Tokenizer | None:
+    name = file.get("tokenizer.ggml.model", str, "none")
+    if name in ("none", "no_vocab"):
+        return None
+    if name not in _METHODS:
+        raise file.error(
+            f"tokenizer {name!r} is not supported; "
+            "use a model with byte-level BPE, SentencePiece, RWKV's or ATOMIC's"
+        )
+    return Tokenizer(_METHODS[name](file, rows), prefix_of(file) if name == "llama" else Prefix())

@@ -1,0 +1,129 @@
+"""Draws examples of every kind, and keeps training, validation and test apart."""
+
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+from atomic.chat.reasoning import DECLINED
+from atomic.train.tasks import lists, logic, question_sets, typing_habits
+from atomic.train.tasks.cast import SLOT, Cast
+from atomic.train.tasks.grammar import Split, grammar_for
+from atomic.train.tasks.problem import QUOTE_END, QUOTE_START, Problem
+from atomic.train.tasks.word_problems import FORMULAS, bare_expression, drill, word_problem
+
+_LIST_RULES = {
+    "reverse": ["reverse"],
+    "count_even": ["count_even"],
+    "count_odd": ["count_odd"],
+    "minimum": ["minimum"] * 7 + ["smaller_of_two"],
+    "maximum": ["maximum"] * 5 + ["larger_of_two"],
+    "progression": ["progression"],
+    "list_sum": ["list_sum"],
+    "average": ["average"],
+}
+_WORDED = [rule for rule in FORMULAS if rule.startswith("worded")]
+
+
+def _expression(cast: Cast, in_range: bool = True) -> Problem:
+    if cast.random.random() < 0.6:
+        return bare_expression(cast, in_range)
+    return word_problem(cast, cast.random.choices(_WORDED, [3, 3, 3, 3, 1, 1])[0], in_range)
+
+
+def _on_list(cast: Cast, in_range: bool = True, *, kind: str) -> Problem:
+    return lists.list_problem(cast, cast.random.choice(_LIST_RULES[kind]), in_range)
+
+
+def _story(cast: Cast, in_range: bool = True, *, kind: str) -> Problem:
+    return word_problem(cast, kind, in_range)
+
+
+_NUMERIC: dict[str, Callable[..., Problem]] = {
+    **{kind: partial(_story, kind=kind) for kind in FORMULAS if kind not in _WORDED},
+    **{kind: partial(_on_list, kind=kind) for kind in _LIST_RULES},
+    "expression": _expression,
+}
+
+
+def _out_of_range(cast: Cast) -> Problem:
+    kinds = [*_NUMERIC, *["expression"] * 8, *["divide", "multiply", "progression"] * 2]
+    while not (problem := _NUMERIC[cast.random.choice(kinds)](cast, False)).declined:
+        pass
+    return problem
+
+
+def _unrelated(cast: Cast) -> Problem:
+    wording = cast.expand("unrelated")
+    text = cast.fill(wording, list=lists.written(cast.random, lists.draw_list(cast.random)))
+    return Problem(
+        wording, text, ["This is not a kind of question that I learnt"], DECLINED, (text,)
+    )
+
+
+KINDS: dict[str, Callable[[Cast], Problem]] = {
+    **_NUMERIC,
+    "comparison": logic.comparison,
+    "modus_ponens": partial(logic.conditional, about=0),
+    "modus_tollens": partial(logic.conditional, about=1),
+    "syllogism": logic.syllogism,
+    "out_of_range": _out_of_range,
+    "unrelated": _unrelated,
+}
+# "drill" is a kind for training alone.
+DECLINED_KINDS = ("out_of_range", "unrelated")
+# Those that UnikAI Lab's model was trained on.
+PUBLISHED_KINDS = (
+    *("gain_loss", "price_extra", "budget", "distance", "discount"),
+    *("comparison", "modus_ponens", "modus_tollens", "syllogism"),
+    *("reverse", "count_even", "minimum", "progression"),
+)
+
+
+class Example(NamedTuple):
+    kind: str
+    question: str
+    steps: list[str]
+    answer: str
+    wording: str  # a digest of the question with its numbers, names and nouns left out
+
+
+def split_of(given: tuple[object, ...]) -> Split:
+    """By the numbers alone, so that those of a test question are trained on in no kind."""
+    held_out: dict[int, Split] = {0: "validation", 1: "test"}
+    return held_out.get(zlib.crc32(" ".join(map(str, given)).encode()) % 25, "train")
+
+
+def _digest(wording: str) -> str:
+    words = re.findall(r"[a-z#]+", SLOT.sub("#", wording).lower())
+    return f"{zlib.crc32(' '.join(words).encode()):08x}"
+
+
+def example(
+    kind: str, random: Random, numbers: Split = "train", wordings: Split = "train"
+) -> Example:
+    """An example whose numbers and whose wordings each come from the split named."""
+    while True:
+        cast = Cast(grammar_for(wordings), random)
+        problem = drill(cast) if kind == "drill" else KINDS[kind](cast)
+        if split_of(problem.given) == numbers and problem.declined == (kind in DECLINED_KINDS):
+            break
+    text = typing_habits.typed(problem.text, cast, damage=numbers == "train")
+    quotes = re.findall(f"{QUOTE_START}(.*?){QUOTE_END}", text)
+    return Example(
+        kind,
+        text.replace(QUOTE_START, "").replace(QUOTE_END, ""),
+        [step.format(*quotes) + "." for step in problem.steps],
+        problem.answer.format(*quotes),
+        _digest(problem.wording),
+    )
+
+
+def mixed_example(mix: Mapping[str, float], random: Random, numbers: Split) -> Example:
+    """Of a kind drawn by the weights in `mix`, and never worded like an unseen test question."""
+    (kind,) = random.choices(list(mix), list(mix.values()))
+    while (drawn := example(kind, random, numbers)).wording in question_sets.unseen_wordings():
+        pass
+    return drawn

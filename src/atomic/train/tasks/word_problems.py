@@ -1,0 +1,282 @@
+"""Questions whose answer is one expression over their numbers."""
+
+import re
+from decimal import Decimal
+from typing import NamedTuple
+
+from atomic.chat.reasoning import DECLINED
+from atomic.train.tasks import numbers
+from atomic.train.tasks.arithmetic import CENT, OutOfRangeError, Working, places, plain
+from atomic.train.tasks.cast import SLOT, Cast
+from atomic.train.tasks.numbers import Notation
+from atomic.train.tasks.problem import Problem
+
+TOO_LARGE = "I only work with numbers of up to four digits"
+
+_WORK_OUT = "Work out"
+
+
+class Formula(NamedTuple):
+    """`expression` names slots. Its terms after the first follow the order of the question."""
+
+    expression: str
+    plan: str = _WORK_OUT
+
+
+FORMULAS = {
+    "gain_loss": Formula("start + gain + gain2 - loss - loss2"),
+    "budget": Formula("start - loss - loss2 - loss3"),
+    "add": Formula("a + b + c"),
+    "subtract": Formula("a - b"),
+    "price_extra": Formula("count × each + extra"),
+    "multiply": Formula("count × each"),
+    "divide": Formula("total ÷ count"),
+    "change": Formula("paid - count × each"),
+    "two_purchases": Formula("count × each + count2 × each2"),
+    "share_rest": Formula("(total - kept) ÷ count"),
+    "product_less": Formula("count × each - loss"),
+    "distance": Formula("speed × time", "Distance is speed times time:"),
+    "speed": Formula("distance ÷ time", "Speed is distance over time:"),
+    "duration": Formula("distance ÷ speed", "Time is distance over speed:"),
+    "discount": Formula("price - price × percent ÷ 100", "Take the percentage off:"),
+    "markup": Formula("price + price × percent ÷ 100", "Add the percentage on:"),
+    "percent": Formula("price × percent ÷ 100", "Take the percentage:"),
+    "area": Formula("length × width", "Area is length times width:"),
+    "perimeter": Formula("(length + width) × 2", "Perimeter is twice both sides:"),
+    "worded_add": Formula("a + b"),
+    "worded_subtract": Formula("a - b"),
+    "worded_multiply": Formula("each × count"),
+    "worded_divide": Formula("total ÷ count"),
+    "worded_double": Formula("each × 2"),
+    "worded_half": Formula("total ÷ 2"),
+}
+
+_HOURS, _SECONDS = ("hours", "hours", "hours", "hrs", "h"), ("seconds", "seconds", "s", "sec")
+_PER_HOUR = ("{} per hour", "{} an hour", "{}/hour")
+
+
+class _Motion(NamedTuple):
+    answer: str
+    distances: tuple[str, ...]
+    speeds: tuple[str, ...]
+    times: tuple[str, ...]
+
+
+_KM = _Motion(
+    "km",
+    ("km", "km", "kilometers", "kilometres"),
+    ("km/h",) * 6 + ("kph", "kmh", "km/hr", "kmph", *_PER_HOUR),
+    _HOURS,
+)
+_MILES = _Motion("miles", ("miles",), ("mph", "mph", "mph", "mi/h", *_PER_HOUR), _HOURS)
+_METRES = _Motion("m", ("m", "meters", "metres"), ("m/s", "m/s", "{} per second"), _SECONDS)
+_BY_MINUTE = _Motion("m", _METRES.distances, ("m/min", "{} per minute"), ("minutes", "min"))
+_SPEED_UNITS = {_KM: "km/h", _MILES: "mph", _METRES: "m/s", _BY_MINUTE: "m/min"}
+_SIDES = {"cm": "cm", "m": "m", "meters": "m", "metres": "m", "feet": "feet", "inches": "inches"}
+_SIGNS = {
+    "+": ("plus",),
+    "-": ("minus",),
+    "×": ("times", "multiplied by", "times"),
+    "÷": ("divided by", "over", "divided by"),
+}
+
+
+def _expression_for(rule: str, slots: list[str]) -> str:
+    """Leaves out the terms that the wording lacks, and orders the rest as it does."""
+    expression = FORMULAS[rule].expression
+    if rule in ("discount", "markup", "percent", "share_rest") or "÷" in expression:
+        return expression
+
+    def place(term: str) -> int:
+        return min(slots.index(word) for word in term.split() if word in slots)
+
+    if rule == "perimeter":
+        return f"({' + '.join(sorted(['length', 'width'], key=place))}) × 2"
+    terms = []
+    for sign, term in re.findall(r"([+-]) ([^+-]+)", f"+ {expression}"):
+        if (factors := term.strip().split(" × "))[0] in slots:
+            if factors[-1] in slots:
+                factors.sort(key=place)
+            terms.append(f"{sign} {' × '.join(factors)}")
+    fixed = 0 if rule in ("add", "worded_add", "two_purchases") else 1
+    return " ".join(terms[:fixed] + sorted(terms[fixed:], key=place))[2:]
+
+
+def _draw(cast: Cast, rule: str, slot: str, cents: bool, tenths: bool) -> Decimal:
+    random, divides = cast.random, "÷ " + slot in FORMULAS[rule].expression
+    if slot == "percent":
+        return Decimal(
+            5 * random.randint(1, 16) if random.random() < 0.7 else random.randint(1, 99)
+        )
+    if slot == "speed" and divides:
+        return Decimal(random.randint(2, 12) * random.choice([1, 10, 10]))
+    if divides:
+        return Decimal(numbers.divisor(random))
+    if slot == "time" and random.random() < 0.1:
+        return Decimal(random.choice(["1", "1.5", "2.5", "0.5", "3.5", "4.5"]))
+    if slot in ("count", "count2", "time", "width"):
+        return Decimal(numbers.multiplier(random))
+    if cents and random.random() < 0.75:
+        return numbers.with_cents(random)
+    if tenths and random.random() < 0.75:
+        return numbers.with_tenths(random)
+    if slot in ("each", "each2", "speed", "length"):
+        return Decimal(
+            numbers.whole(random, (12, 55, 27, 6) if slot == "speed" else (35, 40, 16, 9))
+        )
+    return Decimal(numbers.whole(random, (4, 50, 30, 16) if slot == "price" else (20, 42, 24, 14)))
+
+
+def _make_exact(values: dict[str, Decimal], expression: str) -> None:
+    """Raises the first number until the division leaves nothing over."""
+    first, last = re.findall(r"\w+", expression)[0], expression.split()[-1]
+    if last == "100":
+        values[first] += -values[first] % 20 * (not places(values[first]))
+    else:
+        step = (values.get(last) or Decimal(last)).scaleb(-places(values[first]))
+        values[first] += (step - (values[first] - values.get("kept", 0)) % step) % step
+
+
+def _push_out_of_range(cast: Cast, values: dict[str, Decimal], expression: str) -> None:
+    random = cast.random
+    product = re.search(r"([a-z]\w*) × ([a-z]\w*)", expression)
+    if (divisor := expression.partition("÷ ")[2]) in values and random.random() < 0.6:
+        values[divisor] = Decimal(numbers.whole(random, (0, 8, 2)))
+    elif product and "percent" not in values and random.random() < 0.4:
+        for slot in product.groups():
+            values[slot] = Decimal(numbers.whole(random, (0, 0, 3, 1)))
+    else:
+        for slot in random.choices(
+            [s for s in values if s != "percent"], k=random.choice([1, 1, 2])
+        ):
+            values[slot] = numbers.too_large(random)
+
+
+def _measures(cast: Cast, rule: str, notation: Notation, values: dict[str, Decimal]) -> str:
+    """Fills the slots that carry a unit. Returns the answer's unit."""
+    choice = cast.random.choice
+    if "percent" in values:
+        sign = choice(["%"] * 8 + ["percent", "percent", "per cent"])
+        cast.slots["percent"] = notation.measure(values["percent"], sign)
+    if rule in ("area", "perimeter"):
+        side = choice(list(_SIDES))
+        cast.slots |= {slot: notation.measure(x, side) for slot, x in values.items()}
+        return "square " * (rule == "area") + _SIDES[side]
+    if rule not in ("distance", "speed", "duration"):
+        return ""
+    motion = choice([_KM] * 6 + [_MILES] * 3 + [_METRES, _METRES, _BY_MINUTE])
+    distance, time = choice(motion.distances), choice(motion.times)
+    if values.get("time") == 1 and len(time) > 1:
+        time = time.removesuffix("s")
+    units = {"distance": distance, "time": time, "speed": choice(motion.speeds).format(distance)}
+    cast.slots |= {slot: notation.measure(x, units[slot]) for slot, x in values.items()}
+    cast.slots |= {
+        "step": notation.measure(values.get("speed", 0), distance),
+        "distance_units": choice(motion.distances[-2:]),
+        "time_units": motion.times[0],
+        "time_unit": motion.times[0][:-1],
+    }
+    return {"distance": motion.answer, "speed": _SPEED_UNITS[motion]}.get(rule, motion.times[0])
+
+
+def solve(
+    plan: str, expression: str, working: Working, currency: str = "", unit: str = ""
+) -> tuple[list[str], str]:
+    """The steps and the answer."""
+    if re.search(r"(?<![.\d])\d{5}", expression):
+        return [TOO_LARGE], DECLINED
+    first = f"{plan} {expression}"
+    try:
+        result = working.evaluate(expression)
+    except OutOfRangeError as error:
+        return [first, *working.steps, str(error)], DECLINED
+    result = plain(working.to_cents(result) if currency else result)
+    if working.suffix == "..." or (currency and places(result)):
+        result = result.quantize(CENT) if places(result) <= 2 else result
+    return [first, *working.steps], f"{currency}{result:f}{working.suffix} {unit}".rstrip()
+
+
+def word_problem(cast: Cast, rule: str, in_range: bool = True) -> Problem:
+    random, wording = cast.random, cast.expand(rule)
+    found = SLOT.findall(wording.replace("{step}", "{speed}"))
+    expression = _expression_for(rule, [slot for _, slot in found])
+    slots = list(dict.fromkeys(re.findall(r"[a-z]\w*", expression)))
+    priced = {slot for sign, slot in found if sign and slot in slots}
+    worded, measured = rule.startswith("worded"), "{unit}" in wording
+    cents = random.random() < (0.15 if "percent" in slots else 0.35)
+    tenths = (worded or measured) and random.random() < 0.08
+    exact = "÷" in expression and random.random() < (0.6 if "percent" in slots else 0.85)
+    for attempt in range(100):
+        values = {slot: _draw(cast, rule, slot, cents and slot in priced, tenths) for slot in slots}
+        if exact:
+            _make_exact(values, expression)
+        if not in_range:
+            _push_out_of_range(cast, values, expression)
+        notation = Notation(random)
+        for slot, x in values.items():
+            cast.slots[slot] = notation.money(x) if slot in priced else notation.number(x)
+        unit = _measures(cast, rule, notation, values) or (cast["unit"] if measured else "")
+        counted = rule in ("divide", "share_rest") and not priced and not measured
+        steps, answer = solve(
+            FORMULAS[rule].plan,
+            re.sub(r"[a-z]\w*", lambda slot: str(values[slot[0]]), expression),  # noqa: B023
+            Working(remainders=counted, negatives=worded and attempt == 0),
+            notation.currency * bool(priced),
+            unit * (not priced),
+        )
+        if (answer != DECLINED) == in_range:
+            break
+    text = cast.fill(re.sub(r"\{\$([xy])\}", r"${\1}", wording))
+    return Problem(wording, text, steps, answer, tuple(sorted(values.values())))
+
+
+def drill(cast: Cast) -> Problem:
+    """One long division or product, with next to no question: practice of the tables."""
+    random = cast.random
+    a, b = random.randint(10, 9999), random.randint(2, 12)
+    sign, b = ("÷", b) if random.random() < 0.75 else ("×", random.randint(3, 9))
+    if sign == "÷" and random.random() < 0.7:
+        a -= a % b
+    steps, answer = solve(_WORK_OUT, f"{a} {sign} {b}", Working())
+    text = f"{a} {'/' if sign == '÷' else '*'} {b}"
+    return Problem("drill", text, steps, answer, tuple(sorted([a, b])))
+
+
+def bare_expression(cast: Cast, in_range: bool = True) -> Problem:
+    random, wording = cast.random, cast.expand("expression")
+    while True:
+        signs = random.choices("+-×÷", [3, 3, 3, 2], k=random.choice([1, 1, 1, 2]))
+        decimals = random.choice([numbers.with_tenths, numbers.with_cents] + [numbers.whole] * 22)
+        values = [Decimal(decimals(random) if random.random() < 0.98 else 0)]
+        for sign in signs:
+            draw = {"×": numbers.multiplier, "÷": numbers.divisor}.get(sign, decimals)
+            values.append(Decimal(draw(random) if random.random() < 0.97 else random.randint(0, 1)))
+        if signs[0] == "÷" and values[1] and random.random() < 0.7:
+            values[0] += values[1] - values[0] % values[1]
+        if signs[0] == ("×" if random.random() < 0.5 else "-") and values[0] < values[1] * 99:
+            values[:2] = sorted(values[:2], reverse=signs[0] == "-")
+        if not in_range:
+            large = numbers.too_large(random) if random.random() < 0.4 else None
+            values = [max(x, Decimal(numbers.whole(random, (0, 1, 1, 1)))) for x in values]
+            at = random.randrange(len(values))
+            values[at] = large or values[at]
+        layout = "({} {} {}) {} {}" if len(signs) == 2 and random.random() < 0.25 else ""
+        layout = layout or " ".join(["{}"] * (2 * len(signs) + 1))
+
+        def written(operands: list[str], operators: list[str], layout: str = layout) -> str:
+            pairs = zip(operands, [*operators, ""], strict=True)
+            return layout.format(*(word for pair in pairs for word in pair))
+
+        expression = written(list(map(str, values)), signs)
+        steps, answer = solve(_WORK_OUT, expression, Working(negatives=True))
+        if (answer != DECLINED) == in_range:
+            break
+    if random.random() < 0.25:
+        notation = Notation(random)
+        typed = written(
+            list(map(notation.number, values)), [random.choice(_SIGNS[s]) for s in signs]
+        )
+    else:
+        typed = expression.replace("×", random.choice("***xx×")).replace("÷", random.choice("///÷"))
+        typed = typed.replace(" ", "" if random.random() < 0.4 else " ")
+    return Problem(wording, cast.fill(wording, expr=typed), steps, answer, tuple(sorted(values)))
