@@ -43,7 +43,7 @@ check-full: check fuzz ## also other Pythons, Wine, a native llama.cpp, more cli
 	bash .ci/wine
 	bash .ci/native-peer
 	$(BIN)/pip install --quiet "ray[data]>=2.61"
-	$(BIN)/pytest -q -m client
+	$(BIN)/pytest -q -m "(slow or client) and not native_peer"
 
 clean: ## remove the environment, the build and the cache
 	rm -rf .venv .cache build dist src/*.egg-info *.egg-info src/atomic/_kernels/*.so
