@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import atomic
@@ -6,33 +8,81 @@ from atomic.store import files
 TEXT = "Çok güzel café\nsecond line\n"
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_as_people_save_it(encoding, newline):
-    assert files.decode_text(TEXT.replace("\n", newline).encode(encoding), "file") == TEXT
+    text = TEXT.replace("\n", newline)
+    for given in (None, encoding, "cp1254"):  # a BOM has the last word
+        assert files.decode_text(f"\ufeff{text}".encode(encoding), "file", given) == TEXT
+    assert files.decode_text(text.encode(encoding), "file", encoding) == TEXT
+    assert files.decode_text(text.encode(), "file") == TEXT
 
 
 @pytest.mark.parametrize(
-    "data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", bytes(64), bytes(range(1, 256))]
+    "data",
+    [
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        bytes(64),
+        bytes(range(1, 256)),
+        "plain".encode("utf-16-le"),
+        TEXT.encode("latin-1"),
+        "Işık ağacın".encode("cp1254"),
+    ],
 )
-def test_binary_is_refused(data):
-    with pytest.raises(atomic.InputError, match="not a text file"):
+def test_no_encoding_is_guessed(data):
+    with pytest.raises(atomic.InputError, match=r"^file .*not (valid )?UTF-8.*--encoding$"):
         files.decode_text(data, "file")
+    with pytest.raises(atomic.InputError, match=r"save it as UTF-8$"):
+        files.decode_text(data, "config.json", "utf-8")
 
 
-def test_latin_1_is_read_with_a_notice_where_guessing_is_allowed():
-    with pytest.warns(UserWarning, match="read as Latin-1"):
-        assert files.decode_text(TEXT.encode("latin-1"), "file") == TEXT
-    with pytest.raises(atomic.InputError, match="not valid UTF-8 at byte 0"):
-        files.decode_text(TEXT.encode("latin-1"), "file", guess=False)
+def test_a_named_encoding_is_used(tmp_path):
+    (path := tmp_path / "text").write_bytes("Işık ağacın".encode("cp1254"))
+    assert files.read_text(path, "Windows-1254") == "Işık ağacın"
+    for name in ("klingon", "hex", "a\0"):
+        with pytest.raises(atomic.InputError, match="is not a text encoding"):
+            files.read_text(path, name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_unicode_that_was_cut_is_not_taken_for_latin_1(encoding):
-    with pytest.raises(atomic.InputError, match=r"not valid UTF-.* at byte"):
+def test_text_that_was_cut_is_refused(encoding):
+    with pytest.raises(atomic.InputError, match=r"not valid UTF-\d+ at byte"):
         files.decode_text("güneş".encode(encoding)[:-1], "file")
+
+
+def test_same_file(tmp_path):
+    first, hard, soft, other, new = (tmp_path / name for name in "abcde")
+    first.touch()
+    other.touch()
+    hard.hardlink_to(first)
+    soft.symlink_to(first)
+    assert files.same_file(first, hard) and files.same_file(soft, hard)
+    assert files.same_file(new, tmp_path / "x" / ".." / "e")
+    assert not files.same_file(first, other) and not files.same_file(first, new)
+
+
+def test_a_lock_refuses_a_second_user_and_leaves_nothing(tmp_path):
+    (link := tmp_path / "link").symlink_to(path := tmp_path / "session")
+    for _ in range(2):
+        with files.locked(path), pytest.raises(atomic.InputError, match="another program is"):
+            files.locked(link).__enter__()
+    assert list(tmp_path.iterdir()) == [link]
+    with pytest.raises(atomic.StorageError, match="folder exists"), files.locked(path / "below"):
+        pass
+
+
+def test_a_lock_loses_no_update(tmp_path):
+    (path := tmp_path / "count").write_text("0")
+
+    def count(_):
+        with files.locked(path, wait=60):
+            value = int(path.read_text())
+            with files.replacing(path) as temporary:
+                temporary.write_text(str(value + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count, range(100)))
+    assert path.read_text() == "100" and list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("path", ["", "a\0b", "\ud800", 3, "x" * 300])

@@ -4,15 +4,14 @@ import codecs
 import errno
 import gc
 import os
-import re
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from atomic.errors import AtomicError, InputError, ModelError, Notice, StorageError
+from atomic.errors import AtomicError, InputError, ModelError, StorageError
+from atomic.platform.locks import importing
 from atomic.store import limits
 
 _PIECE_BYTES = 1 << 20
@@ -59,36 +58,25 @@ def impostor(start: bytes) -> str | None:
     return None
 
 
-def _unicode_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 4:  # mostly ASCII, in UTF-16 without its mark
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def decode_text(data: bytes, name: object, encoding: str | None = None, guess: bool = True) -> str:
+    """Decodes by the BOM, else by `encoding`, else as UTF-8. Lines end in `\\n`.
 
-
-def decode_text(data: bytes, name: object, guess: bool = True) -> str:
-    """Unicode text, with `\\n` between its lines. `guess` allows Latin-1 too, with a notice."""
-    encoding = _unicode_encoding(data)
-    binary = InputError(f"{name} is not a text file; save it as UTF-8 text")
+    `encoding` is the value of `--encoding`. A file that has no such flag is given "utf-8".
+    """
+    marked = next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    codec = marked or encoding or "utf-8"
+    cure = "repair it, or save it as UTF-8"
+    if guess and not (marked or encoding):
+        cure = "save it as UTF-8, or name its encoding with --encoding"
     try:
-        text = data.decode(encoding)
+        text = data.decode(codec)
     except UnicodeDecodeError as error:
-        text = data.decode("cp1252", "replace")  # Latin-1 as Windows writes it
-        if encoding == "utf-8" and len(re.findall("[\0-\7\x0e-\x1a]", text)) > len(text) / 50:
-            raise binary from None
-        # Text with some real UTF-8 in it is damaged or mixed, and a guess would garble that part.
-        if not guess or encoding != "utf-8" or not data.decode("utf-8", "ignore").isascii():
-            raise InputError(
-                f"{name} is not valid {error.encoding.upper()} at byte {error.start:,}; "
-                "repair it, or save it as UTF-8"
-            ) from None
-        warning = f"{name} is not UTF-8 and is read as Latin-1; if that is wrong, save it as UTF-8"
-        warnings.warn(warning, Notice, stacklevel=2)
+        label = codec.upper().removesuffix("-SIG")
+        raise InputError(f"{name} is not valid {label} at byte {error.start:,}; {cure}") from None
+    except (LookupError, ValueError):
+        raise InputError(f"{codec!r} is not a text encoding; use a name such as cp1252") from None
     if "\0" in text:
-        raise binary
+        raise InputError(f"{name} holds NUL bytes, so it is not {codec.upper()} text; {cure}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -111,9 +99,20 @@ def read_all(
     return b"".join(pieces)
 
 
-def read_text(path: Path, guess: bool = True, most: float = limits.TEXT_BYTES) -> str:
+def read_text(
+    path: Path, encoding: str | None = None, most: float = limits.TEXT_BYTES, guess: bool = True
+) -> str:
+    """Reads a text file; see `decode_text`."""
     with reading(path) as file:
-        return decode_text(read_all(file, path, most=most), path, guess)
+        return decode_text(read_all(file, path, most=most), path, encoding, guess)
+
+
+def same_file(a: Path, b: Path) -> bool:
+    """Whether two paths name one file, by any link. Either may be yet to be written."""
+    try:
+        return a.samefile(b)
+    except OSError:
+        return os.path.realpath(a) == os.path.realpath(b)
 
 
 def read_model_part(path: Path) -> bytes:
@@ -153,6 +152,35 @@ def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
         no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         cure = "free some disk space" if no_room else "check that the folder exists and is writable"
         raise StorageError(f"cannot write {path}: {error.strerror}; {cure}") from None
+
+
+@contextmanager
+def locked(path: Path, wait: float = 0) -> Iterator[None]:
+    """Keeps `path` from other programs that lock it. Refuses after `wait` seconds if one has it.
+
+    The lock is a hidden file beside `path`, which need not exist. The system frees it at a kill.
+    """
+    with importing:
+        import filelock
+
+    with _writing(path) as (target, _):
+        target.parent.stat()  # or the library would make the folder
+        name = target.with_name(f".{target.name[:100]}.lock")
+        lock = filelock.FileLock(name, thread_local=False)
+        try:
+            lock.acquire(wait)
+        except filelock.Timeout:
+            raise InputError(
+                f"another program is using {path}; wait for it to end, or choose another name"
+            ) from None
+    try:
+        yield
+    finally:
+        with suppress(
+            OSError
+        ):  # while it is held: a waiter sees that its file is gone, and retries
+            name.unlink()
+        lock.release()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from atomic.cli import terminal
 from atomic.errors import ModelError
@@ -23,13 +23,20 @@ _FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors", ".pt", ".pth", ".jso
 
 
 class Located(NamedTuple):
+    """A model's file, and what an Ollama manifest says about its use."""
+
     path: Path
-    ollama_name: str = ""
+    name: str  # as it was given, or as `ollama list` shows it
+    system: str = ""  # for chats that have no system message
+    messages: tuple[dict[str, str], ...] = ()  # go before every chat
+    options: dict[str, Any] = {}  # noqa: RUF012 (defaults, by the library's names)
+    context: int | None = None
+    lacks_template: bool = False  # Ollama has a template for it, and the GGUF has none
 
     def note_template(self, file: "GGUF") -> None:
-        if self.ollama_name and not file.get("tokenizer.chat_template", str, ""):
+        if self.lacks_template and not file.get("tokenizer.chat_template", str, ""):
             terminal.say(
-                f"note: {self.ollama_name} has no chat template of its own, and Ollama's is not "
+                f"note: {self.name} has no chat template of its own, and Ollama's is not "
                 "used; to chat, name a GGUF repository on the hub, owner/repo"
             )
 
@@ -54,11 +61,11 @@ def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:
     )
 
 
-def locate(name: str) -> Located:
+def locate(name: str | os.PathLike[str]) -> Located:
     """Downloads and converts if need be. A path that is wrong is left for the loader to refuse."""
     path = files.as_path(name)
-    if os.path.lexists(path):
-        return Located(path)
+    if not isinstance(name, str) or os.path.lexists(path):
+        return Located(path, os.fsdecode(name))
     known = ollama.manifests()
     if manifest := known.get(ollama.key(name)):
         return _from_ollama(manifest)
@@ -67,7 +74,7 @@ def locate(name: str) -> Located:
         # models/smol is a mistyped path if there is a folder of that name.
         if hub["host"] or hub["tag"] or not (like_a_file or os.path.lexists(path.parent)):
             tag = hub["tag"] or ""
-            return Located(path_of(hub["repository"], "" if tag.lower() == "latest" else tag))
+            return Located(path_of(hub["repository"], "" if tag.lower() == "latest" else tag), name)
     elif _OLLAMA_NAME.fullmatch(name) and not like_a_file:
         raise _unknown(name, known)
-    return Located(path)
+    return Located(path, name)
