@@ -12,7 +12,7 @@ from atomic.platform.locks import importing
 from atomic.store.gguf import GGUF
 from atomic.text import rwkv
 from atomic.text.remembered import Remembered
-from atomic.text.tokenizer import Tokenizer, any_of, checked_text
+from atomic.text.tokenizer import Tokenizer, any_of, checked_text, within_reach
 
 if TYPE_CHECKING:
     from atomic.chat.sandbox import Template
@@ -52,8 +52,15 @@ def _is_message(message: object) -> bool:
 
 
 class ChatFormat:
-    def __init__(self, file: GGUF, tokenizer: Tokenizer, source: str | None = None) -> None:
-        """`source` is a template to use in place of the file's."""
+    def __init__(
+        self,
+        file: GGUF,
+        tokenizer: Tokenizer,
+        source: str | None = None,
+        longest: int | None = None,
+    ) -> None:
+        """`source` replaces the file's template. A prompt far over `longest` tokens is refused."""
+        self.longest = longest
         self.file = file
         self.tokenizer = tokenizer
         self._control = any_of(tokenizer.vocabulary.control)
@@ -123,7 +130,8 @@ class ChatFormat:
             parts += (
                 [part] if index % 2 else tokenizer.plain_pattern.split(part.replace(_BREAK, ""))
             )
-        ids = tokenizer.vocabulary.with_bos(list(tokenizer.ids_of(parts, self._recent.encode)))
+        ids = within_reach(tokenizer.ids_of(parts, self._recent.encode), self.longest)
+        ids = tokenizer.vocabulary.with_bos(ids)
         tags = self.sections.reasoning
         thinking = bool(tags and text.rstrip().endswith(tags.opening))
         return Prompt(

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Protocol
 
-from atomic.errors import InputError, token_ids
+from atomic.errors import ContextError, InputError, token_ids
 from atomic.platform.locks import cached
 from atomic.store.gguf import GGUF
 from atomic.text.bpe import BytePairs
@@ -71,6 +71,21 @@ def checked_text(text: object, what: str) -> str:
     return text
 
 
+def within_reach(ids: Iterable[int], longest: int | None) -> list[int]:
+    """Lists lazy ids, but gives up at twice a context of `longest` tokens.
+
+    A smaller excess is left to the caller, whose error can then give the exact count.
+    """
+    if longest is None:
+        return list(ids)
+    if len(taken := list(islice(ids, 2 * longest + 1))) > 2 * longest:
+        raise ContextError(
+            f"the prompt needs over {2 * longest:,} tokens but the context holds {longest:,}; "
+            "shorten it, or raise the context with -c or `context`"
+        )
+    return taken
+
+
 class Tokenizer:
     """`Model.tokenizer`."""
 
@@ -89,11 +104,21 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """The ids of `text`, with no BOS. With `special`, `<|im_end|>` reads as one token."""
-        return list(self._stream(text, special))
+        return list(self.encode_lazily(text, special))
 
-    def _stream(self, text: str, special: bool = False) -> Iterator[int]:
+    def encode_prompt(self, text: str, longest: int | None = None) -> list[int]:
+        """The ids of a plain prompt: special tokens are read, and BOS is added if the file asks.
+
+        Raises `ContextError` early for a text far beyond a context of `longest` tokens.
+        """
+        return self.vocabulary.with_bos(within_reach(self.encode_lazily(text, True), longest))
+
+    def encode_lazily(self, text: str, special: bool = False) -> Iterator[int]:
+        """Yields the ids of `encode`, and tokenizes only as far as they are read."""
         pattern = self._special_pattern if special else self.plain_pattern
         return self.ids_of(pattern.split(checked_text(text, "the text")), self.method.encode)
+
+    _stream = encode_lazily
 
     def continuation(self, text: str, special: bool = True) -> Iterator[int]:
         """The ids of text in the middle of a reply, where no space is added or dropped."""
