@@ -5,6 +5,9 @@ PROMPT ?= A train travels at 60 km/h for 3 hours. What is the distance?
 BIN := .venv/bin
 KERNELS := $(shell find src -name '*.c' -o -name '*.h')
 BINDING := $(wildcard src/atomic/_kernels/*.pyx src/atomic/_kernels/*.pxi)
+MYPY := $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.cache/mypy
+# The source as it is installed, in links: bench, cli and convert lie inside the package.
+TREE := .cache/tree
 
 .PHONY: help run test lint format sanitize fuzz check check-full clean
 
@@ -15,13 +18,18 @@ run: .venv/built ## answer PROMPT with the bundled reasoning model
 	$(BIN)/atomic-run -p "$$PROMPT"
 export PROMPT
 
-test: .venv/dev ## the tests that need no model download
-	$(BIN)/pytest -q
+test: .venv/dev ## the quick tests, or those that MARKERS selects
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal $(if $(MARKERS),-m "$(MARKERS)")
 
-lint: .venv/dev ## ruff and clang-format
+lint: .venv/dev ## ruff, clang-format, import-linter and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	@rm -rf $(TREE) && mkdir -p $(TREE)/atomic
+	@ln -s $(abspath $(wildcard src/atomic/*) bench cli convert) $(TREE)/atomic
+	cd $(TREE) && $(abspath $(BIN))/lint-imports --no-cache --no-logo $(CURDIR)/pyproject.toml
+	cd $(TREE) && $(MYPY) --package atomic
+	cd $(TREE) && for os in darwin win32; do $(MYPY)-$$os --platform $$os atomic/platform || exit; done
 
 format: .venv/dev ## reformat Python and C
 	$(BIN)/ruff check --fix-only .
@@ -34,16 +42,11 @@ sanitize: .venv/dev ## the kernels, sessions and threads under ASan, UBSan and T
 fuzz: .venv/dev ## each reader of users' files, for SECONDS_EACH
 	bash .ci/fuzz $(SECONDS_EACH)
 
-check: ## all that CI runs: also packaging, types, sanitizers, emulators, peers, published weights
+check: ## what CI runs: lint, the tests, llama.cpp and published weights
 	bash .ci/run
 
-check-full: export CHECK_IN_FULL = 1
-check-full: check fuzz ## also other Pythons, Wine, a native llama.cpp, more clients, and Ray
-	bash .ci/pythons
-	bash .ci/wine
-	bash .ci/native-peer
-	$(BIN)/pip install --quiet "ray[data]>=2.61"
-	$(BIN)/pytest -q -m "(slow or client) and not native_peer"
+check-full: ## also slow tests, packaging, lowest versions, sanitizers, emulators, Wine and fuzzing
+	bash .ci/full
 
 clean: ## remove the environment, the build and the cache
 	rm -rf .venv .cache build dist src/*.egg-info *.egg-info src/atomic/_kernels/*.so

@@ -1,4 +1,4 @@
-"""Builds the C kernels and their Cython binding. All else is in pyproject.toml."""
+"""Builds the C kernels and their Cython binding, and finds the packages. All else is in pyproject.toml."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from Cython.Build import cythonize
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("src/atomic/_kernels")
@@ -84,7 +84,11 @@ class BuildInParallel(build_ext):
         super().build_extensions()
 
 
+# pyproject.toml maps these folders into the package. bench/scripts is not installed.
+top_level = find_packages(include=["bench*", "cli*", "convert*"], exclude=["bench.scripts"])
+
 setup(
+    packages=[*find_packages("src"), *(f"atomic.{name}" for name in top_level)],
     ext_modules=cythonize(native, build_dir="build/cython", language_level=3),
     cmdclass={"build_ext": BuildInParallel},
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if stable else {},

@@ -1,3 +1,5 @@
+import compileall
+import functools
 import os
 import platform
 import signal
@@ -13,6 +15,7 @@ from atomic import _kernels
 pytest.register_assert_rewrite("support")
 from support import tiny  # noqa: E402
 
+ROOT = Path(__file__).parents[1]
 INSTRUCTION_SETS = ["avx512", "avxvnni", "avx2", "neon", "scalar"]
 AVAILABLE = [isa.name for isa in _kernels.available()]
 
@@ -24,6 +27,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(config, "workerinput"):  # one of xdist's workers, each of which has one core
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    else:  # under PYTHONDONTWRITEBYTECODE, every command that a test starts would compile anew
+        for folder in ("src", "bench", "cli", "convert"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
     wanted = config.getoption("isa")
     if wanted and not set(wanted.split(",")) <= set(AVAILABLE):
         raise pytest.UsageError(f"--isa {wanted}: only {', '.join(AVAILABLE)} can run here")
@@ -116,12 +124,11 @@ def llama_logits(llama_cpp, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smollm2(tmp_path_factory):
-    """Gives a model by size. The files are large, so they do not outlive the tests."""
+def smollm2(request, tmp_path_factory):
+    """Gives a model by size. xdist's workers share its files."""
     from support.smollm2 import SmolLM2
 
-    made = {}
-    yield lambda size: made.setdefault(size, SmolLM2(size, tmp_path_factory.mktemp(size)))
-    for model in made.values():
-        for path in model.folder.iterdir():
-            path.unlink()
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        folder = folder.parent
+    return functools.cache(lambda size: SmolLM2(size, folder / f"smollm2-{size}"))

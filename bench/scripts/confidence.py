@@ -1,6 +1,6 @@
 """How well escalation's confidence tells the bundled model's right answers from its wrong ones.
 
-Run as `python -m atomic.bench.scripts.confidence`.
+Run as `python -m bench.scripts.confidence`.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Quality against file size, beside llama-quantize with an importance matrix from the same text.
 
-Run as `python -m atomic.bench.scripts.quantization`. Files and figures that the folder holds are reused.
+Run as `python -m bench.scripts.quantization`. Files and figures that the folder holds are reused.
 """
 
 import argparse

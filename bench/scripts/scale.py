@@ -1,6 +1,6 @@
 """How time and memory grow from a large input to one ten times its size.
 
-Run as `python -m atomic.bench.scripts.scale MODEL…`. Each figure is of a whole process, less that of one
+Run as `python -m bench.scripts.scale MODEL…`. Each figure is of a whole process, less that of one
 with a tiny input. A prompt that a model's context cannot hold is timed up to its refusal.
 """
 

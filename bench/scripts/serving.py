@@ -1,6 +1,6 @@
 """The server's speed, beside the library's and llama.cpp's; or a soak test.
 
-Run as `python -m atomic.bench.scripts.serving MODEL`. A speed is the tokens generated over the wall time,
+Run as `python -m bench.scripts.serving MODEL`. A speed is the tokens generated over the wall time,
 the reading of short prompts included. Nothing is guessed ahead, and no two prompts start alike.
 """
 
@@ -18,8 +18,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import atomic
-from atomic.bench.scripts.client import Served, serving
-from atomic.bench.scripts.soak import soak
+from .client import Served, serving
+from .soak import soak
 from atomic.generation.prompt import Prompt
 from atomic.generation.sampling import SamplingParams
 

@@ -7,7 +7,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from atomic.bench.scripts.client import Served
+from .client import Served
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 _WORDS = ["the", "river", "counts", "seven", "stones", "and", "naïve", "çay", "falls", "42", "?"]

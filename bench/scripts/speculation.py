@@ -1,10 +1,10 @@
-"""Times plain against speculative decoding: `python -m atomic.bench.scripts.speculation MODEL`."""
+"""Times plain against speculative decoding: `python -m bench.scripts.speculation MODEL`."""
 
 import argparse
 import sys
 from typing import NamedTuple
 
-from atomic.bench.scripts.speculation_prompts import PROMPTS
+from .speculation_prompts import PROMPTS
 from atomic.errors import AtomicError
 from atomic.generation.generation import Statistics
 from atomic.model import Model, load
@@ -53,7 +53,7 @@ def compare(model: Model, prompts: list[str], tokens: int = _REPLY_TOKENS) -> Ou
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m atomic.bench.scripts.speculation")
+    parser = argparse.ArgumentParser("python -m bench.scripts.speculation")
     parser.add_argument("model", metavar="MODEL", help="a GGUF file with a chat template")
     parser.add_argument("--draft", metavar="MODEL", help="guesses, in place of the text so far")
     parser.add_argument("-t", "--threads", type=int, metavar="N")

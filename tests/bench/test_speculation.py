@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import atomic
-from atomic.bench.scripts import speculation
+from bench.scripts import speculation
 from atomic.runtime.sequence import Sequence
 from support import tiny
 
@@ -26,7 +26,7 @@ def test_the_share_of_tokens_that_were_guessed(tmp_path, monkeypatch):
 
 
 def test_the_program(tiny_file):
-    command = [sys.executable, "-m", "atomic.bench.scripts.speculation", tiny_file(), "-t", "1"]
+    command = [sys.executable, "-m", "bench.scripts.speculation", tiny_file(), "-t", "1"]
     lines = subprocess.check_output(command, text=True).splitlines()
     assert [line[:14].strip() for line in lines[1:]] == list(speculation.PROMPTS)
     done = subprocess.run(

@@ -3,6 +3,8 @@
 import functools
 import subprocess
 
+from filelock import FileLock
+
 from atomic.convert.conversion import convert
 
 
@@ -10,18 +12,21 @@ class SmolLM2:
     def __init__(self, size, folder):
         self.name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         self.folder = folder
+        folder.mkdir(exist_ok=True)
 
     def file(self, kind):
         path = self.folder / f"{kind}.gguf"
-        if not path.exists():
-            convert(self.name, path, kind)
+        with FileLock(path.with_suffix(".making")):
+            if not path.exists():
+                convert(self.name, path, kind)
         return path
 
     def quantized_by(self, llama_quantize, kind):
         path = self.folder / f"llama-quantize-{kind}.gguf"
-        if not path.exists():
-            command = [llama_quantize, self.file("f16"), path, kind, "2"]
-            subprocess.run(command, check=True, capture_output=True)
+        with FileLock(path.with_suffix(".making")):
+            if not path.exists():
+                command = [llama_quantize, self.file("f16"), path, kind, "2"]
+                subprocess.run(command, check=True, capture_output=True)
         return path
 
     @functools.cached_property
