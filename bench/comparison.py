@@ -7,7 +7,7 @@ from typing import Any
 
 from atomic import platform
 from atomic.bench import speed
-from atomic.bench.peers import Peer, PeerError, Reading
+from atomic.bench.peers import Peer, PeerError, Timing
 from atomic.bench.probes import Probes
 from atomic.bench.roofline import Roofline
 from atomic.bench.workload import Test
@@ -33,47 +33,47 @@ class _PeerRuns:
         self.name, self.test = peer.name, test
         self.lacks = peer.lacks(test)
         self.error = ""
-        self.readings: dict[str, list[Reading]] = (
+        self.timings: dict[str, list[Timing]] = (
             {} if self.lacks else {setting: [] for setting in peer.settings}
         )
 
     def ranking(self) -> list[str]:
-        return sorted(self.readings, key=lambda s: -median(r.tok_s for r in self.readings[s]))
+        return sorted(self.timings, key=lambda s: -median(r.tok_s for r in self.timings[s]))
 
     def beside(self, ours: list[float]) -> Result:
         """Its best setting, and the median ratio of each of our runs to its run beside it."""
         if self.lacks:
             return {"name": self.name, "error": self.lacks, "unsupported": True}
-        if not self.readings:
+        if not self.timings:
             return {"name": self.name, "error": self.error}
-        readings = self.readings[setting := self.ranking()[0]]
-        theirs = [reading.tok_s for reading in readings]
+        timings = self.timings[setting := self.ranking()[0]]
+        theirs = [timing.tok_s for timing in timings]
         return {
             "name": self.name,
             "setting": setting,
             **_summary(theirs),
             "ratio": median(a / b for a, b in zip(ours, theirs, strict=True)),
-            "peak_rss_bytes": max(reading.peak_rss_bytes for reading in readings),
-            "weight_bytes": readings[0].weight_bytes,
+            "peak_rss_bytes": max(timing.peak_rss_bytes for timing in timings),
+            "weight_bytes": timings[0].weight_bytes,
         }
 
 
 def _repeat(peer: Peer, tests: list[_PeerRuns]) -> None:
     """A setting that fails is out, and the peer has failed when all are."""
     for setting in peer.settings:
-        if not (due := [runs for runs in tests if setting in runs.readings]):
+        if not (due := [runs for runs in tests if setting in runs.timings]):
             continue
         try:
-            readings = peer.time([runs.test for runs in due], setting)
+            timings = peer.time([runs.test for runs in due], setting)
         except PeerError as error:
             for runs in due:
                 runs.error = str(error)
-                del runs.readings[setting]
+                del runs.timings[setting]
         else:
-            for runs, reading in zip(due, readings, strict=True):
-                runs.readings[setting].append(reading)
+            for runs, timing in zip(due, timings, strict=True):
+                runs.timings[setting].append(timing)
     for runs in tests:
-        runs.readings = {s: runs.readings[s] for s in runs.ranking()[:_KEPT_SETTINGS]}
+        runs.timings = {s: runs.timings[s] for s in runs.ranking()[:_KEPT_SETTINGS]}
 
 
 class Comparison:

@@ -63,7 +63,7 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
             raise InputError(f"there is no argument {min(unknown)!r}; use {', '.join(known)}")
         self._model = load(pretrained, **keywords)
         self._vocabulary = self._model.tokenizer.vocabulary
-        self._read = self._model.session()  # the last context; the next often starts alike
+        self._context = self._model.session()  # the last context; the next often starts alike
         longest = self._model.engine.longest
         self.max_length = whole_number(
             "max_length", longest if max_length is None else max_length, 1, longest
@@ -105,12 +105,12 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
             )
         room = self.max_length + 1 - len(continuation)  # the last token is never fed
         *start, last = context[-room:] or [self.prefix_token_id]
-        kept = shared_start(array("i", self._read.tokens), array("i", start))
-        self._read.rewind(kept)
+        kept = shared_start(array("i", self._context.tokens), array("i", start))
+        self._context.rewind(kept)
         if kept < len(start):
-            self._read.feed(start[kept:])
-        total, greedy = 0.0, True
-        for predicted, token in predictions_after(self._read.fork(), [last, *continuation]):
+            self._context.feed(start[kept:])
+        session, total, greedy = self._context.fork(), 0.0, True
+        for predicted, token in predictions_after(self._model, session, [last, *continuation]):
             total += float(predicted[token])
             greedy &= int(predicted.argmax()) == token
         return total, greedy

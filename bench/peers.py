@@ -29,7 +29,7 @@ class PeerError(Exception):
     """A peer is missing or failed; this is shown in place of its speed."""
 
 
-class Reading(NamedTuple):
+class Timing(NamedTuple):
     tok_s: float
     peak_rss_bytes: int  # of the process, which may have run other tests too
     weight_bytes: int | None  # if they are not the file's
@@ -68,18 +68,18 @@ def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-def _readings(done: _Finished, count: int) -> list[Reading]:
+def _timings(done: _Finished, count: int) -> list[Timing]:
     if done.status:
         raise PeerError(f"failed with status {done.status}: {_last_line(done.errors)}")
     with suppress(ValueError, KeyError, TypeError):
         # Each result by itself, in case a build prints lines of its log among them.
         results = map(json.loads, re.findall(r'\{\s*"[^{}]*\}', done.output))
-        readings = [
-            Reading(float(result["avg_ts"]), done.peak_rss_bytes, result.get("weight_bytes"))
+        timings = [
+            Timing(float(result["avg_ts"]), done.peak_rss_bytes, result.get("weight_bytes"))
             for result in results
         ]
-        if len(readings) == count and all(0 < each.tok_s < math.inf for each in readings):
-            return readings
+        if len(timings) == count and all(0 < each.tok_s < math.inf for each in timings):
+            return timings
     raise PeerError("did not print a speed in llama-bench's JSON")
 
 
@@ -132,7 +132,7 @@ class Peer:
             return f"cannot time {test.kind} at a depth"
         return ""
 
-    def time(self, tests: list[Test], setting: str) -> list[Reading]:
+    def time(self, tests: list[Test], setting: str) -> list[Timing]:
         """In one process. The tests have one depth, and prompts come first, as in llama-bench."""
         depth = tests[0].depth
         prompts, generated = (
@@ -144,7 +144,7 @@ class Peer:
             words += [word for test in tests for word in ("-gp", f"{depth},{test.tokens}")]
         else:
             words = ["-p", prompts, "-n", generated, *(["-d", str(depth)] if depth else [])]
-        return _readings(self._run(self._fixed + words + setting.split()), len(tests))
+        return _timings(self._run(self._fixed + words + setting.split()), len(tests))
 
 
 def short_names(names: list[str]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Perplexity, and divergence from a base model, by the method of llama-perplexity.
 
-The text is cut into chunks of one context each. Every chunk is read from an empty state, and the
+The text is cut into chunks of one context each. Every chunk starts from an empty state, and the
 predictions made in its second half are scored.
 """
 
@@ -24,7 +24,9 @@ Predictions = Iterator[tuple[NDArray[np.float64], int]]
 
 def chunks_of(model: Model, text: str, context: int, most: int | None = None) -> list[list[int]]:
     vocabulary = model.tokenizer.vocabulary
-    ids = vocabulary.with_bos(list(islice(model.tokenizer._stream(text), most and most * context)))
+    ids = vocabulary.with_bos(
+        list(islice(model.tokenizer.encode_lazily(text), most and most * context))
+    )
     if len(ids) < context:
         raise InputError(
             f"the text has {len(ids):,} tokens, fewer than one chunk of {context:,}; "
@@ -35,9 +37,9 @@ def chunks_of(model: Model, text: str, context: int, most: int | None = None) ->
     return [bos + ids[start + len(bos) : start + context] for start in starts]
 
 
-def predictions_after(session: Session, ids: list[int]) -> Predictions:
+def predictions_after(model: Model, session: Session, ids: list[int]) -> Predictions:
     """Feeds all but the last. Yields log-probabilities, each with the token that came next."""
-    plan = session.engine.plan
+    plan = model.engine.plan
     rows = max(1, _LOGITS_AT_ONCE // plan.vocabulary)
     for start in range(0, len(ids) - 1, rows):
         following = ids[start + 1 : start + 1 + rows]
@@ -50,7 +52,7 @@ def predictions_after(session: Session, ids: list[int]) -> Predictions:
 def predictions(model: Model, chunk: list[int]) -> Predictions:
     session, half = model.session(), len(chunk) // 2
     session.feed(chunk[:half])
-    return predictions_after(session, chunk[half:])
+    return predictions_after(model, session, chunk[half:])
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Accuracy on multi-query associative recall; `train/_mqar.py` describes the task."""
+"""Accuracy on multi-query associative recall; `train/mqar.py` describes the task."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -28,8 +28,8 @@ def _recall(
         random, hits = Random(f"test {gap}"), []
         for _ in range(count):
             sample = mqar.sequence(ids, random, mqar.PAIRS, mqar.LENGTH, gap)
-            guesses = zip(predict(sample), sample.scored, strict=True)
-            hits += [guess == sample.ids[position] for guess, position in guesses]
+            predicted = zip(predict(sample), sample.scored, strict=True)
+            hits += [token == sample.ids[position] for token, position in predicted]
         shares[name] = sum(hits) / len(hits)
     return shares
 

@@ -1,4 +1,4 @@
-"""Times our own engine."""
+"""Times prefill and decode in our own engine."""
 
 import re
 import time
@@ -18,7 +18,7 @@ OUTSIDE = "outside C"
 
 
 def contexts(engine: Engine, depth: int, count: int) -> list[Sequence]:
-    """Sequences that hold so many tokens. Forks would share their pages, and so read less."""
+    """Returns sequences prefilled to `depth`. Forks would share KV pages, and so read less."""
     first = Sequence(engine.plan)
     engine.run([Feed(first, array("i", context_ids(depth, engine.plan.vocabulary)), 0)])
     others = [Sequence(engine.plan) for _ in range(count - 1)]

@@ -16,7 +16,7 @@ class Subject(Protocol):
     def reset(self) -> None: ...
 
     def feed(self, ids: list[int]) -> object:
-        """Reads tokens, and computes the logits after the last."""
+        """Appends tokens, and computes the logits after the last."""
 
 
 def _counts(text: str) -> list[int]:

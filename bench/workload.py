@@ -9,7 +9,7 @@ def context_ids(depth: int, vocabulary: int) -> list[int]:
 
 
 class Test(NamedTuple):
-    kind: str  # "pp" reads the tokens as one prompt; "tg" takes them one at a time
+    kind: str  # "pp" is a prefill of all the tokens; "tg" decodes them one at a time
     tokens: int  # of each sequence
     depth: int  # tokens already in the context
     sequences: int = 1

@@ -1,4 +1,4 @@
-"""Measure the speed of prompt reading (pp) and generation (tg)."""
+"""Measure the speed of prefill (pp) and decode (tg)."""
 
 import argparse
 import json
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_counts(1),
         default=[1],
         metavar="N,…",
-        help="sequences that generate at once; 1",
+        help="sequences that decode at once; 1",
     )
     add("-r", "--repetitions", type=at_least(1), default=5, metavar="N", help="5")
     add(

@@ -76,9 +76,7 @@ def measure(load: Callable[[], Model], tokens: int, repetitions: int) -> dict[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m bench.scripts.follow_up", description=__doc__
-    )
+    parser = argparse.ArgumentParser(prog="python -m bench.scripts.follow_up", description=__doc__)
     parser.add_argument("model", help="a GGUF file")
     parser.add_argument("--tokens", type=int, default=4000, help="of history, at least; 4000")
     parser.add_argument("-t", "--threads", type=int)

@@ -8,11 +8,11 @@ from atomic.bench.perplexity import chunks_of
 from support import corpus
 from support.checkpoints import kl, logits_of
 
-pytestmark = pytest.mark.native_peer
-
 CONTEXT, CHUNKS = 256, 16  # of each text
+MIXES = ["q6_k", "q5_k_m", "q4_k_m", "q4_k_s", "iq4_xs", "iq4_nl", "q3_k_m", "q2_k"]
 
 
+@pytest.mark.native_peer
 @pytest.mark.parametrize("size", ["135M", "360M"])
 def test_divergence_beside_llama_cpp(smollm2, llama_cpp, size):
     from llama_cpp import Llama
@@ -40,14 +40,21 @@ def test_divergence_beside_llama_cpp(smollm2, llama_cpp, size):
     assert all(ours <= 1.05 * theirs for ours, theirs in means.values())
 
 
-def test_the_usual_mixes_beside_llama_cpp(smollm2, llama_cpp, llama_logits):
+@pytest.mark.peer
+@pytest.mark.published
+@pytest.mark.parametrize(
+    ("kinds", "count"),
+    [(["q4_0", "q4_k_m"], 3), pytest.param(MIXES, 12, marks=pytest.mark.slow)],
+    ids=["quick", "all"],
+)
+def test_the_usual_mixes_beside_llama_cpp(smollm2, llama_cpp, llama_logits, kinds, count):
     smol = smollm2("135M")
     # Many short texts, since the rounding of a first token colours all that follow it.
     texts = [smol.tokenizer.encode(corpus.text(name)[:60_000]) for name in corpus.NAMES]
-    samples = [ids[start:][:96] for ids in texts for start in range(0, 12_000, 1000)]
+    samples = [ids[start:][:96] for ids in texts for start in range(0, 1000 * count, 1000)]
     expected = [logits_of(smol.pytorch, ids) for ids in samples]
     ratios = []
-    for kind in ("q6_k", "q5_k_m", "q4_k_m", "q4_k_s", "iq4_xs", "iq4_nl", "q3_k_m", "q2_k"):
+    for kind in kinds:
         path = smol.quantized_by(llama_cpp("llama-quantize"), kind)
         model = atomic.load(path)
         pairs = [

@@ -6,7 +6,7 @@ import pytest
 
 from support.commands import output, run
 
-pytestmark = pytest.mark.published
+pytestmark = [pytest.mark.published, pytest.mark.slow]
 
 CAPITALS = {"France": "Paris", "Türkiye": "Ankara", "India": "New Delhi", "Peru": "Lima"}
 ROWS = [

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.published
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.mark.parametrize("size", ["135M", "360M"])
+@pytest.mark.parametrize("size", ["135M", pytest.param("360M", marks=pytest.mark.slow)])
 def test_logits(smollm2, size):
     smol = smollm2(size)
     samples = [smol.tokenizer.encode(corpus.text(name)[:4000])[:300] for name in corpus.NAMES]

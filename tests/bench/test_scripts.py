@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from atomic.bench.scripts.confidence import auroc
+from bench.scripts.confidence import auroc
 
 
 def test_auroc():
@@ -15,7 +15,7 @@ def test_a_short_soak_has_no_failure(tiny_file):
     command = [
         sys.executable,
         "-m",
-        "atomic.bench.scripts.serving",
+        "bench.scripts.serving",
         tiny_file(),
         "-t",
         "1",
