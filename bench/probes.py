@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atomic._kernels import native
-from atomic.bench.matrices import multiplied_tensors
 from atomic.plan.arena import round_up
 from atomic.runtime.engine import Engine
 
@@ -43,7 +42,7 @@ def weight_regions(engine: Engine) -> list[Memory]:
     arena = engine.plan.arena
     packed = [(offset, values.nbytes) for offset, values in arena.constants]
     mapped: dict[mmap, list[tuple[int, int]]] = {}
-    for name in multiplied_tensors(engine.plan):
+    for name in engine.plan.multiplied_tensors:
         tensor, cols = arena.file.tensors[name], arena.columns[name]
         if name in arena.packed:
             rows = round_up(math.prod(tensor.shape) // cols, native.STRIP)

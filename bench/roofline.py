@@ -1,24 +1,23 @@
 """The speed that a test would have if reading memory, or multiplying, were all that took time."""
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from atomic._kernels import native
-from atomic.bench.matrices import multiplied_tensors, products_of
 from atomic.bench.workload import Test
 from atomic.plan.plan import Plan
+from atomic.plan.steps import Attention, products_of
 
 
 def _kv_bytes(plan: Plan, test: Test) -> float:
     """That one token reads, on average over the test."""
     lengths = range(test.depth + 1, test.depth + test.tokens + 1)
     total = 0
-    for kind, fields in plan.steps:
-        if kind == "attention":
-            step = cast(dict[str, Any], fields)
-            sight = step["window"] + step["sinks"] if step["window"] else lengths[-1]
+    for step in plan.steps:
+        if isinstance(step, Attention):
+            sight = step.window + step.sinks if step.window else lengths[-1]
             seen = sum(min(length, sight) for length in lengths)
-            total += seen * step["kv_heads"] * step["head_bytes"]
+            total += seen * step.kv_heads * step.head_bytes
     return total / native.PAGE_TOKENS / test.tokens
 
 
@@ -29,18 +28,17 @@ def bytes_per_token(plan: Plan, test: Test) -> float:
 
 def work_per_token(plan: Plan, test: Test) -> float:
     """Multiply-adds of matrix products. A prompt has logits for its last token only."""
-    logits: int = sum(
-        product["weights"]["rows"] * product["weights"]["cols"]
-        for _, fields in plan.steps
-        for product in products_of(fields)
-        if product["result"] == native.LOGITS
+    logits = sum(
+        product.weights.rows * product.weights.cols
+        for product in products_of(*plan.steps)
+        if product.result == native.LOGITS
     )
     return plan.token_work - logits * (1 - 1 / test.tokens) * (test.kind == "pp")
 
 
 def _is_quantized(plan: Plan) -> bool:
     """For the most part: quantized files keep a few small matrices in floats."""
-    tensors = [plan.file.tensors[name] for name in multiplied_tensors(plan)]
+    tensors = [plan.file.tensors[name] for name in plan.multiplied_tensors]
     quantized = sum(math.prod(tensor.shape) for tensor in tensors if tensor.type.block > 1)
     return 2 * quantized > sum(math.prod(tensor.shape) for tensor in tensors)
 

@@ -8,9 +8,9 @@ from collections import defaultdict
 import numpy as np
 
 from atomic._kernels import native
-from atomic.bench.matrices import products_of, tensors_by_step
 from atomic.bench.workload import Test, context_ids
 from atomic.plan.plan import Plan
+from atomic.plan.steps import products_of
 from atomic.runtime.engine import Engine, Feed
 from atomic.runtime.sequence import Sequence
 
@@ -32,11 +32,12 @@ def contexts(engine: Engine, depth: int, count: int) -> list[Sequence]:
 
 def _step_labels(plan: Plan) -> list[str]:
     labels = []
-    for (kind, fields), tensors in zip(plan.steps, tensors_by_step(plan), strict=True):
+    for step in plan.steps:
+        tensors = [name for product in products_of(step) for name in product.tensors]
         roles = [re.sub(r"^blk\.\d+\.|\.weight$", "", name) for name in tensors]
-        if any(product["result"] == native.LOGITS for product in products_of(fields)):
+        if any(product.result == native.LOGITS for product in products_of(step)):
             roles = ["logits"]
-        labels.append(f"{kind} {'+'.join(roles)}".strip())
+        labels.append(f"{step.kind} {'+'.join(roles)}".strip())
     return labels
 
 

@@ -31,13 +31,13 @@ def write(
         progress(name)
 
     add(TABLE, files.floats(stepper.file, TABLE), table_metric)
-    for index, products in stepper.stages():
-        if products[0].name == TABLE:
+    for index, uses in stepper.stages():
+        if uses[0].name == TABLE:
             continue
         # The two models may choose other experts, so their rows do not pair up.
         beside = None if stepper.flow.routed[index] else original
-        found = statistics.gather(quantized, index, products[0], pool, beside)
+        found = statistics.gather(quantized, index, uses[0], pool, beside)
         metric = None if len(found.moments) % 32 else found.metric()
-        for product in products:
-            rows = files.floats(stepper.file, product.name)
-            add(product.name, found.corrected(rows, product.fields["scale"]), metric)
+        for use in uses:
+            rows = files.floats(stepper.file, use.name)
+            add(use.name, found.corrected(rows, use.product.scale), metric)

@@ -1,14 +1,13 @@
 """What a plan's steps read and write. This is how calibration knows every architecture."""
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from atomic._kernels import native
-from atomic.plan.arena import Buffer
+from atomic.plan import steps
 from atomic.plan.plan import Plan
-
-Step = tuple[str, dict[str, Any]]
+from atomic.plan.steps import Buffer, Step, products_of
 
 TABLE = "token_embd.weight"
 
@@ -16,12 +15,11 @@ TABLE = "token_embd.weight"
 _KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp|time_mix_[wvag][12]\.")
 
 
-class Product(NamedTuple):
-    """A matrix in use. Both halves of a joined tensor count as one."""
+class Use(NamedTuple):
+    """A tensor, and the product that multiplies by it."""
 
     name: str
-    operand: int
-    fields: dict[str, Any]  # product_t
+    product: steps.Product
 
 
 class Scalable(NamedTuple):
@@ -36,28 +34,27 @@ def quantizable(plan: Plan) -> dict[str, int]:
     return {name: cols for name, cols in plan.arena.columns.items() if not _KEPT.search(name)}
 
 
-def _buffers(value: Any) -> Iterator[Buffer]:
-    if isinstance(value, dict) and value.get("stride"):
-        yield Buffer(offset=value["offset"], width=value["width"], stride=value["stride"])
-    elif isinstance(value, list):
-        for each in value:
-            yield from _buffers(each)
+def _buffers(values: Iterable[object]) -> list[Buffer]:
+    """Those of the values that are buffers, constants aside."""
+    return [value for value in values if isinstance(value, Buffer) and value.stride]
 
 
 def _accesses(step: Step) -> tuple[list[Buffer], list[Buffer]]:
-    """What it reads, and what it writes."""
-    kind, fields = step
-    if kind == "matmul":
-        read = [operand["source"] for operand in fields["operands"]]
-        read += [
-            product["out"] for product in fields["products"] if product["result"] == native.ADD
-        ]
-        return read, list(_buffers([product["out"] for product in fields["products"]]))
-    if kind == "narrow":  # every row is kept
-        return [], []
-    out = "slots" if kind == "route" else "out"
-    read = [value for key, value in fields.items() if key != out or kind in ("bonus", "combine")]
-    return list(_buffers(read)), list(_buffers(fields[out]))
+    """Returns what a step reads, and what it writes."""
+    match step:
+        case steps.Matmul():
+            read = [operand.source for operand in step.operands]
+            read += [product.out for product in step.products if product.result == native.ADD]
+            return read, _buffers(product.out for product in step.products)
+        case steps.Narrow():  # every row is kept
+            return [], []
+        case steps.Shift():
+            return [step.source], list(step.out)
+        case steps.Route():
+            return [step.scores, step.source], [step.slots]
+    fields = dict(vars(step))
+    out = fields["out"] if isinstance(step, steps.Bonus | steps.Combine) else fields.pop("out")
+    return _buffers(fields.values()), [out]
 
 
 class Dataflow:
@@ -71,16 +68,16 @@ class Dataflow:
         self._wholes: dict[int, Buffer] = {}  # by the offset of each buffer and each slice
         every = (buffer for read, written in self._accesses for buffer in read + written)
         whole = None
-        for buffer in sorted(every, key=lambda each: (each["offset"], -each["width"])):
-            if not whole or buffer["offset"] >= whole["offset"] + 4 * whole["width"]:
+        for buffer in sorted(every, key=lambda each: (each.offset, -each.width)):
+            if not whole or buffer.offset >= whole.offset + 4 * whole.width:
                 whole = buffer
-            self._wholes[buffer["offset"]] = whole
+            self._wholes[buffer.offset] = whole
 
         self.live: list[list[Buffer]] = [[]]  # before each step, and after the last
         for read, written in reversed(self._accesses):
             needed = [buffer for buffer in self.live[0] if buffer not in written]
-            needed += [self._wholes[buffer["offset"]] for buffer in read]
-            self.live.insert(0, list({buffer["offset"]: buffer for buffer in needed}.values()))
+            needed += [self._wholes[buffer.offset] for buffer in read]
+            self.live.insert(0, list({buffer.offset: buffer for buffer in needed}.values()))
 
         self.slots: list[int] = []  # the rows that each token has in each step; experts have more
         self.routed: list[bool] = []
@@ -88,62 +85,51 @@ class Dataflow:
         for step in self.steps:
             self.slots.append(used or 1)
             self.routed.append(used > 0)
-            used = 0 if step[0] == "combine" else cast(int, step[1].get("used", used))
+            if isinstance(step, steps.Route | steps.Combine):
+                used = step.used if isinstance(step, steps.Route) else 0
 
-        self.addresses = {
-            name: plan.file.tensors[name].stored().ctypes.data for name in plan.arena.columns
-        }
+    def uses(self, index: int) -> list[Use]:
+        products = products_of(self.steps[index])
+        return [Use(name, product) for product in products for name in product.tensors]
 
-    def name_of(self, matrix: dict[str, Any]) -> str:
-        starts = self.addresses
-        return max(
-            (name for name in starts if starts[name] <= matrix["offset"]), key=starts.__getitem__
-        )
-
-    def products(self, index: int) -> list[Product]:
-        kind, fields = self.steps[index]
-        found = {
-            (name := self.name_of(matrix)): Product(name, product["operand"], product)
-            for product in (fields["products"] if kind == "matmul" else ())
-            for matrix in (product["gate"], product["weights"])
-            if matrix["rows"]
-        }
-        return list(found.values())
+    def operand(self, index: int, product: steps.Product) -> steps.Operand:
+        step = self.steps[index]
+        assert isinstance(step, steps.Matmul)
+        return step.operands[product.operand]
 
     def scalables(self) -> list[Scalable]:
         """Norms, and the `up` matrices of gated products, that only matrices read."""
         origins: dict[int, str] = {}  # of what each buffer holds now
         readers: dict[str, list[str]] = {}
         spoilt, vectors = set[str](), self._plan.vectors
-        for index, ((kind, fields), (read, written)) in enumerate(
+        for index, (step, (read, written)) in enumerate(
             zip(self.steps, self._accesses, strict=True)
         ):
             passed: list[Buffer] = []  # inputs that it takes linearly, channel by channel
             made: dict[int, str | None] = {}
-            for product in self.products(index):
-                operand = fields["operands"][product.operand]
-                origin = origins.get(operand["source"]["offset"])
-                if operand["norm"]:
-                    origin = vectors.get(operand["norm"])
-                elif operand["source"] == self._wholes[operand["source"]["offset"]]:
-                    passed.append(operand["source"])
+            for name, product in self.uses(index):
+                operand = self.operand(index, product)
+                origin = origins.get(operand.source.offset)
+                if operand.norm:
+                    origin = vectors.get(operand.norm)
+                elif operand.source == self._wholes[operand.source.offset]:
+                    passed.append(operand.source)
                 if origin:
-                    readers.setdefault(origin, []).append(product.name)
-                gate, up = product.fields["gate"], product.fields["weights"]
-                if gate["rows"] and self.name_of(gate) != self.name_of(up):
-                    made[product.fields["out"]["offset"]] = self.name_of(up)
-            if kind == "norm" and fields["groups"] == 1:
-                made[fields["out"]["offset"]] = vectors.get(fields["weight"])
-            elif kind in ("shift", "route"):
-                passed.append(fields["source"])
-                origin = origins.get(fields["source"]["offset"])
-                made = {buffer["offset"]: origin for buffer in written}
+                    readers.setdefault(origin, []).append(name)
+                if len(product.tensors) == 2:
+                    made[product.out.offset] = product.weights.name
+            if isinstance(step, steps.Norm) and step.groups == 1:
+                made[step.out.offset] = vectors.get(step.weight)
+            elif isinstance(step, steps.Shift | steps.Route):
+                passed.append(step.source)
+                origin = origins.get(step.source.offset)
+                made = {buffer.offset: origin for buffer in written}
             for buffer in read:
-                whole = self._wholes[buffer["offset"]]["offset"]
+                whole = self._wholes[buffer.offset].offset
                 if buffer not in passed and whole in origins:
                     spoilt.add(origins[whole])
             for buffer in written:
-                origins.pop(self._wholes[buffer["offset"]]["offset"], None)
+                origins.pop(self._wholes[buffer.offset].offset, None)
             origins |= {offset: origin for offset, origin in made.items() if origin}
         return [
             Scalable(source, names) for source, names in readers.items() if source not in spoilt

@@ -43,11 +43,11 @@ def _shrunk(factors: Floats, values: Floats) -> Floats:
 
 def edits_for(stepper: Stepper, texts: list[Text], progress: Callable[[str], None]) -> Edits:
     file, stream, squares = stepper.file, Stream(stepper, texts), {}
-    for index, products in stepper.stages():
-        found = statistics.mean_squares(stream, index, products[0])
-        for product in products:
-            squares[product.name] = found
-            progress(product.name)
+    for index, uses in stepper.stages():
+        found = statistics.mean_squares(stream, index, uses[0])
+        for use in uses:
+            squares[use.name] = found
+            progress(use.name)
 
     edits = Edits()
     for source, readers in stepper.flow.scalables():

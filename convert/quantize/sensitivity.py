@@ -94,10 +94,10 @@ class Survey:
             looked_up = np.eye(rows.shape[1], dtype=np.float32) * (nats / cost)
             if "output.weight" in file.tensors:
                 record(TABLE, rows, nats, None)
-        for index, products in self._stepper.stages():
-            if not (names := [product.name for product in products if product.name in choices]):
+        for index, uses in self._stepper.stages():
+            if not (names := [use.name for use in uses if use.name in choices]):
                 continue
-            found = statistics.gather(stream, index, products[0], self._pool)
+            found = statistics.gather(stream, index, uses[0], self._pool)
             metric = found.metric()
             self._probes.advance(index)
             for name in names:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atomic.convert.quantize.dataflow import Product
+from atomic.convert.quantize.dataflow import Use
 from atomic.convert.quantize.metric import Floats, Metric, damped
 from atomic.convert.quantize.streams import Stream
 from atomic.errors import ModelError
@@ -39,13 +39,13 @@ class Statistics(NamedTuple):
         return weights + change
 
 
-def _batches(stream: Stream, index: int, product: Product) -> Iterator[list[Floats]]:
-    inputs = stream.inputs(index, product)
+def _batches(stream: Stream, index: int, use: Use) -> Iterator[list[Floats]]:
+    inputs = stream.inputs(index, use)
     while some := list(islice(inputs, _TEXTS_AT_ONCE)):
         parts = [np.concatenate(part) for part in zip(*some, strict=True) if part[0] is not None]
         if not all(np.abs(part).max() < 1e15 for part in parts):
             raise ModelError(
-                f"the model's sums overflow before {product.name!r}; quantize without calibration"
+                f"the model's sums overflow before {use.name!r}; quantize without calibration"
             )
         yield parts
 
@@ -66,19 +66,19 @@ def _add_product(total: Floats, a: Floats, b: Floats, pool: Executor) -> None:
     list(pool.map(add, range(0, len(total), _COLUMNS_AT_ONCE)))
 
 
-def mean_squares(stream: Stream, index: int, product: Product) -> Floats:
-    batches = _batches(stream, index, product)
+def mean_squares(stream: Stream, index: int, use: Use) -> Floats:
+    batches = _batches(stream, index, use)
     squares: Floats = np.mean([np.square(x * _shares(x)).mean(0) for x, *_ in batches], 0)
     return squares
 
 
 def gather(
-    stream: Stream, index: int, product: Product, pool: Executor, original: Stream | None = None
+    stream: Stream, index: int, use: Use, pool: Executor, original: Stream | None = None
 ) -> Statistics:
     """`original` has the same texts, and has come through weights that are not quantized."""
     tokens, moments, drift = 0, None, None
-    originals = original and _batches(original, index, product)
-    for parts in _batches(stream, index, product):
+    originals = original and _batches(original, index, use)
+    for parts in _batches(stream, index, use):
         shares = _shares(parts[0])
         x = parts[0] * shares
         if moments is None:

@@ -6,16 +6,18 @@ with the model's depth.
 
 from array import array
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from atomic._kernels import native
-from atomic.convert.quantize.dataflow import Dataflow, Product, Step, quantizable
+from atomic.convert.quantize.dataflow import Dataflow, Use, quantizable
 from atomic.convert.quantize.formats import Bytes
 from atomic.convert.quantize.metric import Floats
 from atomic.models.registry import plan_for
-from atomic.plan.arena import Buffer, round_up
+from atomic.plan.arena import round_up
+from atomic.plan.steps import Buffer, Embed, Matmul, Matrix, Step
 from atomic.runtime.engine import Engine, Workers
 from atomic.runtime.sequence import Sequence
 from atomic.store.gguf import GGUF, TensorType
@@ -46,45 +48,45 @@ class Stepper:
         self.engine = Engine(self.plan, workers, None)
         self.constants = dict(self.plan.arena.constants)
 
-    def stages(self) -> Iterator[tuple[int, list[Product]]]:
+    def stages(self) -> Iterator[tuple[int, list[Use]]]:
         """Each step and operand that has matrices to quantize, with those."""
         for index in range(len(self.flow.steps)):
-            products = [each for each in self.flow.products(index) if each.name in self.matrices]
-            for operand in dict.fromkeys(product.operand for product in products):
-                yield index, [product for product in products if product.operand == operand]
+            uses = [use for use in self.flow.uses(index) if use.name in self.matrices]
+            for operand in dict.fromkeys(use.product.operand for use in uses):
+                yield index, [use for use in uses if use.product.operand == operand]
 
     def rows(self, buffer: Buffer, count: int) -> Floats:
-        start, size = buffer["offset"], 4 * count * buffer["stride"]
+        start, size = buffer.offset, 4 * count * buffer.stride
         values = self.engine.arena[start : start + size].view(np.float32)
-        return values.reshape(count, -1)[:, : buffer["width"]]
+        return values.reshape(count, -1)[:, : buffer.width]
 
-    def _matrix(self, matrix: dict[str, Any], weights: Weights) -> dict[str, Any]:
-        if not matrix["rows"] or (name := self.flow.name_of(matrix)) not in weights:
+    def _matrix(self, matrix: Matrix, weights: Weights) -> Matrix:
+        if matrix.name not in weights:
             return matrix
-        data, kind = weights[name]
-        old, new = (each.bytes_of(matrix["cols"]) for each in (self.file.tensors[name].type, kind))
-        return matrix | {
-            "offset": data.ctypes.data
-            + (matrix["offset"] - self.flow.addresses[name]) // old * new,
-            "expert_bytes": matrix["expert_bytes"] // old * new,
-            "format": kind.number,
-        }
+        (data, kind), tensor = weights[matrix.name], self.file.tensors[matrix.name]
+        old, new = tensor.type.bytes_of(matrix.cols), kind.bytes_of(matrix.cols)
+        return replace(
+            matrix,
+            offset=data.ctypes.data + (matrix.offset - tensor.stored().ctypes.data) // old * new,
+            expert_bytes=matrix.expert_bytes // old * new,
+            format=kind.number,
+        )
 
     def _step(self, index: int, weights: Weights) -> Step:
-        kind, fields = self.flow.steps[index]
-        if kind == "embed" and weights:
-            return kind, fields | {"table": self._matrix(fields["table"], weights)}
-        if kind != "matmul" or not weights:
-            return kind, fields
-        products = [
-            product | {key: self._matrix(product[key], weights) for key in ("weights", "gate")}
-            for product in fields["products"]
-        ]
-        operands = fields["operands"]
-        if products != fields["products"]:
-            pairs = zip(operands, self._quantized, strict=True)
-            operands = [operand | {"quantized": offset} for operand, offset in pairs]
-        return kind, fields | {"products": products, "operands": operands}
+        step = self.flow.steps[index]
+        if isinstance(step, Embed):
+            return replace(step, table=self._matrix(step.table, weights))
+        if not isinstance(step, Matmul) or not any(
+            use.name in weights for use in self.flow.uses(index)
+        ):
+            return step
+        products = (
+            replace(p, weights=self._matrix(p.weights, weights), gate=self._matrix(p.gate, weights))
+            for p in step.products
+        )
+        pairs = zip(step.operands, self._quantized, strict=False)
+        operands = (replace(operand, quantized=offset) for operand, offset in pairs)
+        return Matmul(operands=tuple(operands), products=tuple(products))
 
     def runner(self, start: int, stop: int, weights: Weights) -> native.Runner:
         """A table that is the output too is replaced there only if it is not looked up."""
@@ -128,24 +130,24 @@ class Stream:
                 self._stepper.rows(b, len(logits)).copy() for b in flow.live[stop]
             ]
         self._at = stop
-        coming = {each.name for i in range(stop, len(flow.steps)) for each in flow.products(i)}
+        coming = {each.name for i in range(stop, len(flow.steps)) for each in flow.uses(i)}
         self.weights = {name: stored for name, stored in self.weights.items() if name in coming}
 
     def logits(self, weights: Weights) -> Iterator[Floats]:
         """Of each text, without moving on."""
         return self._run(len(self._stepper.flow.steps), weights)
 
-    def inputs(self, index: int, product: Product) -> Iterator[tuple[Floats, Floats | None]]:
+    def inputs(self, index: int, use: Use) -> Iterator[tuple[Floats, Floats | None]]:
         """For each text: what a product multiplies, and what it adds to if it does."""
         self.advance(index)
-        stepper, adds = self._stepper, product.fields["result"] == native.ADD
-        operand = stepper.flow.steps[index][1]["operands"][product.operand]
-        width = operand["source"]["width"]
+        stepper, product = self._stepper, use.product
+        operand, adds = stepper.flow.operand(index, product), product.result == native.ADD
+        width = operand.source.width
         for logits in self._run(index, self.weights):
             count = len(logits) * stepper.flow.slots[index]
             x = np.zeros((count, round_up(width) if stepper.plan.padded_columns else width), "f")
-            x[:, :width] = stepper.rows(operand["source"], count)
-            if operand["norm"]:
-                x /= np.sqrt(np.square(x).sum(1, keepdims=True) / width + operand["epsilon"])
-                x[:, :width] *= stepper.constants[operand["norm"]]
-            yield x, stepper.rows(product.fields["out"], count).copy() if adds else None
+            x[:, :width] = stepper.rows(operand.source, count)
+            if operand.norm:
+                x /= np.sqrt(np.square(x).sum(1, keepdims=True) / width + operand.epsilon)
+                x[:, :width] *= stepper.constants[operand.norm]
+            yield x, stepper.rows(product.out, count).copy() if adds else None

@@ -1,5 +1,7 @@
 """Products on every instruction set, against NumPy and against the scalar twin."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -108,7 +110,7 @@ def test_an_embeddings_padding_stays_out_of_the_norm(isa):
     stored, table = encode(np.pad(np.linspace(-1, 2.3, 20), (0, 12))[None], "q4_1")
     rig = Rig({"token_embd.weight": (stored, "q4_1", (1, 32))})
     rig.plan.padded_columns = True
-    row = rig.run([], {**rig.plan.embed(20), "width": 32}, tokens=[0])
+    row = rig.run([], replace(rig.plan.embed(20), width=32), tokens=[0])
     assert table[0, 20:].all() and not row[0, 20:].any()
 
 

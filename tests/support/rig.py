@@ -85,9 +85,9 @@ class Rig:
         return self.plan.arena.buffer(role, width)
 
     def _view(self, buffer, rows):
-        start, stride = buffer["offset"], buffer["stride"]
+        start, stride = buffer.offset, buffer.stride
         memory = self.engine.arena[start : start + 4 * rows * stride].view(np.float32)
-        return memory.reshape(rows, stride)[:, : buffer["width"]]
+        return memory.reshape(rows, stride)[:, : buffer.width]
 
     def run(self, inputs, out, tokens=None):
         """Fills each (buffer, rows), runs one batch, and returns the rows of `out`."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from atomic.plan.arena import Buffer
 from atomic.plan.attention import Attention
 from atomic.plan.plan import Linear, Plan
 from atomic.plan.rope import frequencies_of, turning
+from atomic.plan.steps import Buffer
 
 LAYERS_OF_27B = 62  # it scales its scores otherwise, and no key says so
 _PATTERN = "attention.sliding_window_pattern"

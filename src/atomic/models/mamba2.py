@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from atomic.plan.arena import Buffer
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, recur
+from atomic.plan.steps import Buffer
 
 
 def mixer(plan: Plan, n: Normed, block: str) -> Buffer:

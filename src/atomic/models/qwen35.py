@@ -2,11 +2,11 @@
 
 from itertools import chain
 
-from atomic.plan.arena import Buffer
 from atomic.plan.attention import Attention
 from atomic.plan.feed_forward import add_feed_forward
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, recur
+from atomic.plan.steps import Buffer
 
 _LENGTH_EPSILON = 1e-6
 
@@ -60,7 +60,7 @@ def write_plan(plan: Plan) -> None:
             plan.add_mixed(x, _delta_net(plan, n, block), f"{block}.ssm_out")
         else:
             paired, k, v = attention.project(n, layer, q_parts=2)  # each head, then its gate
-            q, gate, _ = split(paired, size, size, paired["width"] - 2 * size)
+            q, gate, _ = split(paired, size, size, paired.width - 2 * size)
             q = plan.map("queries", q, groups=attention.heads, pitch=2 * size)
             y = attention(attention.norm([q, k, v], layer), rope)
             plan.map(y, gate, "sigmoid", times=y, groups=attention.heads, pitch=2 * size)

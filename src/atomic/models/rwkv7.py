@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic.plan.arena import Buffer
 from atomic.plan.plan import Linear, Plan
 from atomic.plan.recurrence import recur
+from atomic.plan.steps import Buffer
 
 _HEAD_EPSILON = 64e-5
 _LEAST_LENGTH = 1e-12
@@ -15,7 +15,7 @@ _LEAST_LENGTH = 1e-12
 
 def _time_mix(plan: Plan, n: Buffer, name: str, first_v: Buffer | None) -> tuple[Buffer, Buffer]:
     """Gives the output matrix's input, and the first layer's values."""
-    width, size = n["width"], plan.count("wkv.head_size")
+    width, size = n.width, plan.count("wkv.head_size")
     heads = width // size
 
     def vector(part: str) -> NDArray[np.float32]:

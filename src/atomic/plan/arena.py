@@ -1,37 +1,14 @@
 """Lays out the one block of memory that a plan runs in, and checks each tensor as it is placed."""
 
-from typing import TypedDict
-
 import numpy as np
 from numpy.typing import NDArray
 
 from atomic._kernels import native
+from atomic.plan.steps import Buffer, Matrix
 from atomic.store import limits
 from atomic.store.gguf import GGUF, Q8_0, Tensor, TensorType
 
 _ALIGNMENT = 128
-
-
-class Buffer(TypedDict):
-    """`buffer_t` of plan.h."""
-
-    offset: int
-    width: int
-    stride: int
-
-
-class Matrix(TypedDict):
-    """`matrix_t` of plan.h."""
-
-    offset: int
-    expert_bytes: int
-    format: int
-    rows: int
-    cols: int
-    packed: bool
-
-
-NO_BUFFER = Buffer(offset=0, width=0, stride=0)
 
 
 def round_up(count: int, multiple: int = native.BLOCK) -> int:
@@ -132,6 +109,7 @@ class Arena:
         self.columns[name] = cols
         start = self.packed[name] if packed else tensor.stored().ctypes.data
         return Matrix(
+            name=name,
             offset=start + (half or 0) * rows * row_bytes,
             expert_bytes=whole * row_bytes,
             format=kind.number,

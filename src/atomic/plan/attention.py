@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from atomic._kernels import native
-from atomic.plan.arena import Buffer
+from atomic.plan import steps
 from atomic.plan.kv import SINKS, KVHeads
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.rope import Rope, rope_of
+from atomic.plan.steps import Buffer
 
 
 def attend(
@@ -15,32 +16,36 @@ def attend(
     """`window` is a sliding one that the layer was trained with."""
     q, k, v = qkv
     head_dim = plan.head_dim(q, heads)
-    kv = KVHeads(plan.page_bytes, k["width"] // head_dim, head_dim, plan.kv.type == "q8_0")
-    fits = kv.heads and heads % kv.heads == 0 and rope.turns["width"] <= head_dim
+    kv = KVHeads(plan.page_bytes, k.width // head_dim, head_dim, plan.kv.type == "q8_0")
+    fits = kv.heads and heads % kv.heads == 0 and rope.turns.width <= head_dim
     plan.require(fits, "head counts or rotary dimensions")
     plan.kv_heads.append(kv)
     plan.page_bytes += kv.heads * kv.head_bytes
-    plan.position_work += 2 * q["width"]
+    plan.position_work += 2 * q.width
     plan.shape |= {"heads": heads, "kv_heads": kv.heads, "head_dim": head_dim}
-    forgets = plan.kv.window and not 0 < window <= plan.kv.window
-    out = plan.buffer("attention", q["width"])
+    bound = plan.kv.window or 0
+    forgets = bound and not 0 < window <= bound
+    out = plan.buffer("attention", q.width)
     plan.add(
-        "attention",
-        q=q,
-        k=k,
-        v=v,
-        out=out,
-        **rope._asdict(),
-        page_offset=kv.offset,
-        head_bytes=kv.head_bytes,
-        bytes=kv.in_bytes,
-        partials=plan.arena.workspace("partials", native.PARTIALS_BYTES),
-        heads=heads,
-        kv_heads=kv.heads,
-        head_dim=head_dim,
-        window=plan.kv.window if forgets else window,
-        sinks=SINKS if forgets else 0,
-        scale=scale or head_dim**-0.5,
+        steps.Attention(
+            q=q,
+            k=k,
+            v=v,
+            out=out,
+            turns=rope.turns,
+            sink_turns=rope.sink_turns,
+            halves=rope.halves,
+            page_offset=kv.offset,
+            head_bytes=kv.head_bytes,
+            bytes=kv.in_bytes,
+            partials=plan.arena.workspace("partials", native.PARTIALS_BYTES),
+            heads=heads,
+            kv_heads=kv.heads,
+            head_dim=head_dim,
+            window=bound if forgets else window,
+            sinks=SINKS if forgets else 0,
+            scale=scale or head_dim**-0.5,
+        )
     )
     return out
 

@@ -1,8 +1,9 @@
 """Gated feed-forward layers, dense or a mixture of experts."""
 
 from atomic._kernels import native
-from atomic.plan.arena import Buffer
+from atomic.plan import steps
 from atomic.plan.plan import Linear, Normed, Plan
+from atomic.plan.steps import Buffer
 
 _SOFTMAX, _SIGMOID = 1, 2  # values of `expert_gating_func`
 
@@ -26,17 +27,18 @@ def _add_experts(plan: Plan, x: Buffer, n: Buffer, block: str, hidden: int, scal
     has_bias = gating == _SIGMOID and bias in plan.file.tensors
 
     plan.experts, plan.used_experts = experts, used
-    slots = plan.buffer("slots", x["width"])
+    slots = plan.buffer("slots", x.width)
     plan.add(
-        "route",
-        scores=scores,
-        source=n,
-        slots=slots,
-        bias=plan.vector(bias, experts)["offset"] if has_bias else 0,
-        routing=plan.arena.workspace("routing", native.ROUTING_BYTES),
-        used=used,
-        softmax=gating == _SOFTMAX,
-        scale=scale * plan.positive("expert_weights_scale", 1.0),
+        steps.Route(
+            scores=scores,
+            source=n,
+            slots=slots,
+            bias=plan.vector(bias, experts).offset if has_bias else 0,
+            routing=plan.arena.workspace("routing", native.ROUTING_BYTES),
+            used=used,
+            softmax=gating == _SOFTMAX,
+            scale=scale * plan.positive("expert_weights_scale", 1.0),
+        )
     )
     if f"{(both := f'{block}.ffn_gate_up_exps')}.weight" in plan.file.tensors:
         gated = plan.gated(
@@ -44,8 +46,8 @@ def _add_experts(plan: Plan, x: Buffer, n: Buffer, block: str, hidden: int, scal
         )
     else:
         gated = plan.swiglu(slots, f"{block}.ffn_gate_exps", f"{block}.ffn_up_exps", hidden)
-    (results,) = plan.project(Linear(gated, f"{block}.ffn_down_exps", x["width"]))
-    plan.add("combine", slots=results, out=x)
+    (results,) = plan.project(Linear(gated, f"{block}.ffn_down_exps", x.width))
+    plan.add(steps.Combine(slots=results, out=x))
     plan.experts = plan.used_experts = 1
 
 
@@ -56,7 +58,7 @@ def _add_shared_expert(plan: Plan, x: Buffer, n: Buffer, block: str, scale: floa
         plan.add_projection(x, gated, f"{block}.ffn_down_shexp", scale)
         return
     result, share = plan.project(
-        Linear(gated, f"{block}.ffn_down_shexp", x["width"]),
+        Linear(gated, f"{block}.ffn_down_shexp", x.width),
         Linear(n, f"{block}.ffn_gate_inp_shexp", 1, "sigmoid"),
     )
     plan.add_weighted(x, result, share, plan.constant([scale]))

@@ -1,25 +1,24 @@
-"""The steps that an architecture is written in. Each adds one or two of plan.h's steps.
+"""The calls that an architecture is written in. Each adds one or two steps to the plan.
 
 A result lives in a buffer named for its role, which the next layer writes over. The steps with
-state are in `_attention.py` and `_recurrence.py`.
+state are in attention.py and recurrence.py.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from atomic._kernels import native
-from atomic.plan.arena import NO_BUFFER, Arena, Buffer, Matrix, round_up
+from atomic.plan import steps
+from atomic.plan.arena import Arena, round_up
 from atomic.plan.kv import KVHeads, KVOptions
+from atomic.plan.steps import NO_BUFFER, NO_MATRIX, Buffer, Matrix, Step
 from atomic.store import limits
 from atomic.store.gguf import GGUF
 
-T = TypeVar("T")
-
-_NO_MATRIX = Matrix(offset=0, expert_bytes=0, format=0, rows=0, cols=0, packed=False)
 _EMBEDDING = "token_embd"
 
 
@@ -46,16 +45,11 @@ def _role(name: str) -> str:
     return re.sub(r"^blk\.\d+\.", "", name)
 
 
-def _branches(items: Sequence[T]) -> list[T]:
-    """Fills a step's fixed array; its count says how many are meant."""
-    return [*items, *[items[0]] * (native.MAX_BRANCHES - len(items))]
-
-
 def split(x: Buffer, *widths: int) -> list[Buffer]:
     """Consecutive slices."""
-    assert sum(widths) == x["width"]
+    assert sum(widths) == x.width
     starts = np.cumsum([0, *widths]).tolist()
-    return [{**x, "offset": x["offset"] + 4 * starts[i], "width": n} for i, n in enumerate(widths)]
+    return [Buffer(x.offset + 4 * starts[i], n, x.stride) for i, n in enumerate(widths)]
 
 
 class Plan:
@@ -64,7 +58,7 @@ class Plan:
     ) -> None:
         self.file = file
         self.arena = Arena(file, pack)
-        self.steps: list[tuple[str, dict[str, object]]] = []
+        self.steps: list[Step] = []
         self.vocabulary = (0, *file.tensor(f"{_EMBEDDING}.weight").shape)[-2]
         self.context: int | None = None  # as trained; None for no limit
         self.context_is_hard = False  # there are no weights for positions past it
@@ -125,6 +119,11 @@ class Plan:
         """The one that was asked for, if there is attention for it to bound."""
         return self.kv.window if self.page_bytes else None
 
+    @property
+    def multiplied_tensors(self) -> set[str]:
+        """The names of the matrices, but for the tables that are only looked up."""
+        return {name for product in steps.products_of(*self.steps) for name in product.tensors}
+
     def require(self, fits: object, what: str) -> None:
         if not fits:
             raise self.file.damaged(f"its {what} do not fit together")
@@ -140,8 +139,8 @@ class Plan:
             yield layer, f"blk.{layer}"
         self.arena.leave_out(*(f"blk.{layer}." for layer in range(count, every)))
 
-    def add(self, kind: str, **fields: object) -> None:
-        self.steps.append((kind, fields))
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
 
     def buffer(self, role: str, width: int) -> Buffer:
         return self.arena.buffer(_role(role), width, self.used_experts)
@@ -153,7 +152,7 @@ class Plan:
 
     def vector(self, name: str, width: int) -> Buffer:
         vector = self.constant(self.arena.values(name, width))
-        self.vectors[vector["offset"]] = name
+        self.vectors[vector.offset] = name
         return vector
 
     def state(self, floats: int) -> int:
@@ -163,8 +162,8 @@ class Plan:
         return offset
 
     def head_dim(self, x: Buffer, heads: int) -> int:
-        self.require(heads and x["width"] % heads == 0, "head counts and widths")
-        if (head_dim := x["width"] // heads) > native.MAX_HEAD_DIM:
+        self.require(heads and x.width % heads == 0, "head counts and widths")
+        if (head_dim := x.width // heads) > native.MAX_HEAD_DIM:
             raise self.file.error(
                 f"heads of {head_dim} channels are not supported; "
                 f"use a model whose heads have at most {native.MAX_HEAD_DIM}"
@@ -181,26 +180,26 @@ class Plan:
         )
         self.shape["width"] = width
         out = self.buffer("residual", width)
-        self.add("embed", table=table, out=out, by_position=False)
+        self.add(steps.Embed(table=table, out=out))
         if self.file.is_rotated:
             (out,) = self.project(Linear(out, "rotation_in", width))
         return out if scale == 1 else self.map(out, out, scale=self.constant([scale] * width))
 
     def add_positions(self, x: Buffer, name: str, context: int) -> None:
         self.context, self.context_is_hard = context, True
-        table = self.arena.matrix(f"{name}.weight", context, x["width"], looked_up=True)
-        positions = self.buffer(name, x["width"])
-        self.add("embed", table=table, out=positions, by_position=True)
+        table = self.arena.matrix(f"{name}.weight", context, x.width, looked_up=True)
+        positions = self.buffer(name, x.width)
+        self.add(steps.Embed(table=table, out=positions, by_position=True))
         self.map(x, positions, plus=x)
 
     def rmsnorm(self, x: Buffer, name: str, epsilon: float | None = None) -> Normed:
-        weight = self.vector(f"{name}.weight", x["width"])
-        return Normed(x, weight["offset"], epsilon or self.epsilon)
+        weight = self.vector(f"{name}.weight", x.width)
+        return Normed(x, weight.offset, epsilon or self.epsilon)
 
     def computed(self, n: Normed) -> Buffer:
         """For steps that cannot fuse a norm."""
-        weight = Buffer(offset=n.weight, width=n.source["width"], stride=0)
-        return self.norm(self.buffer("normed", weight["width"]), n.source, weight, n.epsilon)
+        weight = Buffer(offset=n.weight, width=n.source.width, stride=0)
+        return self.norm(self.buffer("normed", weight.width), n.source, weight, n.epsilon)
 
     def norm(
         self,
@@ -212,16 +211,17 @@ class Plan:
         bias: Buffer | None = None,
     ) -> Buffer:
         """An RMS norm of each group, or with a bias, a layer norm."""
-        self.require(x["width"] % groups == 0, "groups and widths")
+        self.require(x.width % groups == 0, "groups and widths")
         self.add(
-            "norm",
-            source=x,
-            out=out,
-            weight=weight["offset"],
-            bias=(bias or NO_BUFFER)["offset"],
-            groups=groups,
-            centered=bias is not None,
-            epsilon=epsilon,
+            steps.Norm(
+                source=x,
+                out=out,
+                weight=weight.offset,
+                bias=(bias or NO_BUFFER).offset,
+                groups=groups,
+                centered=bias is not None,
+                epsilon=epsilon,
+            )
         )
         return out
 
@@ -231,8 +231,8 @@ class Plan:
         return self.norm(x, x, self.constant(weight), self.epsilon, heads)
 
     def layer_norm(self, x: Buffer, name: str, epsilon: float, groups: int = 1) -> Buffer:
-        weight, bias = (self.vector(f"{name}.{part}", x["width"]) for part in ("weight", "bias"))
-        return self.norm(self.buffer(name, x["width"]), x, weight, epsilon, groups, bias)
+        weight, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return self.norm(self.buffer(name, x.width), x, weight, epsilon, groups, bias)
 
     def map(
         self,
@@ -251,64 +251,58 @@ class Plan:
 
         With `groups`, x is the first of so many parts, whose starts lie `pitch` apart.
         """
-        width = x["width"] * groups
+        width = x.width * groups
         out = self.buffer(out, width) if isinstance(out, str) else out
         operands = {"scale": scale, "bias": bias, "times": times, "plus": plus, "out": out}
-        self.require(all(each["width"] in (0, width) for each in operands.values()), "widths")
+        self.require(all(each.width in (0, width) for each in operands.values()), "widths")
         kind = native.ACTIVATIONS[activation]
-        self.add("map", x=x, activation=kind, groups=groups, pitch=pitch, **operands)
+        self.add(steps.Map(x=x, activation=kind, groups=groups, pitch=pitch, **operands))
         return out
 
     def add_weighted(self, out: Buffer, v: Buffer, a: Buffer, b: Buffer, groups: int = 1) -> None:
         """out += (a · b) v, in each group."""
-        self.add("bonus", a=a, b=b, v=v, out=out, groups=groups)
+        self.add(steps.Bonus(a=a, b=b, v=v, out=out, groups=groups))
 
     def shift(self, x: Buffer | Normed, mixes: Sequence[NDArray[np.floating]]) -> list[Buffer]:
         """For each mix: mix * x + (1 - mix) * the previous token's x."""
         x = self.computed(x) if isinstance(x, Normed) else x
-        outs = [self.buffer(f"shifted {i}", x["width"]) for i in range(len(mixes))]
+        outs = [self.buffer(f"shifted {i}", x.width) for i in range(len(mixes))]
         self.add(
-            "shift",
-            source=x,
-            out=_branches(outs),
-            mix=_branches([self.arena.constant(mix) for mix in mixes]),
-            previous=self.state(round_up(x["width"])),
-            count=len(mixes),
+            steps.Shift(
+                source=x,
+                out=tuple(outs),
+                mix=tuple(self.arena.constant(mix) for mix in mixes),
+                previous=self.state(round_up(x.width)),
+            )
         )
         return outs
 
     def _affine(self, linear: Linear) -> tuple[Matrix, int]:
         source = linear.x.source if isinstance(linear.x, Normed) else linear.x
-        shape = linear.rows, self._columns(source["width"])
+        shape = linear.rows, self._columns(source.width)
         matrix = self.arena.matrix(f"{linear.name}.weight", *shape, self.experts, linear.half)
-        self.token_work += linear.rows * source["width"] * self.used_experts
+        self.token_work += linear.rows * source.width * self.used_experts
         stored = self.arena.format_of(f"{linear.name}.weight").bytes_of(shape[1])
         self.weight_bytes += linear.rows * stored * self.used_experts
         bias = linear.bias or f"{linear.name}.bias"
         if linear.bias or (bias in self.file.tensors and self.experts == 1 and linear.half is None):
-            return matrix, self.vector(bias, linear.rows)["offset"]
+            return matrix, self.vector(bias, linear.rows).offset
         return matrix, 0
 
-    def _operand(
-        self, index: int, x: Buffer | Normed, readers: Sequence[Linear]
-    ) -> dict[str, object]:
+    def _operand(self, index: int, x: Buffer | Normed, readers: Sequence[Linear]) -> steps.Operand:
         source, norm, epsilon = x if isinstance(x, Normed) else (x, 0, 0.0)
         is_float = {self.file.tensor(f"{r.name}.weight").type.block == 1 for r in readers}
         floats, quantized = NO_BUFFER, 0
         if True in is_float:
-            floats = self.buffer(f"normed {index}", source["width"]) if norm else source
+            floats = self.buffer(f"normed {index}", source.width) if norm else source
         if False in is_float:
-            blocks = native.MAX_ROWS * self.used_experts * round_up(source["width"]) // native.BLOCK
+            blocks = native.MAX_ROWS * self.used_experts * round_up(source.width) // native.BLOCK
             quantized = self.arena.workspace(
                 f"quantized {index}", blocks * native.QUANTIZED_BLOCK_BYTES
             )
-        return {
-            "source": source,
-            "floats": floats,
-            "quantized": quantized,
-            "norm": norm,
-            "epsilon": epsilon,
-        }
+        return steps.Operand(
+            source=source, floats=floats, quantized=quantized, norm=norm, epsilon=epsilon
+        )
 
     def _matmul(
         self,
@@ -324,40 +318,34 @@ class Plan:
             if linear.x not in inputs:
                 inputs.append(linear.x)
             weights, bias = self._affine(linear)
-            gate_weights, gate_bias = self._affine(gate) if gate else (_NO_MATRIX, 0)
+            gate_weights, gate_bias = self._affine(gate) if gate else (NO_MATRIX, 0)
             outs.append(out or self.buffer(linear.name, linear.rows))
             products.append(
-                {
-                    "weights": weights,
-                    "bias": bias,
-                    "gate": gate_weights,
-                    "gate_bias": gate_bias,
-                    "out": outs[-1],
-                    "result": result,
-                    "activation": native.ACTIVATIONS[(gate or linear).activation],
-                    "scale": scale,
-                    "operand": inputs.index(linear.x),
-                }
+                steps.Product(
+                    weights=weights,
+                    bias=bias,
+                    gate=gate_weights,
+                    gate_bias=gate_bias,
+                    out=outs[-1],
+                    result=result,
+                    activation=native.ACTIVATIONS[(gate or linear).activation],
+                    scale=scale,
+                    operand=inputs.index(linear.x),
+                )
             )
         readers = [*linears, gate] if gate else linears
         operands = [
             self._operand(index, x, [reader for reader in readers if reader.x == x])
             for index, x in enumerate(inputs)
         ]
-        self.add(
-            "matmul",
-            operands=_branches(operands),
-            products=_branches(products),
-            operand_count=len(operands),
-            product_count=len(products),
-        )
+        self.add(steps.Matmul(operands=tuple(operands), products=tuple(products)))
         return outs
 
     def project(self, *linears: Linear) -> list[Buffer]:
         return self._matmul(linears, native.STORE)
 
     def add_projection(self, residual: Buffer, x: Buffer, name: str, scale: float = 1) -> None:
-        self._matmul([Linear(x, name, residual["width"])], native.ADD, residual, scale=scale)
+        self._matmul([Linear(x, name, residual.width)], native.ADD, residual, scale=scale)
 
     def add_mixed(self, residual: Buffer, x: Buffer, name: str, scale: float = 1) -> None:
         """`add_projection`, for a layer in which nothing after this looks across tokens."""
@@ -380,4 +368,4 @@ class Plan:
     def narrow(self, *live: Buffer) -> None:
         """In the last layer, drops the rows whose logits nobody wants. Every plan does so once."""
         if self._in_last_layer:
-            self.add("narrow", buffers=_branches(live), count=len(live))
+            self.add(steps.Narrow(buffers=live))

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from atomic._kernels import native
 from atomic.errors import INT32_MAX
-from atomic.plan.arena import NO_BUFFER, Buffer
+from atomic.plan import steps
 from atomic.plan.kv import SINKS
 from atomic.plan.plan import Plan
+from atomic.plan.steps import NO_BUFFER, Buffer
 
 _UNUSUAL_YARN = ("yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor", "alpha")
 
@@ -33,7 +34,7 @@ def turning(
     def turns(last: int) -> Buffer:
         out = plan.buffer(f"{role} turns to {last}", 2 * len(frequencies))
         table = plan.arena.constant(frequencies)
-        plan.add("turns", frequencies=table, out=out, magnitude=magnitude, last=last)
+        plan.add(steps.Turns(frequencies=table, out=out, magnitude=magnitude, last=last))
         return out
 
     window = plan.kv.window

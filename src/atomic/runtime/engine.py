@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from atomic import _kernels, platform
 from atomic._kernels import native
 from atomic.errors import CLOSED, INT32_MAX, ContextError, InputError, Notice, StorageError
-from atomic.plan.arena import Matrix, round_up
+from atomic.plan.arena import round_up
 from atomic.plan.kv import SINKS
 from atomic.plan.plan import Plan
+from atomic.plan.steps import Matrix, Step
 from atomic.platform.locks import Locks, importing
 from atomic.runtime.sequence import Sequence
 from atomic.store.gguf import Tensor
@@ -88,11 +89,12 @@ class Engine:
         one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
         self._speed = one_thread * min(threads, 4)
 
-    def runner_of(self, steps: list[tuple[str, dict[str, object]]]) -> native.Runner:
+    def runner_of(self, steps: list[Step]) -> native.Runner:
         """Steps that work in this engine's memory."""
         pool, file = self.workers.pool, self.plan.file
         maps = [part.data for part in (file, *file.parts)]
-        return native.Runner(self.isa.table, pool, steps, maps, self.arena, self._scratch)
+        structs = [(step.kind, step.for_binding()) for step in steps]
+        return native.Runner(self.isa.table, pool, structs, maps, self.arena, self._scratch)
 
     @property
     def runner(self) -> native.Runner:
@@ -135,15 +137,8 @@ class Engine:
             for row in range(0, len(stored), step):
                 rows = stored[row : row + step]
                 ready = rows if tensor.type.has_kernels else _as_q8_0(rows, tensor)
-                source = Matrix(
-                    offset=ready.ctypes.data,
-                    expert_bytes=0,
-                    format=kind.number,
-                    rows=len(rows),
-                    cols=cols,
-                    packed=False,
-                )
-                self.runner.pack(source, panels + row * kind.bytes_of(round_up(cols)))
+                source = Matrix(name, ready.ctypes.data, 0, kind.number, len(rows), cols, False)
+                self.runner.pack(vars(source), panels + row * kind.bytes_of(round_up(cols)))
                 platform.let_go(tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes)
         for part in (file, *file.parts):
             platform.let_go(part.data, 0, len(part.data))

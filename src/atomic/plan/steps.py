@@ -1,0 +1,238 @@
+"""The kinds of step. Each mirrors the struct of its name in plan.h, which says what it computes.
+
+A plain `int` that stands for data is an offset into the arena, where 0 means "none".
+"""
+
+from dataclasses import dataclass
+from typing import Any, dataclass_transform
+
+from atomic._kernels import native
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Rows of floats, one for each token of a batch. A constant has stride 0."""
+
+    offset: int
+    width: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str  # of the tensor that it is, or is a half of
+    offset: int
+    expert_bytes: int
+    format: int
+    rows: int
+    cols: int
+    packed: bool
+
+
+NO_BUFFER = Buffer(0, 0, 0)
+NO_MATRIX = Matrix("", 0, 0, 0, 0, 0, False)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)
+class Struct:
+    """Every subclass is a frozen dataclass. Each method that is generated slows the import."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__annotations__:
+            dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+    def for_binding(self) -> dict[str, Any]:
+        """Returns the fields in the form that Cython fills a C struct from."""
+        return {name: _for_binding(value) for name, value in vars(self).items()}
+
+
+def _for_binding(value: object) -> object:
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, tuple):  # a fixed array in C, with a count beside it
+        items = [_for_binding(item) for item in value]
+        return items + items[:1] * (native.MAX_BRANCHES - len(items))
+    return value.for_binding() if isinstance(value, Struct) else vars(value)
+
+
+class Step(Struct):
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+
+class Embed(Step):
+    table: Matrix
+    out: Buffer
+    by_position: bool = False
+
+
+class Norm(Step):
+    source: Buffer
+    out: Buffer
+    weight: int
+    bias: int
+    groups: int
+    centered: bool
+    epsilon: float
+
+
+class Map(Step):
+    x: Buffer
+    scale: Buffer
+    bias: Buffer
+    times: Buffer
+    plus: Buffer
+    out: Buffer
+    activation: int
+    groups: int
+    pitch: int
+
+
+class Bonus(Step):
+    a: Buffer
+    b: Buffer
+    v: Buffer
+    out: Buffer
+    groups: int
+
+
+class Shift(Step):
+    source: Buffer
+    out: tuple[Buffer, ...]
+    mix: tuple[int, ...]
+    previous: int
+
+    def for_binding(self) -> dict[str, Any]:
+        return super().for_binding() | {"count": len(self.out)}
+
+
+class Operand(Struct):
+    source: Buffer
+    floats: Buffer
+    quantized: int
+    norm: int
+    epsilon: float
+
+
+class Product(Struct):
+    weights: Matrix
+    bias: int
+    gate: Matrix
+    gate_bias: int
+    out: Buffer
+    result: int
+    activation: int
+    scale: float
+    operand: int
+
+    @property
+    def tensors(self) -> list[str]:
+        """The names of the tensors that it multiplies by. Two halves of one count once."""
+        return list(dict.fromkeys(m.name for m in (self.gate, self.weights) if m.rows))
+
+
+class Matmul(Step):
+    operands: tuple[Operand, ...]
+    products: tuple[Product, ...]
+
+    def for_binding(self) -> dict[str, Any]:
+        counts = {"operand_count": len(self.operands), "product_count": len(self.products)}
+        return super().for_binding() | counts
+
+
+class Turns(Step):
+    frequencies: int
+    out: Buffer
+    magnitude: float
+    last: int
+
+
+class Attention(Step):
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    out: Buffer
+    turns: Buffer
+    sink_turns: Buffer
+    halves: bool
+    page_offset: int
+    head_bytes: int
+    bytes: bool
+    partials: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+    sinks: int
+    scale: float
+
+
+class GLRA(Step):
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    decay: Buffer
+    gate: Buffer
+    out: Buffer
+    norm: int
+    state: int
+    head_floats: int
+    heads: int
+    head_dim: int
+    epsilon: float
+
+
+class Recurrence(Step):
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    decay: Buffer
+    strength: Buffer
+    probe: Buffer
+    erase: Buffer
+    out: Buffer
+    state: int
+    rule: int
+    heads: int
+    key_heads: int
+
+
+class Convolution(Step):
+    source: Buffer
+    out: Buffer
+    weights: int
+    bias: int
+    state: int
+    taps: int
+    activation: int
+
+
+class Route(Step):
+    scores: Buffer
+    source: Buffer
+    slots: Buffer
+    bias: int
+    routing: int
+    used: int
+    softmax: bool
+    scale: float
+
+
+class Combine(Step):
+    slots: Buffer
+    out: Buffer
+
+
+class Narrow(Step):
+    buffers: tuple[Buffer, ...]
+
+    def for_binding(self) -> dict[str, Any]:
+        return super().for_binding() | {"count": len(self.buffers)}
+
+
+def products_of(*steps: Step) -> list[Product]:
+    return [product for step in steps if isinstance(step, Matmul) for product in step.products]
