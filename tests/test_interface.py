@@ -1,94 +1,125 @@
-"""Programs rely on each line of fixtures/interface.txt, so lines are added and never changed.
+"""fixtures/interface.txt holds the names that both exist and stand in the docs, and no others.
 
-`python tests/test_interface.py` prints the present lines.
+Programs rely on each line. `python tests/test_interface.py` rewrites the file.
 """
 
-import argparse
 import ast
-import dataclasses
 import inspect
+import re
 import tomllib
 from pathlib import Path
 
 import atomic
-from atomic.cli.program import parser_of
 from atomic.generation.sampling import Options
-from atomic.serve import requests, routes
+from support import commands
+from support.server import Server, user
 
 ROOT = Path(__file__).parents[1]
+PINNED = ROOT / "tests/fixtures/interface.txt"
+LIBRARY = (ROOT / "docs/library.md").read_text("utf-8")
+PAGES = [path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+
+
+def words_in_code(*pages):
+    spans = (span for page in pages for span in re.findall(r"```.*?```|`.*?`", page, re.S))
+    return {word for span in spans for word in re.findall(r"[\w-]+", span)}
+
+
+WORDS = words_in_code(*PAGES)
+LIBRARY_WORDS = words_in_code(LIBRARY) | set(re.findall(r"^#+ (\w+)", LIBRARY, re.M))
+
+
+def documented_members(owner):
+    """Those shown as `owner.member`, or in a table's first column under the owner's heading."""
+    found = re.findall(rf"\b{owner}\.(\w+)", LIBRARY, re.I)
+    for section in re.findall(rf"^#+ [^\n]*\b{owner}\b(.*?)(?=^#+ |\Z)", LIBRARY, re.M | re.S):
+        for cell in re.findall(r"^\|([^|]*)", section, re.M):
+            found += re.findall(r"`\.?(\w+)[`(.]", cell)
+    return set(found)
 
 
 def function_lines(name, function):
     yield f"{name}()"
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for place, parameter in enumerate(parameters):
-        if parameter.kind is not parameter.VAR_KEYWORD:
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name in LIBRARY_WORDS and parameter.kind is not parameter.VAR_KEYWORD:
             how = "by name" if parameter.kind is parameter.KEYWORD_ONLY else f"at {place}"
             default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
             yield f"{name}({parameter.name}{default}) {how}"
 
 
 def library_lines():
-    for name in atomic.__all__:
+    for name in atomic.__all__:  # which the docs call public as a whole
         if inspect.isfunction(value := getattr(atomic, name)):
             yield from function_lines(f"atomic.{name}", value)
             continue
-        yield from (f"atomic.{name} is {base.__name__}" for base in value.__mro__[1:-1])
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        for member in {*vars(value), *(field.name for field in fields)}:
-            if not member.startswith("_") or member in ("__enter__", "__copy__", "__deepcopy__"):
-                if inspect.isfunction(found := getattr(value, member)) and member[0] != "_":
-                    yield from function_lines(f"{name}.{member}", found)
+        yield f"atomic.{name}"
+        bases = (base.__name__ for base in value.__mro__[1:])
+        yield from (f"atomic.{name} is {base}" for base in bases if base in LIBRARY_WORDS)
+    with atomic.load(threads=1) as model:
+        reply = model.chat(user("What is 1 plus 2?"))
+        for instance in (model, model.session(), model.tokenizer, reply):
+            owner = next(c.__name__ for c in type(instance).__mro__ if c.__name__ in atomic.__all__)
+            for name in documented_members(owner) & set(dir(instance)):
+                if inspect.ismethod(member := getattr(instance, name)):
+                    yield from function_lines(f"{owner}.{name}", member)
                 else:
-                    yield f"{name}.{member}"
-    yield from (f"option {name}" for name in Options.__annotations__)
+                    yield f"{owner}.{name}"
+    yield from (f"option {name}" for name in LIBRARY_WORDS & set(Options.__annotations__))
     # Importing this one would need the harness.
     for node in ast.walk(ast.parse((ROOT / "bench/lm_eval.py").read_text("utf-8"))):
-        if isinstance(node, ast.ClassDef):
-            (start,) = (f for f in node.body if getattr(f, "name", "") == "__init__")
-            for argument in start.args.args[1:] + start.args.kwonlyargs:
-                yield f"atomic.bench.lm_eval.{node.name}({argument.arg})"
+        if isinstance(node, ast.FunctionDef) and node.name == "__init__":
+            names = WORDS & {each.arg for each in node.args.args[1:] + node.args.kwonlyargs}
+            yield from (f"atomic.bench.lm_eval.AtomicLM({name})" for name in names)
 
 
-def command_lines(parser):
-    yield parser.prog
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for command in action.choices.values():
-                yield from command_lines(command)
-            continue
-        takes = {0: "", None: " VALUE", "?": " [VALUE]"}.get(action.nargs, " VALUE…")
-        for flag in action.option_strings or [f"<{action.dest}>"]:
-            yield f"{parser.prog} {flag}{takes}" + " (required)" * action.required
-            yield from (f"{parser.prog} {flag} {choice}" for choice in action.choices or ())
+def command_lines(*words):
+    """From `--help`, which indents flags by two spaces and subcommands by four."""
+    yield (command := " ".join(["atomic", *words]))
+    if words == ("lm-eval",):  # its flags are the harness's
+        return
+    shown = commands.output(*words, "--help", env={"COLUMNS": "1000", "NO_COLOR": "1"})
+    for entry in re.findall(r"^  (-\S+(?: \S+)*)", shown, re.M):
+        flags = WORDS & set(re.findall(r"(?:^|, )(-[\w-]+)", entry)) - {"-h", "--help"}
+        value = entry.rpartition(", -")[2].partition(" ")[2]
+        choices = WORDS & set(value[1:-1].split(",")) if value.startswith("{") else ()
+        takes = " [VALUE]" if value.startswith("[") else " VALUE" * bool(value)
+        yield from (f"{command} {flag}{takes}" for flag in flags)
+        yield from (f"{command} {flag} {choice}" for flag in flags for choice in choices)
+    for name in WORDS & set(re.findall(r"^    (\w[\w-]*)(?:  |$)", shown, re.M)):
+        yield from command_lines(*words, name)
 
 
 def server_lines():
-    for route in routes._router.routes:
-        yield from (f"{method} {route.path}" for method in route.methods)
-    for body in vars(requests).values():
-        if inspect.isclass(body) and issubclass(body, requests.Body) and not body.__subclasses__():
-            for name, field in body.model_fields.items():
-                for key in field.validation_alias.choices if field.validation_alias else [name]:
-                    yield f"{body.__name__.lstrip('_')} {key}" + " (required)" * field.is_required()
+    """A route exists if it answers. A field exists if a wrong value for it gets a 400."""
+    pages = [(ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("server", "tools")]
+    fields = [word for word in words_in_code(*pages) if re.fullmatch("[a-z_]+", word)]
+    valid = {"messages": user("1"), "prompt": "1", "content": "1", "tokens": [1]}
+    with Server("--alias", "NAME", "-n", 1) as server:
+        for method, route in set(re.findall(r"`(GET|HEAD|POST) (/[\w/]+)`", pages[0])):
+            if server.http.request(method, route).status_code in (404, 405, 501):
+                continue
+            yield f"{method} {route}"
+            if method == "POST":
+                assert server.http.post(route, json=valid).is_success, route
+                for field in fields:
+                    if server.http.post(route, json=valid | {field: [[{}]]}).status_code == 400:
+                        yield f"{method} {route} {field}"
 
 
 def package_lines():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    yield from (f"program {name}" for name in project["scripts"])
-    yield from (f"extra {name}" for name in project["optional-dependencies"])
+    yield from (f"program {name}" for name in WORDS & set(project["scripts"]))
+    yield from (f"extra {name}" for name in WORDS & set(project["optional-dependencies"]))
 
 
-def present():
-    return sorted(
-        {*library_lines(), *command_lines(parser_of()), *server_lines(), *package_lines()}
-    )
+def documented():
+    return {*library_lines(), *command_lines(), *server_lines(), *package_lines()}
 
 
-def test_the_public_interface_is_the_pinned_one():
-    pinned = set((ROOT / "tests/fixtures/interface.txt").read_text("utf-8").splitlines())
-    assert pinned - set(present()) == set(), "these were released, and must keep working"
-    assert set(present()) - pinned == set(), "these are new: pin them, or make them private"
+def test_the_documented_interface_is_the_pinned_one():
+    pinned, present = set(PINNED.read_text("utf-8").splitlines()), documented()
+    assert sorted(pinned - present) == [], "these were released: keep them working, and in the docs"
+    assert sorted(present - pinned) == [], "these are new: run `python tests/test_interface.py`"
 
 
 def test_the_package_says_that_it_is_typed():
@@ -96,4 +127,4 @@ def test_the_package_says_that_it_is_typed():
 
 
 if __name__ == "__main__":
-    print(*present(), sep="\n")
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(documented())), "utf-8")
