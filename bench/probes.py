@@ -95,7 +95,9 @@ class Probes:
         return tasks * native.PROBE_WORK
 
     def run(self) -> None:
-        with self._engine.workers.locks.here:
-            self.int8_peak = max(self.int8_peak, _rate(self._multiply))
-            for streams in _STREAMS:
-                self.bandwidth = max(self.bandwidth, _rate(partial(self._read, streams)))
+        self._engine.workers.in_turn(self._run)
+
+    def _run(self) -> None:
+        self.int8_peak = max(self.int8_peak, _rate(self._multiply))
+        for streams in _STREAMS:
+            self.bandwidth = max(self.bandwidth, _rate(partial(self._read, streams)))

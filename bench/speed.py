@@ -71,11 +71,11 @@ class Timer:
         """The seconds of one more run by kind of step, longest first."""
         engine = self._engine
         nanoseconds = np.zeros(len(engine.plan.steps), np.int64)
-        engine.runner.profile(nanoseconds)
+        engine.profile(nanoseconds)
         try:
             total = self.seconds()
         finally:
-            engine.runner.profile(None)
+            engine.profile(None)
         seconds = defaultdict[str, float](float)
         for label, spent in zip(_step_labels(engine.plan), nanoseconds.tolist(), strict=True):
             seconds[label] += spent / 1e9

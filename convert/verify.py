@@ -46,6 +46,8 @@ def compare(model: Model, reference: Reference) -> Divergence:
     ids = sample_ids(model)
     with torch.inference_mode():
         expected = reference(torch.tensor([ids]))[0].numpy()
+        if short := model.engine.plan.short_context:  # one call takes one set of factors
+            expected[:short] = reference(torch.tensor([ids[:short]]))[0].numpy()
     divergence = Divergence()
     divergence.add_logits(expected, model.session().feed(ids, all_logits=True))
     return divergence

@@ -37,7 +37,7 @@ class Stepper:
     """A file of floats, ready to run in parts."""
 
     def __init__(self, file: GGUF, workers: Workers) -> None:
-        self.file, self.plan = file, plan_for(file, pack=False, context=native.MAX_ROWS)
+        self.file, self.plan = file, plan_for(file, pack=False)
         self.flow, self.matrices = Dataflow(self.plan), quantizable(self.plan)
         blocks = max(self.plan.arena.columns.values()) // native.BLOCK + 1
         size = native.MAX_ROWS * max(self.flow.slots) * blocks * native.QUANTIZED_BLOCK_BYTES
@@ -115,7 +115,7 @@ class Stream:
             sequence, logits = Sequence(stepper.plan), np.empty((len(text), width), np.float32)
             pages = sequence.make_room(len(text))
             segment = sequence.tokens, array("i", text), sequence.state, pages, len(text)
-            runner.run([segment], logits)
+            stepper.engine.workers.in_turn(runner.run, [segment], logits)
             yield logits
 
     def advance(self, stop: int) -> None:

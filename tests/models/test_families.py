@@ -37,16 +37,15 @@ def test_every_tensor_matters(reference, tmp_path):
     original = reference.gguf.read_bytes()
     tensors = gguf.GGUFReader(reference.gguf).tensors
     for index, tensor in enumerate(tensors):
-        if tensor.name.startswith(
-            ("blk.0.time_mix_v0", "blk.0.time_mix_v1", "blk.0.time_mix_v2", "rope_factors")
-        ):
-            continue  # placeholders, and two tables of which a context uses one
+        if tensor.name.startswith("blk.0.time_mix_v") and "value" not in tensor.name:
+            continue  # placeholders
         twins = [
             t
             for t in tensors[index + 1 :]
             if t.n_bytes == tensor.n_bytes and not np.array_equal(t.data, tensor.data)
         ]
-        for replacement in [bytes(tensor.n_bytes), *(twin.data.tobytes() for twin in twins[:1])]:
+        blank = np.float32("rope_factors" in tensor.name).tobytes() * (tensor.n_bytes // 4)
+        for replacement in [blank, *(twin.data.tobytes() for twin in twins[:1])]:
             changed = bytearray(original)
             changed[tensor.data_offset : tensor.data_offset + tensor.n_bytes] = replacement
             (tmp_path / "changed.gguf").unlink(missing_ok=True)
@@ -64,7 +63,7 @@ def test_verify_finds_the_reference(reference, tmp_path):
 @pytest.mark.peer
 def test_llama_cpp_computes_the_same_from_our_file(reference, llama_logits):
     np.testing.assert_allclose(
-        llama_logits(reference.gguf, IDS), reference.logits, rtol=0, atol=0.05
+        llama_logits(reference.gguf, IDS), reference.one_pass, rtol=0, atol=0.05
     )
 
 
@@ -75,10 +74,10 @@ def test_mamba_2_with_groups_agrees_with_llama_cpp(llama_logits, tmp_path):
     assert agrees(logits_of(path), llama_logits(path, IDS))
 
 
-def test_long_rope_takes_its_short_factors_for_a_short_context(tmp_path):
+@pytest.mark.parametrize("context", [None, 128, 129])
+def test_long_rope_takes_its_short_factors_for_a_short_text(tmp_path, context):
     reference = references.of(tmp_path, "phi3", original_max_position_embeddings=128)
-    assert agrees(logits_of(reference.gguf, context=128), reference.logits)
-    assert not agrees(logits_of(reference.gguf), reference.logits)
+    assert agrees(logits_of(reference.gguf, context=context), reference.one_pass)
 
 
 def test_phi_3_slides_its_window(tmp_path):

@@ -17,6 +17,10 @@ def refusal(model, tmp_path):
     ("key", "value", "cause"),
     [
         ("llama.rope.scaling.type", "ntk", "RoPE scaling 'ntk'"),
+        ("llama.final_logit_softcapping", 30.0, "'llama.final_logit_softcapping' is not supported"),
+        ("llama.logit_scale", 8.0, "'llama.logit_scale' is not supported"),
+        ("llama.rope.scaling.alpha", 1000.0, "'llama.rope.scaling.alpha' is not supported"),
+        ("prism.hadamard.version", 1, "'prism.hadamard.version' is not supported"),
         ("general.type", "adapter", "LoRA adapter"),
         ("general.type", "mmproj", "projector"),
         ("llama.attention.causal", False, "an encoder"),

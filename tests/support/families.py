@@ -125,9 +125,9 @@ CONFIGS = {
 }
 
 
-def write_talking(path, family, template=tiny.CHATML):
+def write_talking(path, family, template=tiny.CHATML, **changes):
     """A random model with `tiny.llama`'s tokenizer."""
-    random = gguf.GGUFReader(write_random(path.with_suffix(".random"), family))
+    random = gguf.GGUFReader(write_random(path.with_suffix(".random"), family, **changes))
     blueprint = tiny.Blueprint(random.fields["general.architecture"].contents(), 0)
     for key, field in random.fields.items():
         if key.startswith(f"{blueprint.architecture}."):

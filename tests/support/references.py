@@ -56,9 +56,11 @@ class Reference:
         is_rwkv = config["model_type"] == "rwkv7"
         self.source = folder / "model.pth" if is_rwkv else folder
         with warnings.catch_warnings(action="ignore"):  # that it has no tokenizer
-            self.logits = checkpoints.logits_of(
-                (_save_rwkv if is_rwkv else _save)(self.source, config), IDS
-            )
+            model = (_save_rwkv if is_rwkv else _save)(self.source, config)
+            self.logits = checkpoints.logits_of(model, IDS)
+            self.one_pass = self.logits.copy()  # LongRoPE takes its long factors throughout
+            if short := config.get("original_max_position_embeddings"):
+                self.logits[:short] = checkpoints.logits_of(model, IDS[:short])
             convert(str(self.source), self.gguf, "f32")
 
 

@@ -8,13 +8,14 @@ from atomic.plan.recurrence import convolve
 
 def write_plan(plan: Plan) -> None:
     attention, width = Attention(plan), plan.count("embedding_length")
+    window = plan.count("attention.sliding_window", 0, least=0)
     x = plan.embed(width)
     rope = attention.rope(halves=True)
     for layer, block in plan.layers():
         n = plan.rmsnorm(x, f"{block}.attn_norm")
         if attention.kv_heads(layer):
             qkv = attention.norm(attention.project(n, layer), layer)
-            plan.add_mixed(x, attention(qkv, rope), f"{block}.attn_output")
+            plan.add_mixed(x, attention(qkv, rope, window=window), f"{block}.attn_output")
         else:
             (projected,) = plan.project(Linear(n, f"{block}.shortconv.in_proj", 3 * width))
             b, c, u = split(projected, width, width, width)

@@ -59,7 +59,7 @@ def plan_for(
         )
     if file.keys.get(f"{file.architecture}.attention.causal") is False:
         raise file.error("this is an encoder, which writes no text; use a chat or base model")
-    plan = Plan(file, pack, context, kv)
+    plan = Plan(file, pack, kv)
     ARCHITECTURES[file.architecture](plan)
-    plan.arena.refuse_unused_tensors()
+    plan.refuse_unused()
     return plan

@@ -6,6 +6,7 @@ state are in attention.py and recurrence.py.
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,21 @@ from atomic.store import limits
 from atomic.store.gguf import GGUF
 
 _EMBEDDING = "token_embd"
+# Keys that change the logits and come with no tensor, each with the value that does nothing.
+_VARIANT_KEYS = {
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attention.scale": 0,
+    "attention.temperature_scale": 0,
+    "attn_logit_softcapping": 0,
+    "embedding_scale": 1,
+    "expert_group_count": 1,
+    "final_logit_softcapping": 0,
+    "logit_scale": 1,
+    "num_loops": 1,
+    "residual_scale": 1,
+    "rope.scaling.alpha": 0,
+}
 
 
 class Normed(NamedTuple):
@@ -53,16 +69,16 @@ def split(x: Buffer, *widths: int) -> list[Buffer]:
 
 
 class Plan:
-    def __init__(
-        self, file: GGUF, pack: bool, context: int | None = None, kv: KVOptions | None = None
-    ) -> None:
+    def __init__(self, file: GGUF, pack: bool, kv: KVOptions | None = None) -> None:
         self.file = file
         self.arena = Arena(file, pack)
         self.steps: list[Step] = []
         self.vocabulary = (0, *file.tensor(f"{_EMBEDDING}.weight").shape)[-2]
         self.context: int | None = None  # as trained; None for no limit
         self.context_is_hard = False  # there are no weights for positions past it
-        self.asked_context = context
+        # LongRoPE: a text of more tokens than this takes other frequencies, from its start.
+        self.short_context: int | None = None
+        self.long_frequencies: dict[int, int] = {}  # by the offset of the short ones
         self.kv = kv or KVOptions()
         self.variant = f"{self.kv.type} {self.kv.window}"  # what the options change of the bits
         self.padded_columns = False  # whether the file pads its matrices to whole blocks
@@ -81,11 +97,13 @@ class Plan:
 
         self.experts, self.used_experts = 1, 1  # otherwise only while rows are routed
         self._in_last_layer = False
+        self._read_keys: set[str] = set()
         self._output = "output" if "output.weight" in file.tensors else _EMBEDDING
 
     # Keys, without the architecture's prefix.
 
     def key(self, name: str) -> str:
+        self._read_keys.add(name)
         return f"{self.file.architecture}.{name}"
 
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
@@ -123,6 +141,37 @@ class Plan:
     def multiplied_tensors(self) -> set[str]:
         """The names of the matrices, but for the tables that are only looked up."""
         return {name for product in steps.products_of(*self.steps) for name in product.tensors}
+
+    def is_long(self, tokens: int) -> bool:
+        """Whether a text of so many tokens runs `long_steps`."""
+        return self.short_context is not None and tokens > self.short_context
+
+    @property
+    def long_steps(self) -> list[Step]:
+        return [
+            replace(step, frequencies=self.long_frequencies.get(step.frequencies, step.frequencies))
+            if isinstance(step, steps.Turns)
+            else step
+            for step in self.steps
+        ]
+
+    def refuse_unused(self) -> None:
+        """A tensor or a setting that nothing has read means a variant that would run wrongly."""
+        self.arena.refuse_unused_tensors()
+        unread = {
+            f"{self.file.architecture}.{name}": neutral
+            for name, neutral in _VARIANT_KEYS.items()
+            if name not in self._read_keys
+        }
+        for key, neutral in (unread | {"prism.hadamard.version": 0}).items():
+            if self.file.single(key) not in (None, 0, neutral):
+                raise self.file.error(
+                    f"the setting {key!r} is not supported; use a model without it"
+                )
+        if self.short_context and self.state_floats:
+            raise self.file.error(
+                "LongRoPE beside recurrent layers is not supported; use a model without it"
+            )
 
     def require(self, fits: object, what: str) -> None:
         if not fits:

@@ -13,7 +13,7 @@ from atomic.plan.kv import SINKS
 from atomic.plan.plan import Plan
 from atomic.plan.steps import NO_BUFFER, Buffer
 
-_UNUSUAL_YARN = ("yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor", "alpha")
+_UNUSUAL_YARN = ("yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor")
 
 
 class Rope(NamedTuple):
@@ -30,10 +30,14 @@ def turning(
     halves: bool,
     magnitude: float = 1,
     role: str = "",
+    long_frequencies: NDArray[np.floating] | None = None,
 ) -> Rope:
+    table = plan.arena.constant(frequencies)
+    if long_frequencies is not None:
+        plan.long_frequencies[table] = plan.arena.constant(long_frequencies)
+
     def turns(last: int) -> Buffer:
         out = plan.buffer(f"{role} turns to {last}", 2 * len(frequencies))
-        table = plan.arena.constant(frequencies)
         plan.add(steps.Turns(frequencies=table, out=out, magnitude=magnitude, last=last))
         return out
 
@@ -62,42 +66,46 @@ def _yarn_divisors(plan: Plan, pairs: int, base: float, factor: float) -> NDArra
         / math.log(base)
         for name, usual in (("yarn_beta_fast", 32.0), ("yarn_beta_slow", 1.0))
     )
-    low, high = max(0, math.floor(fast)), min(2 * pairs - 1, math.ceil(slow))
+    if plan.file.get(plan.key("rope.scaling.yarn_truncate"), bool, True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    low, high = max(0, fast), min(2 * pairs - 1, slow)
     ramp = np.clip((np.arange(pairs) - low) / max(0.001, high - low), 0, 1)
     divisors: NDArray[np.float64] = 1 / (1 - ramp + ramp / factor)
     return divisors
 
 
-def _stored_divisors(plan: Plan, pairs: int) -> NDArray[np.float32]:
-    """Llama 3's, or LongRoPE's for the context that is asked for, as llama.cpp chooses."""
-    names = [f"{name}.weight" for name in ("rope_freqs", "rope_factors_long", "rope_factors_short")]
+def _stored_divisors(plan: Plan, pairs: int) -> list[NDArray[np.float32]]:
+    """Returns Llama 3's divisors, or LongRoPE's short ones and then its long ones."""
+    names = [f"{name}.weight" for name in ("rope_freqs", "rope_factors_short", "rope_factors_long")]
     tables = [plan.arena.values(name, pairs) for name in names if name in plan.file.tensors]
     if any(table.min() < 1e-6 for table in tables):
         raise plan.file.damaged("its RoPE factors are not positive")
     if len(tables) < 2:
-        return tables[0] if tables else np.ones(pairs, np.float32)
-    context = plan.kv.window + SINKS if plan.kv.window else plan.asked_context
-    short = context and context <= plan.count("rope.scaling.original_context_length")
-    plan.variant += " short" if short else " long"
-    return tables[-1 if short else -2]
+        return tables or [np.ones(pairs, np.float32)]
+    original = plan.count("rope.scaling.original_context_length")
+    if plan.kv.window and SINKS + plan.kv.window <= original:  # no distance grows past it
+        return [tables[-2]]
+    plan.short_context = original
+    return tables[-2:]
 
 
 def rope_of(plan: Plan, head_dim: int, halves: bool) -> Rope:
     """As the file's keys describe it."""
     base = plan.positive("rope.freq_base", 10000.0)
-    frequencies = frequencies_of(plan, head_dim, base)
-    frequencies /= _stored_divisors(plan, len(frequencies))
+    plain = frequencies_of(plan, head_dim, base)
+    frequencies = plain / np.array(_stored_divisors(plan, len(plain)))
     magnitude = plan.positive("rope.scaling.attn_factor", 1.0)
     factor = plan.positive("rope.scaling.factor", plan.positive("rope.scale_linear", 1.0))
     scaling = plan.file.get(plan.key("rope.scaling.type"), str, "linear")
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
-        frequencies /= _yarn_divisors(plan, len(frequencies), base, factor)
+        frequencies /= _yarn_divisors(plan, len(plain), base, factor)
         magnitude *= 1 + 0.1 * math.log(max(1, factor))
     elif scaling not in ("none", "longrope"):
         raise plan.file.error(
             f"RoPE scaling {scaling!r} is not supported; "
             "use a model with none, linear, YaRN, LongRoPE or Llama 3's"
         )
-    return turning(plan, frequencies, halves, magnitude)
+    long = frequencies[1] if plan.short_context else None
+    return turning(plan, frequencies[0], halves, magnitude, long_frequencies=long)

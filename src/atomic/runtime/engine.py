@@ -1,12 +1,15 @@
 """A plan made ready to run, and the batch-of-rows call that everything else is built on."""
 
+import os
+import threading
 import time
 import warnings
 from array import array
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +24,9 @@ from atomic.plan.steps import Matrix, Step
 from atomic.platform.locks import Locks, importing
 from atomic.runtime.sequence import Sequence
 from atomic.store.gguf import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _PACK_BYTES = 16 << 20  # of the file in memory at once while packing
 
@@ -57,19 +63,44 @@ def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
 
 
 class Workers:
-    """Threads, which a model shares with its draft so that neither spins while the other works."""
+    """A pool of threads. All who ask for the same count in one process get the same pool.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    So the threads of one model do not spin while another's work. They end when no engine has them.
+    """
+
+    count: int
+    pool: native.Pool
+    locks: Locks
+    _turnstiles: Locks
+    _callers: threading.local
+
+    def __new__(cls, count: int) -> "Workers":
+        if running := _workers.get(key := (os.getpid(), count)):
+            return running
+        self = super().__new__(cls)
         try:
-            self.pool = native.Pool(count)
+            self.count, self.pool = count, native.Pool(count)
         except MemoryError:
             raise StorageError(f"the system refused to start {count} threads; use fewer") from None
-        self.locks = Locks()
+        self.locks, self._turnstiles, self._callers = Locks(), Locks(), threading.local()
+        # With a count of 1 the caller does all the work, so there is nothing to share.
+        return self if count == 1 else _workers.setdefault(key, self)
 
-    def close(self) -> None:
-        """The threads end once no runner has them."""
-        self.pool = native.Pool(1)
+    def in_turn(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls `work` with the pool to itself, after a caller that is waiting already."""
+        nested = getattr(self._callers, "inside", False)  # in a signal's handler
+        try:
+            self._callers.inside = True
+            if not nested:  # A lock alone would go straight back to the thread that released it.
+                with self._turnstiles.here, self.locks.here:
+                    pass
+            with self.locks.here:
+                return work(*args, **kwargs)
+        finally:
+            self._callers.inside = nested
+
+
+_workers = WeakValueDictionary[tuple[int, int], Workers]()  # by process and count
 
 
 class Engine:
@@ -85,6 +116,7 @@ class Engine:
         for offset, values in plan.arena.constants:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
         self._runner: native.Runner | None = self.runner_of(plan.steps)
+        self._long_runner = self.runner_of(plan.long_steps) if plan.short_context else None
         self._pack()
         one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
         self._speed = one_thread * min(threads, 4)
@@ -102,16 +134,21 @@ class Engine:
             raise InputError(CLOSED)
         return runner
 
+    def profile(self, nanoseconds: NDArray[np.int64] | None) -> None:
+        """From now on, adds the time of each of the plan's steps to its element."""
+        for runner in (self.runner, self._long_runner or self.runner):
+            runner.profile(nanoseconds)
+
     def check_open(self) -> None:
         _ = self.runner
 
     def close(self) -> None:
         """Only lets go. A batch under way holds its runner, and that holds all that C reads."""
-        self._runner = None
+        self._runner = self._long_runner = None
         self.arena = np.empty(0, np.uint8)
         self.plan.arena.constants.clear()
         self.plan.file.close()
-        self.workers.close()
+        self.workers = Workers(1)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -138,7 +175,8 @@ class Engine:
                 rows = stored[row : row + step]
                 ready = rows if tensor.type.has_kernels else _as_q8_0(rows, tensor)
                 source = Matrix(name, ready.ctypes.data, 0, kind.number, len(rows), cols, False)
-                self.runner.pack(vars(source), panels + row * kind.bytes_of(round_up(cols)))
+                destination = panels + row * kind.bytes_of(round_up(cols))
+                self.workers.in_turn(self.runner.pack, vars(source), destination)
                 platform.let_go(tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes)
         for part in (file, *file.parts):
             platform.let_go(part.data, 0, len(part.data))
@@ -149,6 +187,14 @@ class Engine:
                 f"{what} needs {tokens:,} tokens but the context holds {self.longest:,}; "
                 "shorten it, or raise the context with -c (`context=` in Python)"
             )
+
+    def draft_room(self, length: int) -> int:
+        """Returns how many draft tokens may follow a text of `length` tokens.
+
+        They stop short of a change of LongRoPE's factors, which a rollback would have to undo.
+        """
+        short = self.plan.short_context
+        return min(short if short and length <= short else self.longest, self.longest) - length
 
     def run(self, feeds: list[Feed]) -> NDArray[np.float32]:
         """Feeds distinct sequences together; returns the wanted rows of logits, in order.
@@ -164,12 +210,39 @@ class Engine:
                     f"the first {SINKS} tokens and the latest {window:,}"
                 )
                 warnings.warn(warning, Notice, stacklevel=2)
+        if self.plan.short_context:
+            return self._run_long_rope(feeds, self.plan.short_context)
+        return self._run(feeds, long=False)
+
+    def _run_long_rope(self, feeds: list[Feed], short_context: int) -> NDArray[np.float32]:
+        """The logits after n tokens come from a KV cache with the factors for a text of n."""
+        parts: list[Feed] = []  # of each feed: one for the short factors, and one for the long
+        for sequence, tokens, wanted in feeds:
+            cut = max(0, min(len(tokens), short_context - len(sequence.tokens)))
+            short = max(0, wanted - (len(tokens) - cut))
+            if not short and (sequence.long or cut < len(tokens)):
+                cut = 0
+            parts += (
+                Feed(sequence, tokens[:cut], short),
+                Feed(sequence, tokens[cut:], wanted - short),
+            )
+        is_long = np.repeat(np.arange(len(parts)) % 2, [part.wanted for part in parts])
+        logits = np.empty((len(is_long), self.plan.vocabulary), np.float32)
+        for long in (False, True):
+            for sequence, tokens, _ in parts[long::2]:
+                if tokens and sequence.long != long:
+                    twin = Sequence(self.plan, long)  # so that Ctrl-C leaves the sequence as it is
+                    self._run([Feed(twin, sequence.tokens, 0)], long)
+                    sequence.take_cache_of(twin)
+            logits[is_long == long] = self._run(parts[long::2], long)
+        return logits
+
+    def _run(self, feeds: list[Feed], long: bool) -> NDArray[np.float32]:
         logits = np.empty((sum(feed.wanted for feed in feeds), self.plan.vocabulary), np.float32)
         waiting = deque((feed, 0) for feed in feeds if feed.tokens)
         written = 0
         while waiting:
-            with self.workers.locks.here:
-                written += self._run_batch(waiting, logits[written:])
+            written += self.workers.in_turn(self._run_batch, waiting, logits[written:], long)
         return logits
 
     def _row_work(self, depth: int) -> int:
@@ -181,7 +254,9 @@ class Engine:
         rows = max(1, min(native.MAX_ROWS, int(self._speed * seconds / self._row_work(depth))))
         return rows - rows % _ROW_MULTIPLE if _ROW_MULTIPLE < rows < native.MAX_ROWS else rows
 
-    def _run_batch(self, waiting: deque[tuple[Feed, int]], logits: NDArray[np.float32]) -> int:
+    def _run_batch(
+        self, waiting: deque[tuple[Feed, int]], logits: NDArray[np.float32], long: bool
+    ) -> int:
         """Runs rows from the front of (feed, tokens done); returns how many logits it wrote."""
         depth = max(len(feed.sequence.tokens) for feed, _ in waiting)
         limit = self.batch_rows(depth)
@@ -200,7 +275,7 @@ class Engine:
             written += wanted
 
         started = time.perf_counter()
-        self.runner.run(batch, logits)
+        ((long and self._long_runner) or self.runner).run(batch, logits)
         if rows >= min(limit, 4 * _ROW_MULTIPLE):  # a shorter batch is slower by the row
             self._speed = rows * self._row_work(depth) / max(time.perf_counter() - started, 1e-6)
         return written

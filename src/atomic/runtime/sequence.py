@@ -17,7 +17,7 @@ _MOST_SNAPSHOTS = 8
 _SNAPSHOT_BYTES = 32 << 20
 _MOST_PINS = 3
 
-# Pages are kept for so long after they leave a window; a rewind past them reads all again.
+# Pages are kept for so long after they leave a window; a rewind past them prefills all again.
 _REWIND_TOKENS = 1024
 _FORGOTTEN = np.empty(0, np.uint8)
 
@@ -27,8 +27,11 @@ def pages_for(tokens: int) -> int:
 
 
 class Sequence:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, long: bool = False) -> None:
         self.plan = plan
+        # Whether the KV cache is computed with LongRoPE's long factors. A short text may have them
+        # ahead of time; `Engine.run` computes it again where they would show in the logits.
+        self.long = long
         self.tokens = array("i")
         size = 4 * plan.state_floats
         self.state = platform.allocate(size, huge=size >= platform.HUGE_PAGE).view(np.float32)
@@ -38,8 +41,8 @@ class Sequence:
         self._forgotten = 0  # pages, after the first
         self._snapshots: dict[int, NDArray[np.float32]] = {}  # by position, oldest first
         self._pins: tuple[int, ...] = ()  # the snapshots that are dropped last
-        self._mark: int | None = None  # the tokens from here on are guesses
-        self._marked_state = self.state[:0]
+        self._checkpoint: int | None = None  # the tokens from here on are drafts
+        self._checkpoint_state = self.state[:0]
         self.most_snapshots = min(
             _MOST_SNAPSHOTS, max(2, _SNAPSHOT_BYTES // (self.state.nbytes or 1))
         )
@@ -48,6 +51,13 @@ class Sequence:
     def size(self) -> int:
         """In bytes."""
         return self.state.nbytes + (len(self.pages) - self._forgotten) * self.plan.page_bytes
+
+    @property
+    def variant(self) -> str:
+        """Names what decides the bits of the KV cache besides the plan and the tokens."""
+        return (
+            " long ahead of time" if self.long and not self.plan.is_long(len(self.tokens)) else ""
+        )
 
     def _set_pages(self, pages: list[NDArray[np.uint8]]) -> None:
         self.pages, self._addresses = pages, np.array([p.ctypes.data for p in pages], np.uintp)
@@ -71,6 +81,7 @@ class Sequence:
         self._pins = tuple(pins)
         self.most_snapshots = max(self.most_snapshots, len(pins) + 2)
         needed, self.tokens = set(self.needed_pages(len(tokens))), tokens
+        self.long = self.plan.is_long(len(tokens))
         count = pages_for(len(tokens)) * bool(needed)
         self._set_pages(
             [
@@ -79,6 +90,11 @@ class Sequence:
             ]
         )
         self._forgotten = count - len(needed)
+
+    def take_cache_of(self, other: Self) -> None:
+        """Takes over the KV cache of a sequence with the same tokens, at one stroke for Ctrl-C."""
+        names = ("long", "pages", "_addresses", "_shared_pages", "_forgotten")
+        vars(self).update({name: getattr(other, name) for name in names})
 
     def make_room(self, count: int) -> NDArray[np.uintp]:
         """Readies the sequence for `count` more tokens; returns the addresses of its pages."""
@@ -121,34 +137,38 @@ class Sequence:
         return {at: s for at, s in self._snapshots.items() if at in self._pins}
 
     def checkpoint(self) -> None:
-        """The tokens that follow are guesses, until `rollback`."""
-        if self._marked_state.size != self.state.size:
-            self._marked_state = np.empty_like(self.state)
-        self._marked_state[:] = self.state
-        self._mark = len(self.tokens)
+        """The tokens that follow are draft tokens, until `rollback`."""
+        if self._checkpoint_state.size != self.state.size:
+            self._checkpoint_state = np.empty_like(self.state)
+        self._checkpoint_state[:] = self.state
+        self._checkpoint = len(self.tokens)
 
     def rollback(self, count: int) -> None:
-        """Drops the guesses after the first `count` tokens. Recurrent state then drops them all.
+        """Drops the draft tokens past the first `count` tokens. Recurrent state drops them all.
 
         If Ctrl-C comes in the middle, a second call finishes the work.
         """
-        if self._mark is None or count >= len(self.tokens) > self._mark:
-            self._mark = None
+        if self._checkpoint is None or count >= len(self.tokens) > self._checkpoint:
+            self._checkpoint = None
             return
-        count = self._mark if self.state.size else max(count, self._mark)
+        count = self._checkpoint if self.state.size else max(count, self._checkpoint)
         self._snapshots = {at: s for at, s in self._snapshots.items() if at <= count}
         del self.tokens[count:]
-        self.state, self._marked_state, self._mark = self._marked_state, self.state, None
+        self.state, self._checkpoint_state, self._checkpoint = (
+            self._checkpoint_state,
+            self.state,
+            None,
+        )
 
     def reach(self, count: int) -> int:
-        """How many of the first `count` tokens a successor can hold without reading any again."""
+        """How many of the first `count` tokens a successor can hold with no prefill."""
         if self.state.size and count < len(self.tokens):
             count = max((at for at in self._snapshots if at <= count), default=0)
         return 0 if count > PAGE_TOKENS and self._forgotten > self._out_of_sight(count) else count
 
     def _successor(self, count: int) -> Self:
         """With all but the state."""
-        earlier = type(self)(self.plan)
+        earlier = type(self)(self.plan, self.long)
         earlier._snapshots = {at: s for at, s in self._snapshots.items() if at <= count}
         earlier.most_snapshots = self.most_snapshots
         earlier._pins = tuple(at for at in self._pins if at <= count)
@@ -186,7 +206,8 @@ class Sequence:
 
     def supersedes(self, other: "Sequence") -> bool:
         count = len(other.tokens)
-        return self.tokens[:count] == other.tokens and self.reach(count) == count
+        same = self.long == other.long and self.tokens[:count] == other.tokens
+        return same and self.reach(count) == count
 
     def parts(self) -> dict[int, int]:
         """The size of each part, by an identity that the sequences which share it agree on."""
