@@ -10,7 +10,8 @@ from atomic.errors import AtomicError, ContextError, InputError, ModelError, Sto
 from atomic.platform.locks import importing as _importing
 
 if _typing.TYPE_CHECKING:
-    from atomic.chat.reasoning import Reply
+    from atomic.generation.events import Logprob, Usage
+    from atomic.generation.reply import Reply, ToolCall
     from atomic.model import Model, load
     from atomic.session import Session
     from atomic.text.tokenizer import Tokenizer
@@ -21,12 +22,15 @@ __all__ = [
     "AtomicError",
     "ContextError",
     "InputError",
+    "Logprob",
     "Model",
     "ModelError",
     "Reply",
     "Session",
     "StorageError",
     "Tokenizer",
+    "ToolCall",
+    "Usage",
     "load",
 ]
 
@@ -35,7 +39,10 @@ _HOMES = {
     "load": "model",
     "Model": "model",
     "Session": "session",
-    "Reply": "chat.reasoning",
+    "Logprob": "generation.events",
+    "Reply": "generation.reply",
+    "ToolCall": "generation.reply",
+    "Usage": "generation.events",
     "Tokenizer": "text.tokenizer",
 }
 

@@ -1,67 +1,143 @@
 """A loaded model, and `load`."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack, overload
 
 from atomic import platform
-from atomic.chat import reasoning
-from atomic.chat.reasoning import Reply
-from atomic.chat.template import ChatFormat, Messages
-from atomic.errors import InputError, ModelError, Notice, StorageError, whole_number
+from atomic.chat.preparation import Preparer
+from atomic.chat.template import ChatFormat
+from atomic.errors import AtomicError, InputError, ModelError, whole_number
 from atomic.generation import prefix_cache
-from atomic.generation.generation import Constraint, Generation, Reader
+from atomic.generation.generation import Resources
+from atomic.generation.params import Options, checked, defaults_in
 from atomic.generation.prefix_cache import PrefixCache
-from atomic.generation.prompt import Prompt
-from atomic.generation.sampling import Options, SamplingParams, defaults_in
-from atomic.generation.speculation import Draft, Drafter, NgramDrafter
-from atomic.models.registry import plan_for
-from atomic.plan.kv import KV_TYPES, SINKS, KVOptions
-from atomic.plan.plan import Plan
+from atomic.generation.reply import Assembler, Reply
+from atomic.generation.request import Messages, Request
+from atomic.generation.scheduler import DEFAULT_SLOTS, Job, Scheduler
+from atomic.generation.speculation import Drafter, ModelDrafter, NgramDrafter
+from atomic.plan.kv import KV_TYPES, KVOptions
 from atomic.platform.locks import cached, importing
 from atomic.runtime import sequence, session_file
 from atomic.runtime.engine import Engine, Workers
+from atomic.runtime.fitting import context_of, plan_that_fits
 from atomic.session import Session
-from atomic.store import files
+from atomic.store.files import as_path
 from atomic.store.gguf import GGUF
+from atomic.store.names import Located, locate
 from atomic.text.tokenizer import Tokenizer, tokenizer_of
 
 BUNDLED = Path(__file__).with_name("reasoner.gguf")
 
 _MAX_THREADS = 1024
 _MAX_WINDOW = 2**30
-_HEADROOM = 200 << 20  # bytes, for the tokenizer and the first sessions
+
+Name = str | os.PathLike[str]
+
+
+class BatchOptions(Options, total=False):
+    logprobs: int | None
+
+
+class ChatOptions(BatchOptions, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+def _request(keywords: Mapping[str, Any], kind: type, **subject: Any) -> Request:
+    """Sorts the keywords that `kind` lists into sampling options and the request's own fields."""
+    own = kind.__annotations__.keys() - Options.__annotations__.keys()
+    options = {name: value for name, value in keywords.items() if name not in own}
+    fields = {name: keywords[name] for name in own if keywords.get(name) is not None}
+    return Request(options=options, **fields, **subject)
+
+
+def _chat_request(messages: Messages, keywords: Mapping[str, Any]) -> Request:
+    return _request(keywords, ChatOptions, messages=() if messages is None else messages)
+
+
+def _pieces(job: Job, request: Request) -> Iterator[Reply]:
+    assembler = Assembler(request.options.get("json_schema"))
+    with job:
+        yield from filter(None, (assembler.push(event) for _, event in job))
+
+
+def _items(name: str, given: object) -> list[Any]:
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise InputError(f"{name} must be a list, not {type(given).__name__}")
+    return list(given)
+
+
+@contextmanager
+def _as_item(index: int) -> Iterator[None]:
+    try:
+        yield
+    except AtomicError as error:
+        raise type(error)(f"item {index} of the batch: {error}") from error.__cause__
+
+
+class AsyncPieces(AsyncIterator[Reply]):
+    """For `async for`, with or without an `await` before."""
+
+    def __init__(self, pieces: AsyncGenerator[Reply, None]) -> None:
+        self._pieces, self.aclose = pieces, pieces.aclose
+
+    async def __anext__(self) -> Reply:
+        return await anext(self._pieces)
+
+    def __await__(self) -> Generator[None, None, Self]:
+        yield from ()
+        return self
 
 
 class Model:
-    """Made by `load`. Its weights are read-only, and all its sessions share them."""
+    """Made by `load`. Its weights are read-only, and all its sessions and requests share them."""
 
     def __init__(
         self,
         engine: Engine,
         tokenizer: Tokenizer | None,
-        cache_bytes: int = prefix_cache.DEFAULT_BYTES,
-        guesser: Callable[[], Drafter] | None = None,
-        draft: Engine | None = None,
+        origin: Located,
+        cache_bytes: int,
+        speculate: bool,
+        draft: Engine | None,
+        template: str | None,
+        slots: int,
     ) -> None:
-        self.engine, self._draft = engine, draft
-        self._tokenizer = tokenizer
-        self.cache = PrefixCache(engine.plan, cache_bytes)
-        self._guesser = guesser
+        self.engine, self.origin = engine, origin
+        self._tokenizer, self._template, self._slots = tokenizer, template, slots
+        share = cache_bytes // 4 if draft else 0
+        self.cache = PrefixCache(engine.plan, cache_bytes - share)
+        self._parts: list[Engine | PrefixCache] = [engine, self.cache]
+        self._drafter: Callable[[str], Drafter] | None = None
+        if draft:
+            self._parts += [draft, cache := PrefixCache(draft.plan, share)]
+            self._drafter = partial(ModelDrafter, draft, cache)
+        elif speculate:
+            self._drafter = lambda _: NgramDrafter()
 
     def close(self) -> None:
         """Gives back the threads, the memory and the file now, even if sessions remain.
 
         Whatever needs the weights then raises `InputError`. Dropping every reference frees as much.
         """
-        self.engine.close()
-        if self._draft:
-            self._draft.close()
-        self.cache.close()
-        self._guesser = None
+        for part in self._parts:
+            part.close()
 
     def __enter__(self) -> Self:
         return self
@@ -75,108 +151,131 @@ class Model:
             raise self.engine.plan.file.error("it has no tokenizer; feed a session token ids")
         return self._tokenizer
 
-    @cached
-    def chat_format(self) -> ChatFormat:
-        return ChatFormat(self.engine.plan.file, self.tokenizer)
+    @property
+    def _shared(self) -> Resources:
+        return Resources(self.engine, self.tokenizer, self.cache, self._drafter)
 
-    def session(self, file: str | os.PathLike[str] | None = None) -> Session:
+    @cached
+    def preparer(self) -> Preparer:
+        defaults = defaults_in(self.engine.plan.file) | checked(self.origin.options)
+        return Preparer(self._shared, self.origin, defaults, self._template)
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        return self.preparer.chat_format
+
+    @cached
+    def scheduler(self) -> Scheduler:
+        return Scheduler(self._shared, self.preparer.tasks, self._slots)
+
+    def session(self, file: Name | None = None) -> Session:
         """An empty session, or the one that `Session.save` wrote to `file`."""
         self.engine.check_open()
         if file is None:
             return Session(self.engine, sequence.Sequence(self.engine.plan))
-        return Session(self.engine, session_file.restore(self.engine, files.as_path(file)))
+        return Session(self.engine, session_file.restore(self.engine, as_path(file)))
 
-    def _settings(self, options: Options) -> SamplingParams:
-        return SamplingParams.of(options, defaults_in(self.engine.plan.file))
-
-    def _plain_prompt(self, text: str) -> Prompt:
-        return Prompt(self.tokenizer.vocabulary.with_bos(self.tokenizer.encode(text, special=True)))
-
-    def _chat_prompt(
-        self, messages: Messages, settings: SamplingParams, **variables: Any
-    ) -> Prompt:
-        if settings.think is not None:
-            variables["enable_thinking"] = settings.think
-        return self.chat_format.prompt(messages, **variables)
-
-    def _generation(
-        self,
-        prompt: Prompt,
-        settings: SamplingParams,
-        constraint: Constraint | None = None,
-        top_logprobs: int | None = None,
-    ) -> Generation:
-        """A `constraint` takes the place of the settings' schema."""
-        self.engine.check_open()
-        if constraint is None and settings.json_schema is not None:
-            with importing:
-                from atomic.generation.grammar import json_constraint
-
-            constraint = json_constraint(self.tokenizer, settings.json_schema, prompt)
-        reader = Reader(self.engine, self.tokenizer, self.cache, self._guesser)
-        return Generation(reader, prompt, settings, constraint, top_logprobs)
-
-    def _continue(self, text: str, settings: SamplingParams) -> Generation:
-        return self._generation(self._plain_prompt(text), settings)
-
-    def _answer(self, messages: Messages, settings: SamplingParams) -> Generation:
-        return self._generation(self._chat_prompt(messages, settings), settings)
+    def submit(self, *requests: Request, streamed: bool = False) -> Job:
+        """Checks the requests and returns their job. Every front end comes through here."""
+        job = Job(self.scheduler, streamed)
+        for request in requests:
+            job.add(request)
+        return job
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
         """Continues `prompt` as it is, in pieces of whole characters."""
-        pieces = self._continue(prompt, self._settings(options)).with_notice()
-        return (piece.text for piece in pieces)
+        request = _request(options, Options, prompt=prompt)
+        pieces = _pieces(self.submit(request, streamed=True), request)
+        return (piece.text for piece in pieces if piece.text)
 
     @overload
     def chat(
-        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[Options]
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[ChatOptions]
     ) -> Reply: ...
 
     @overload
     def chat(
-        self, messages: Messages, *, stream: Literal[True], **options: Unpack[Options]
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> Iterator[Reply]: ...
 
     def chat(
-        self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatOptions]
     ) -> Reply | Iterator[Reply]:
         """Answers `[{"role": "user", "content": ...}, ...]` through the file's chat template."""
-        pieces = self._answer(messages, self._settings(options)).with_notice()
-        return pieces if stream else reasoning.join(pieces)
+        request = _chat_request(messages, options)
+        if stream:
+            return _pieces(self.submit(request, streamed=True), request)
+        assembler = Assembler(options.get("json_schema"))
+        with self.submit(request) as job:
+            for _, event in job:
+                assembler.push(event)
+        return assembler.whole
 
+    def _batch(self, requests: list[Request], keywords: Mapping[str, Any]) -> list[Reply]:
+        checked(requests[0].options if requests else {})  # a fault there is no item's
+        assemblers = [Assembler(keywords.get("json_schema")) for _ in requests]
+        with self.submit() as job:
+            for index, request in enumerate(requests):
+                with _as_item(index):
+                    job.add(request)
+            for index, event in job:
+                with _as_item(index):
+                    assemblers[index].push(event)
+        return [assembler.whole for assembler in assemblers]
 
-def _plan_that_fits(file: GGUF, pack: bool, context: int | None, kv: KVOptions) -> Plan:
-    plan, room = plan_for(file, pack, context, kv), platform.available_memory()
-    if (needed := plan.arena.size + _HEADROOM) <= room or plan.arena.size < _HEADROOM:
-        return plan
-    problem = f"{file.path} needs {needed / 1e6:,.0f} MB of memory and {room / 1e6:,.0f} MB is free"
-    mapped = plan_for(file, False, context, kv) if pack else plan
-    if mapped.arena.size > room:
-        raise StorageError(f"{problem}; free some, or use a smaller model")
-    if pack:
-        warnings.warn(f"{problem}, so it runs from the file, more slowly", Notice, stacklevel=3)
-    return mapped
+    def chat_batch(
+        self, conversations: Iterable[Messages], **options: Unpack[ChatOptions]
+    ) -> list[Reply]:
+        """Answers them together. Each reply is the one that `chat` would give."""
+        items = _items("conversations", conversations)
+        return self._batch([_chat_request(each, options) for each in items], options)
 
+    def generate_batch(
+        self, prompts: Iterable[str], **options: Unpack[BatchOptions]
+    ) -> list[Reply]:
+        """Continues them together. Each reply's text is the one that `generate` would give."""
+        items = _items("prompts", prompts)
+        return self._batch([_request(options, BatchOptions, prompt=p) for p in items], options)
 
-def _context_of(plan: Plan, asked: int | None) -> int | None:
-    trained = plan.context
-    if plan.context_is_hard and (plan.window or (asked or 0) > (trained or 0)):
-        if plan.window:
-            raise InputError(
-                "this model's positions are learnt, so no window can slide; leave it out"
-            )
-        raise InputError(
-            f"this model has positions for {trained:,} tokens; ask for no more context"
-        )
-    reach = SINKS + plan.window if plan.window else asked
-    if reach and trained and reach > trained:
-        warning = f"the model was trained on {trained:,} tokens and will degrade beyond them"
-        warnings.warn(warning, Notice, stacklevel=3)
-    return asked or (None if plan.window else trained)
+    async def _apieces(
+        self, request: Request, assembler: Assembler, streamed: bool
+    ) -> AsyncGenerator[Reply, None]:
+        with importing:
+            import asyncio
+
+        with await asyncio.to_thread(self.submit, request, streamed=streamed) as job:
+            while job.unfinished:
+                for _, event in await job.atake():
+                    if piece := assembler.push(event):
+                        yield piece
+
+    @overload
+    def achat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[ChatOptions]
+    ) -> Coroutine[Any, Any, Reply]: ...
+
+    @overload
+    def achat(
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> AsyncPieces: ...
+
+    def achat(
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatOptions]
+    ) -> Coroutine[Any, Any, Reply] | AsyncPieces:
+        """As `chat`, for asyncio. Cancelling it stops the reply."""
+        assembler = Assembler(options.get("json_schema"))
+        pieces = self._apieces(_chat_request(messages, options), assembler, stream)
+
+        async def whole() -> Reply:
+            async for _ in pieces:
+                pass
+            return assembler.whole
+
+        return AsyncPieces(pieces) if stream else whole()
 
 
 def _draft_for(engine: Engine, tokenizer: Tokenizer | None, file: GGUF, pack: bool) -> Engine:
-    plan = _plan_that_fits(file, pack, engine.context, KVOptions(engine.plan.kv.type))
+    plan = plan_that_fits(file, pack, engine.context, KVOptions(engine.plan.kv.type))
     ours, theirs = (
         t and t.vocabulary.tokens for t in (tokenizer, tokenizer_of(file, plan.vocabulary))
     )
@@ -189,7 +288,7 @@ def _draft_for(engine: Engine, tokenizer: Tokenizer | None, file: GGUF, pack: bo
 
 
 def load(
-    path: str | os.PathLike[str] | None = None,
+    path: Name | None = None,
     *,
     threads: int | None = None,
     context: int | None = None,
@@ -198,19 +297,21 @@ def load(
     window: int | None = None,
     cache_bytes: int = prefix_cache.DEFAULT_BYTES,
     speculate: bool = True,
-    draft: str | os.PathLike[str] | None = None,
+    draft: Name | None = None,
+    chat_template: str | None = None,
+    parallel: int = DEFAULT_SLOTS,
 ) -> Model:
-    """Opens a GGUF file, by default the bundled reasoning model.
+    """Opens a GGUF file, a name on the hub or one of Ollama's; by default, the bundled model.
 
     `threads` defaults to the performance cores that this process may use, and `context` to the
     length that the model was trained on. With `pack=False` the weights stay in the mapped file,
-    shared between processes: slower, with the same results. `kv="q8_0"` keeps attention's keys and
-    values in half the memory. With a `window`, attention sees only the first tokens and so many of
-    the latest, and the context has no limit.
+    shared between processes: slower, with the same results. `kv="q8_0"` keeps the KV cache in half
+    the memory. With a `window`, attention sees only the first tokens and so many of the latest,
+    and the context has no limit. `chat_template` is Jinja text, in place of the file's.
 
-    `generate` and `chat` keep what they read in a prefix cache of `cache_bytes`; 0 turns it off.
-    Unless `speculate` is false they guess ahead, from the text so far or with a smaller `draft`
-    model. Neither changes a reply.
+    Up to `parallel` replies share a pass. They keep their state in a prefix cache of
+    `cache_bytes`; 0 turns it off. Unless `speculate` is false, a reply that runs alone verifies
+    draft tokens, from the text so far or from a smaller `draft` model. None of these changes it.
     """
     if threads is None:
         threads = platform.default_threads()
@@ -222,16 +323,17 @@ def load(
     if window is not None:
         window = whole_number("window", window, 1, _MAX_WINDOW)
     cache_bytes = whole_number("cache_bytes", cache_bytes, 0, 2**63)
+    parallel = whole_number("parallel", parallel, 1)
     if draft is not None and not speculate:
         raise InputError("a draft model is only for speculation; leave it out, or speculate")
+    if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
+        raise InputError("chat_template must be the text of a Jinja template")
 
-    file = GGUF(BUNDLED if path is None else files.as_path(path))
-    plan = _plan_that_fits(file, pack, context, KVOptions(kv, window))
+    origin = locate(BUNDLED if path is None else path)
+    context = context or origin.context
+    file = GGUF(origin.path)
+    plan = plan_that_fits(file, pack, context, KVOptions(kv, window))
     tokenizer = tokenizer_of(file, plan.vocabulary)
-    engine = Engine(plan, Workers(threads), _context_of(plan, context))
-    if draft is None:
-        return Model(engine, tokenizer, cache_bytes, NgramDrafter if speculate else None)
-    small = _draft_for(engine, tokenizer, GGUF(files.as_path(draft)), pack)
-    share = cache_bytes // 4
-    guesser = partial(Draft, small, PrefixCache(small.plan, share))
-    return Model(engine, tokenizer, cache_bytes - share, guesser, small)
+    engine = Engine(plan, Workers(threads), context_of(plan, context))
+    small = None if draft is None else _draft_for(engine, tokenizer, GGUF(locate(draft).path), pack)
+    return Model(engine, tokenizer, origin, cache_bytes, speculate, small, chat_template, parallel)

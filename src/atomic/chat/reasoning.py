@@ -1,17 +1,12 @@
 """Tells a model's scratchpad from its answer, as the text arrives."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
+from atomic.generation.events import Reasoning, Text
 from atomic.generation.prompt import Sections, Tags
 from atomic.generation.stops import undecided_from
 from atomic.text.rwkv import World
 from atomic.text.tokenizer import Tokenizer
-
-_THINK, _ANSWER = "<think>", "<answer>"
-_CLOSING = {_THINK: "</think>", _ANSWER: "</answer>"}
-END_OF_THOUGHT = _CLOSING[_THINK]
-TAGS = {*_CLOSING, *_CLOSING.values()}
 
 _REASONING_TAGS = (
     Tags("<think>", "</think>"),
@@ -19,31 +14,23 @@ _REASONING_TAGS = (
     Tags("<seed:think>", "</seed:think>"),
 )
 _ANSWER_TAGS = (Tags("<answer>", "</answer>"),)
+ALL_TAGS = [tag for tags in (*_REASONING_TAGS, *_ANSWER_TAGS) for tag in tags]
 
 DECLINED = "I cannot answer that"  # what models trained on the built-in tasks answer beyond them
 
 
 def sections_of(template: str, tokenizer: Tokenizer) -> Sections:
-    """The tags that the template spells, or else those that the vocabulary has as tokens."""
+    """Returns the tags that the template spells, or else those that are tokens."""
 
     def known(choices: tuple[Tags, ...]) -> Tags | None:
-        spelled = [tags for tags in choices if any(tag in template for tag in tags)]
-        tokens = [tags for tags in choices if tags.closing in tokenizer.vocabulary.special]
-        return next(iter(spelled + tokens), None)
+        places = template, tokenizer.vocabulary.special
+        found = (tags for place in places for tags in choices if any(t in place for t in tags))
+        return next(found, None)
 
     reasoning = known(_REASONING_TAGS)
     if isinstance(tokenizer.method, World):  # RWKV's files have neither, and its models think
         reasoning = _REASONING_TAGS[0]
     return Sections(reasoning, known(_ANSWER_TAGS))
-
-
-@dataclass(frozen=True)
-class Reply:
-    """A whole reply, or one piece of a streamed one. The tags around both parts are left out."""
-
-    text: str = ""
-    reasoning: str = ""
-    _tagged: bool = field(default=False, repr=False, compare=False)  # text from within <answer>
 
 
 class Splitter:
@@ -53,53 +40,60 @@ class Splitter:
     puts a space before its first word.
     """
 
-    def __init__(self, thinking: bool, spaced: bool) -> None:
-        self.section: str | None = _THINK if thinking else None  # "" is plain text to the end
-        self.fresh = thinking or spaced  # a tag came last, so white space is dropped
-        self.held = ""
+    def __init__(self, sections: Sections, thinking: bool, spaced: bool) -> None:
+        self._reasoning = sections.reasoning
+        self._known = [tags for tags in sections if tags]
+        self._inside = sections.reasoning if thinking else None
+        self._plain = not self._known  # the rest is text, whatever it holds
+        self._fresh = thinking or spaced  # a tag came last, so white space is dropped
+        self._held = ""
+        self.has_thought = thinking
 
     @property
     def thinking(self) -> bool:
-        return self.section == _THINK
+        return self._inside is not None and self._inside is self._reasoning
 
-    def _piece(self, text: str) -> Iterator[Reply]:
+    def expected(self) -> list[str]:
+        """Returns the tags that would count if they came next."""
+        if self._inside:
+            return [self._inside.closing]
+        return [] if self._plain else [tags.opening for tags in self._known]
+
+    def _piece(self, text: str) -> Iterator[Reasoning | Text]:
         if text:
-            self.fresh = False
-            if self.section == _THINK:
-                yield Reply(reasoning=text)
-            else:
-                yield Reply(text, _tagged=self.section == _ANSWER)
+            self._fresh = False
+            yield Reasoning(text) if self.thinking else Text(text)
 
-    def push(self, text: str) -> Iterator[Reply]:
-        self.held += text
-        while held := self.held.lstrip() if self.fresh else self.held:
-            if self.section is None:
-                start = held.lstrip()
-                opened = next((tag for tag in _CLOSING if start.startswith(tag)), "")
-                if not opened and any(tag.startswith(start) for tag in _CLOSING):
-                    return
-                self.section = opened
-                if opened:
-                    self.held, self.fresh = start[len(opened) :], True
-            elif not self.section:
-                self.held = ""
+    def push(self, text: str) -> Iterator[Reasoning | Text]:
+        self._held += text
+        while held := self._held.lstrip() if self._fresh else self._held:
+            if self._plain:
+                self._held = ""
                 yield from self._piece(held)
+            elif not self._inside:
+                start = held.lstrip()
+                self._inside = next((t for t in self._known if start.startswith(t.opening)), None)
+                if self._inside:
+                    self._held, self._fresh = start[len(self._inside.opening) :], True
+                    self.has_thought |= self.thinking
+                elif any(tags.opening.startswith(start) for tags in self._known):
+                    return
+                else:
+                    self._plain = True
             else:
-                inside, closed, after = held.partition(_CLOSING[self.section])
+                inside, closed, after = held.partition(self._inside.closing)
                 if not closed:
-                    inside = held[: undecided_from(held, [_CLOSING[self.section]])]
+                    inside = held[: undecided_from(held, [self._inside.closing])]
                 inside = inside.rstrip()
                 yield from self._piece(inside)
                 if not closed:
-                    self.held = held[len(inside) :]
+                    self._held = held[len(inside) :]
                     return
-                self.section, self.held, self.fresh = None, after, True
+                self._inside, self._held, self._fresh = None, after, True
 
-    def finish(self) -> Iterator[Reply]:
-        held = self.held.lstrip() if self.fresh else self.held
-        yield from self._piece(held.rstrip() if self.section else held)
+    def finish(self) -> Iterator[Reasoning | Text]:
+        held = self._held.lstrip() if self._fresh else self._held
+        yield from self._piece(held.rstrip() if self._inside else held)
 
 
-def join(pieces: Iterable[Reply]) -> Reply:
-    whole = list(pieces)
-    return Reply("".join(p.text for p in whole), "".join(p.reasoning for p in whole))
+END_OF_THOUGHT, TAGS = "</think>", set(ALL_TAGS)

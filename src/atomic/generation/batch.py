@@ -1,75 +1,92 @@
-"""Continuous batching: generations of one model that share each pass over the weights."""
+"""Continuous batching: which rows of which generations share a pass over the weights."""
 
-from atomic.errors import AtomicError
+import time
+from collections.abc import Mapping
+
 from atomic.generation.generation import Generation
 from atomic.runtime.engine import Engine, Feed
 
-# While some replies are under way, prompts get about this much of each pass.
-_SLICE_SECONDS = 0.1
+_SLICE_SECONDS = 0.1  # of each pass go to prefill, while others wait for that pass
+_LONG_SLICES = 4  # a longer prefill takes turns with other callers' decoding
+_OLDEST_SHARE = 4  # one row in so many, so that short prompts cannot starve a long one
 
 
-class Batch:
-    """Used by one thread. Generations may be added and cancelled between steps."""
+class Batcher:
+    """Used by one thread at a time."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.running: list[Generation] = []
+        self._decode_credit = 0.0  # seconds of passes without the long prefills
 
-    def add(self, generation: Generation) -> None:
-        self.running.append(generation)
-
-    def cancel(self, generation: Generation) -> None:
-        """What it has read stays in the prefix cache."""
-        if generation in self.running:
-            self.running.remove(generation)
-            generation.close()
-
-    def _feeds(self, failures: dict[Generation, AtomicError]) -> dict[Generation, Feed]:
-        """A row or so of every reply, and slices of the prompts, oldest first."""
-        live = [each for each in self.running if not each.ending]
-        depth = max((each.depth for each in live if each.reading), default=0)
-        if all(each.reading for each in live):
+    def _prefill_rows(
+        self, callers: Mapping[Generation, object], failures: dict[Generation, Exception]
+    ) -> tuple[dict[Generation, int], bool]:
+        """Shares out the rows, shortest prompt first; says if a long one holds up other callers."""
+        left: dict[Generation, int] = {}
+        for generation in callers:
+            if generation.prefilling and not generation.follows(left):
+                try:
+                    left[generation] = generation.prefill_left
+                except Exception as error:
+                    failures[generation] = error
+        if not left:
+            return {}, False
+        depth = max(generation.depth for generation in left)
+        room = self._engine.batch_rows(depth, _SLICE_SECONDS)
+        long = [generation for generation, rows in left.items() if rows > _LONG_SLICES * room]
+        others = {
+            callers[each]
+            for each in callers
+            if each not in long and (each in left or not each.prefilling)
+        }
+        if contended := any(others - {callers[generation]} for generation in long):
+            if self._decode_credit > 0:
+                left = {each: rows for each, rows in left.items() if each not in long}
+                contended = False
+        elif all(generation.prefilling for generation in callers):
             room = self._engine.batch_rows(depth)
-        else:
-            room = self._engine.batch_rows(depth, _SLICE_SECONDS)
+        shares = dict.fromkeys(left, 0)
+        for oldest in list(left)[:1]:
+            shares[oldest] = min(left[oldest], -(-room // _OLDEST_SHARE))
+            room -= shares[oldest]
+        for generation in sorted(left, key=left.__getitem__):
+            more = min(room, left[generation] - shares[generation])
+            shares[generation], room = shares[generation] + more, room - more
+        return shares, contended
+
+    def step(self, callers: Mapping[Generation, object]) -> dict[Generation, Exception]:
+        """Runs one pass for generations, oldest first, each with whoever asked for it.
+
+        Returns those that failed. Even a bug that one of them meets leaves the others running.
+        """
+        started, failures = time.perf_counter(), dict[Generation, Exception]()
+        shares, contended = self._prefill_rows(callers, failures)
         feeds: dict[Generation, Feed] = {}
-        for generation in live:
-            if generation.reading and (room <= 0 or generation.follows(feeds)):
-                continue
+        for generation in callers:
             try:
-                feeds[generation] = feed = generation.next_feed(room, alone=len(live) == 1)
-                feed.sequence.make_room(len(feed.tokens))  # here, a refusal harms no other
+                if not generation.prefilling:
+                    feed = generation.decode_feed(speculate=len(callers) == 1)
+                elif shares.get(generation):
+                    feed = generation.prefill_feed(shares[generation])
+                else:
+                    continue
+                if len(callers) > 1:  # here, a refusal of memory harms no other
+                    feed.sequence.make_room(len(feed.tokens))
+                feeds[generation] = feed
             except Exception as error:
-                feeds.pop(generation, None)
-                failures[generation] = self._failure(error)
-                continue
-            room -= len(feed.tokens) * generation.reading
-        return feeds
-
-    @staticmethod
-    def _failure(error: Exception) -> AtomicError:
-        """Even a bug that one generation meets must leave the others running."""
-        if isinstance(error, AtomicError):
-            return error
-        failure = AtomicError(f"an internal error ({type(error).__name__}) ended this reply")
-        failure.__cause__ = error
-        return failure
-
-    def step(self) -> dict[Generation, AtomicError | None]:
-        """Runs one pass. Returns the generations that have ended, each with its error if any."""
-        failures: dict[Generation, AtomicError] = {}
-        feeds = self._feeds(failures)
-        logits = self._engine.run(list(feeds.values()))
+                failures[generation] = error
+        try:
+            logits = self._engine.run(list(feeds.values()))
+        except Exception as error:
+            return failures | dict.fromkeys(feeds, error)
         for generation, feed in feeds.items():
-            was_reading = generation.reading
             try:
                 generation.take(logits[: feed.wanted])
-                if was_reading and not generation.reading and len(self.running) > 1:
+                if generation in shares and not generation.prefilling and len(callers) > 1:
                     generation.share()
             except Exception as error:
-                failures[generation] = self._failure(error)
+                failures[generation] = error
             logits = logits[feed.wanted :]
-        ended = {g: failures.get(g) for g in self.running if g.ending or g in failures}
-        for generation in ended:
-            self.cancel(generation)
-        return ended
+        seconds = time.perf_counter() - started
+        self._decode_credit = seconds if contended else max(0, self._decode_credit - seconds)
+        return failures

@@ -1,7 +1,8 @@
-"""Keeps what generations have read, so that a later prompt with the same start is not read again.
+"""Keeps generations' sequences, so that a later prompt with the same start skips its prefill.
 
 An entry is a frozen sequence. Keys and values can be cut back to any token, but recurrent state
-only to one of the entry's snapshots.
+only to one of the entry's snapshots. An entry serves its owner alone, since a hit would tell what
+another has sent.
 """
 
 from array import array
@@ -27,6 +28,11 @@ def shared_start(a: "array[int]", b: "array[int]") -> int:
     return int(differs.argmax()) if differs.any() else count
 
 
+class _Entry(NamedTuple):
+    sequence: Sequence
+    owner: str
+
+
 class Found(NamedTuple):
     sequence: Sequence  # the caller's own
     shared: int  # the most tokens that an entry has in common, which recurrent state may not reach
@@ -41,42 +47,40 @@ class PrefixCache:
 
     def __init__(self, plan: Plan, budget: int) -> None:
         self._plan, self._budget = plan, budget
-        self._entries: tuple[Sequence, ...] = ()  # the latest first
+        self._entries: tuple[_Entry, ...] = ()  # the latest first
 
-    def closest(self, prompt: "array[int]") -> tuple[Sequence | None, int, int]:
+    def closest(self, prompt: "array[int]", owner: str = "") -> tuple[Sequence | None, int, int]:
         """The entry that serves best, the tokens that it shares, and the most that any shares."""
-        shared = [(entry, shared_start(entry.tokens, prompt)) for entry in self._entries]
+        shared = [(s, shared_start(s.tokens, prompt)) for s, of in self._entries if of == owner]
         best, count = max(shared, key=lambda pair: pair[0].reach(pair[1]), default=(None, 0))
         return best, count, max((count for _, count in shared), default=0)
 
-    def resume(self, prompt: "array[int]") -> Found:
+    def resume(self, prompt: "array[int]", owner: str = "") -> Found:
         """A sequence that holds as much of the start of `prompt` as it can."""
-        best, count, most = self.closest(prompt)
+        best, count, most = self.closest(prompt, owner)
         sequence = best.branch(count) if best else Sequence(self._plan)
         fitting = self._budget // 4 // max(1, sequence.state.nbytes)
         sequence.most_snapshots = max(_LEAST_SNAPSHOTS, min(_MOST_SNAPSHOTS, fitting))
         self._entries = self._within_budget(self._entries, sequence.parts())
         return Found(sequence, most)
 
-    def keep(self, sequence: Sequence) -> None:
+    def keep(self, sequence: Sequence, owner: str = "") -> None:
         """The sequence may go on afterwards."""
         if not self._budget or not sequence.tokens:
             return
         latest = sequence.frozen()
-        others = [entry for entry in self._entries if not latest.supersedes(entry)]
-        self._entries = self._within_budget([latest, *others], latest.memory)
+        others = [e for e in self._entries if e.owner != owner or not latest.supersedes(e.sequence)]
+        self._entries = self._within_budget([_Entry(latest, owner), *others], latest.memory)
 
     def close(self) -> None:
         self._budget, self._entries = 0, ()
 
-    def _within_budget(
-        self, entries: Iterable[Sequence], free: Iterable[int]
-    ) -> tuple[Sequence, ...]:
+    def _within_budget(self, entries: Iterable[_Entry], free: Iterable[int]) -> tuple[_Entry, ...]:
         """Those that fit, in order. Shared parts count once, and the `free` ones not at all."""
         kept, counted, room = [], set(free), self._budget
         for entry in entries:
-            own = entry.memory.keys() - counted
-            if (size := sum(map(entry.memory.__getitem__, own))) <= room:
+            own = entry.sequence.memory.keys() - counted
+            if (size := sum(map(entry.sequence.memory.__getitem__, own))) <= room:
                 kept.append(entry)
                 counted |= own
                 room -= size

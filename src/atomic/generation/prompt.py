@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
     spaced: bool = False  # the reply starts with a space that is no part of it
     tails: Sequence[int] = ()  # the bytes of text after the ends of some messages, least first
     sections: Sections = Sections()
+    needs_scratchpad: bool = False  # the model has only learnt to answer after a whole one
 
     def message_ends(self, tokenizer: Tokenizer, after: int) -> list[int]:
         """Token counts, rising. They are hints for the prefix cache, and need not be exact."""

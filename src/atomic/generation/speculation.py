@@ -1,7 +1,7 @@
-"""Guesses at the next tokens, to be checked in one batch.
+"""Speculative decoding: draft tokens, which one pass verifies.
 
-A guess only decides which rows are computed. Every token is still drawn from the model's own
-logits, so neither the guesses nor the timings that choose their number can change a reply.
+A draft only decides which rows are computed. Every token is still drawn from the model's own
+logits, so neither the drafts nor the timings that choose their number can change a reply.
 """
 
 import time
@@ -16,21 +16,21 @@ from atomic.generation.prefix_cache import PrefixCache, shared_start
 from atomic.runtime.engine import Engine, Feed
 from atomic.runtime.sequence import Sequence
 
-MOST_GUESSES = 23  # with the token before them, whole tiles on every instruction set
+MOST_DRAFTS = 23  # with the token before them, whole tiles on every instruction set
 
-# How often a guess is right at each level of confidence, until a generation has shown otherwise.
+# How often a draft is right at each level of confidence, until a generation has shown otherwise.
 _PRIOR = (0.1, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.85, 0.9, 0.9, 0.93)
-_PRIOR_WEIGHT = 6  # in guesses
-_MEMORY = 40  # guesses at one level
+_PRIOR_WEIGHT = 6  # in draft tokens
+_MEMORY = 40  # draft tokens at one level
 _FIRST_ROW_COST = 0.15
 _SEARCHED_TOKENS = 1 << 15
 
 
 class Drafter(Protocol):
-    seconds: float  # that one guess takes
+    seconds: float  # that one draft token takes
 
-    def guesses(self, history: "array[int]") -> Iterator[tuple[int, int]]:
-        """Tokens, each with a level of confidence. `history` only grows from call to call."""
+    def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
+        """Yields tokens, each with a level of confidence. `history` only grows from call to call."""
 
     def close(self) -> None: ...
 
@@ -45,7 +45,7 @@ class NgramDrafter:
         self._seen = 0
         self._matched = 0
 
-    def guesses(self, history: "array[int]") -> Iterator[tuple[int, int]]:
+    def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
         fresh, self._seen = history[self._seen :][-_SEARCHED_TOKENS:], len(history)
         text = self._text + "".join([chr(token % 0x110000) for token in fresh])
         text = self._text = text[-_SEARCHED_TOKENS:]
@@ -55,26 +55,27 @@ class NgramDrafter:
         self._matched = length
         if length:
             period = len(text) - start - length
-            for i in range(MOST_GUESSES):
+            for i in range(MOST_DRAFTS):
                 yield history[i % period - period], min(length + i, len(_PRIOR)) - 1
 
     def close(self) -> None:
         pass
 
 
-class Draft:
+class ModelDrafter:
     """The likeliest tokens of a smaller model."""
 
-    def __init__(self, engine: Engine, cache: PrefixCache) -> None:
-        self._engine, self._cache = engine, cache
+    def __init__(self, engine: Engine, cache: PrefixCache, owner: str) -> None:
+        self._engine, self._cache, self._owner = engine, cache, owner
         self._sequence: Sequence | None = None
         self.seconds = 0.0
 
-    def guesses(self, history: "array[int]") -> Iterator[tuple[int, int]]:
+    def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
         engine = self._engine
-        if len(history) + MOST_GUESSES > (engine.context or np.inf):
+        if len(history) + MOST_DRAFTS > (engine.context or np.inf):
             return
-        sequence = self._sequence = self._sequence or self._cache.resume(history[:-1]).sequence
+        sequence = self._sequence or self._cache.resume(history[:-1], self._owner).sequence
+        self._sequence = sequence
         sequence.rollback(shared_start(sequence.tokens, history[:-1]))
         logits = engine.run([Feed(sequence, history[len(sequence.tokens) :], 1)])[0]
         sequence.checkpoint()
@@ -88,7 +89,7 @@ class Draft:
     def close(self) -> None:
         if self._sequence:
             self._sequence.rollback(0)
-            self._cache.keep(self._sequence)
+            self._cache.keep(self._sequence, self._owner)
 
 
 def _blend(average: float, sample: float) -> float:
@@ -97,34 +98,38 @@ def _blend(average: float, sample: float) -> float:
 
 
 class Speculator:
-    """Makes as many guesses as promise the most tokens a second."""
+    """Drafts as many tokens as promise the most tokens a second."""
 
-    def __init__(self, guesser: Drafter, engine: Engine) -> None:
-        self.guesser = guesser
+    def __init__(self, drafter: Drafter, engine: Engine) -> None:
+        self.drafter = drafter
         self._right = list(_PRIOR)
         self._weight = [_PRIOR_WEIGHT] * len(_PRIOR)
         self._predicted: list[tuple[int, int]] = []  # also those that were not worth checking
         self._plain_seconds = 0.0  # of a pass with one row; the costs below are shares of it
         self._row_cost = _FIRST_ROW_COST
         state_bytes = 8 * engine.plan.state_floats  # read and written
-        self._mark_cost = state_bytes / (state_bytes + engine.plan.weight_bytes)
+        self._checkpoint_cost = state_bytes / (state_bytes + engine.plan.weight_bytes)
 
-    def guess(self, history: "array[int]", behind: int, most: int) -> list[int]:
-        """`behind` is how many rows the pass has without them."""
+    def propose(self, history: "array[int]", pending_rows: int, most: int) -> list[int]:
+        """Returns the draft tokens worth verifying. `pending_rows` are in the pass already."""
         self._predicted = []
         if not self._plain_seconds:
             return []
         row = self._row_cost
-        each = row + self.guesser.seconds / self._plain_seconds
-        cost = 1 + row * (behind - 1)
+        each = row + self.drafter.seconds / self._plain_seconds
+        cost = 1 + row * (pending_rows - 1)
         best, count = 1 / cost, 0
-        tokens = reach = 1.0  # expected of the pass; the chance that all guesses so far are right
-        for token, level in islice(self.guesser.guesses(history), min(most, MOST_GUESSES)):
+        tokens = reach = (
+            1.0  # expected of the pass; the chance that all draft tokens so far are right
+        )
+        for token, level in islice(self.drafter.drafts(history), min(most, MOST_DRAFTS)):
             self._predicted.append((token, level))
             reach *= self._right[level]
             tokens, cost = tokens + reach, cost + each
-            # After a wrong guess, recurrent state reads the pass's good tokens again.
-            again = self._mark_cost and self._mark_cost + row * (1 - reach) * (behind + tokens - 1)
+            # After a wrong draft token, recurrent state is fed the pass's good tokens again.
+            again = self._checkpoint_cost and self._checkpoint_cost + row * (1 - reach) * (
+                pending_rows + tokens - 1
+            )
             if tokens / (cost + again) > best:
                 best, count = tokens / (cost + again), len(self._predicted)
             if reach * self._right[-1] < each * best:
@@ -132,13 +137,13 @@ class Speculator:
         return [token for token, _ in self._predicted[:count]]
 
     def learn(self, drawn: "array[int]", rows: int, seconds: float) -> None:
-        for token, (guess, level) in zip(drawn, self._predicted, strict=False):
+        for token, (draft, level) in zip(drawn, self._predicted, strict=False):
             self._weight[level] = min(self._weight[level] + 1, _MEMORY)
-            self._right[level] += ((token == guess) - self._right[level]) / self._weight[level]
-            if token != guess:
+            self._right[level] += ((token == draft) - self._right[level]) / self._weight[level]
+            if token != draft:
                 break
         if rows == 1:
             self._plain_seconds = _blend(self._plain_seconds, seconds)
         elif self._plain_seconds:
-            extra = seconds / self._plain_seconds - 1 - self._mark_cost
+            extra = seconds / self._plain_seconds - 1 - self._checkpoint_cost
             self._row_cost = _blend(self._row_cost, max(0.01, extra / (rows - 1)))

@@ -32,4 +32,6 @@ class Stops:
         return held[:certain]
 
     def finish(self) -> str:
-        return self._held
+        """Gives what was held back, which then can start no stop string."""
+        held, self._held = self._held, ""
+        return held

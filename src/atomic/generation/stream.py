@@ -1,51 +1,54 @@
-"""From generated tokens to pieces of a reply."""
+"""From generated tokens to events."""
 
 import codecs
 from collections.abc import Container, Sequence
 
-from atomic.chat.reasoning import Reply, Splitter
+from atomic.generation.events import Event, Text
 from atomic.generation.stops import Stops
 from atomic.text.tokenizer import Tokenizer
+from atomic.text.vocabulary import Kind
 
 
 class TextStream:
-    """Decodes whole characters, ends at a stop string, and in a chat splits off the scratchpad."""
+    """Decodes whole characters, and ends at a stop string. A chat's stream adds its sections."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        stops: Sequence[str],
-        splitter: Splitter | None,
-        spoken: Container[int] = (),
-    ) -> None:
+    thinking = False  # in the scratchpad
+    called = False  # a tool
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], spoken: Container[int]) -> None:
         """`spoken` are the control tokens that are left in the text."""
-        self._tokenizer, self._splitter, self._spoken = tokenizer, splitter, spoken
+        self._tokenizer, self._spoken = tokenizer, spoken
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = Stops(stops)
-        self.raw: list[str] = []  # the text with its tags
 
     @property
     def stopped(self) -> bool:
         return self._stops.found
 
     @property
-    def thinking(self) -> bool:
-        return self._splitter is not None and self._splitter.thinking
+    def answered(self) -> bool:
+        """False while a scratchpad is all that there has been."""
+        return True
 
-    def _pieces(self, text: str) -> list[Reply]:
-        if not text:
-            return []
-        self.raw.append(text)
-        return list(self._splitter.push(text)) if self._splitter else [Reply(text)]
+    def is_tag(self, token: int) -> bool:
+        """Whether it would open or close a section now."""
+        return False
 
-    def push(self, token: int) -> list[Reply]:
-        if self._tokenizer.vocabulary.is_silent(token) and token not in self._spoken:
-            return []
-        text = self._decoder.decode(self._tokenizer.bytes_of(token))
-        return self._pieces(self._stops.push(text))
+    def _decoded(self, token: int) -> str:
+        if self._tokenizer.vocabulary.kinds[token] == Kind.CONTROL and token not in self._spoken:
+            return ""
+        return self._decoder.decode(self._tokenizer.bytes_of(token))
 
-    def finish(self, cut_short: bool) -> list[Reply]:
-        """A limit that cuts a character just drops it."""
-        last = "" if cut_short else self._decoder.decode(b"", final=True)
-        pieces = self._pieces(self._stops.push(last) + self._stops.finish())
-        return [*pieces, *self._splitter.finish()] if self._splitter else pieces
+    def _answer(self, text: str, last: bool = False) -> list[Event]:
+        text = self._stops.push(text) + (self._stops.finish() if last else "")
+        return [Text(text)] if text else []
+
+    def _events(self, text: str, last: bool) -> list[Event]:
+        return self._answer(text, last)
+
+    def push(self, token: int) -> list[Event]:
+        return self._events(self._decoded(token), last=False)
+
+    def finish(self, cut_short: bool) -> list[Event]:
+        """Gives what was held back. A limit that cuts a character just drops it."""
+        return self._events("" if cut_short else self._decoder.decode(b"", final=True), last=True)

@@ -1,0 +1,158 @@
+"""From a request to its tasks: the prompt's tokens, the grammar, and how to parse each reply."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+from atomic.chat import tools
+from atomic.chat.reasoning import ALL_TAGS
+from atomic.chat.stream import ChatStream
+from atomic.chat.template import ChatFormat
+from atomic.errors import InputError, token_ids, whole_number
+from atomic.generation.constraint import Constraint
+from atomic.generation.generation import Resources, Task
+from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
+from atomic.generation.params import SamplingParams
+from atomic.generation.prompt import Prompt
+from atomic.generation.request import MOST_LOGPROBS, Messages, Request
+from atomic.generation.stream import TextStream
+from atomic.platform.locks import cached
+from atomic.store.names import Located
+
+# Names that the template, or a function on the way there, gets from the request itself.
+_RESERVED = {"self", "chat", "messages", "params", "settings", "tools", "tool_choice", "parallel"}
+
+
+def _uses_tools(request: Request, messages: Messages) -> bool:
+    if request.tools or request.tool_choice not in (None, "none", "auto"):
+        return True
+    return any(each.get("role") == "tool" or each.get("tool_calls") for each in messages)
+
+
+def _variables(request: Request) -> dict[str, Any]:
+    given = {} if request.chat_template_kwargs is None else request.chat_template_kwargs
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError("chat_template_kwargs must map names to values")
+    if taken := _RESERVED & given.keys():
+        raise InputError(f"{min(taken)!r} in chat_template_kwargs is reserved; leave it out")
+    if not isinstance(given.get("enable_thinking"), bool | None):
+        raise InputError("enable_thinking in chat_template_kwargs must be true or false")
+    return dict(given)
+
+
+class Preparer:
+    """Checks one model's requests, on any thread."""
+
+    def __init__(
+        self, shared: Resources, origin: Located, defaults: Mapping[str, Any], template: str | None
+    ) -> None:
+        """`defaults` are the model's options, and `template` replaces the file's."""
+        self._shared, self._origin = shared, origin
+        self._defaults, self._template = defaults, template
+
+    @cached
+    def chat_format(self) -> ChatFormat:
+        engine, tokenizer, _, _ = self._shared
+        file = engine.plan.file
+        has_template = self._template or file.get("tokenizer.chat_template", str, "")
+        if self._origin.lacks_template and not has_template:
+            raise InputError(
+                f"{self._origin.name} has only Ollama's template, which Atomic cannot run; give a "
+                "Jinja one with --chat-template-file (`chat_template=`), or continue text with --raw"
+            )
+        return ChatFormat(file, tokenizer, self._template, engine.longest)
+
+    def params(self, request: Request) -> SamplingParams:
+        params = SamplingParams(self._defaults, **request.options)
+        if params.think is None:
+            params.think = _variables(request).get("enable_thinking")
+        if (limit := request.token_limit) is not None:
+            params.max_tokens = (
+                limit if params.max_tokens is None else min(params.max_tokens, limit)
+            )
+        if (token := max(params.logit_bias, default=0)) >= (
+            rows := self._shared.engine.plan.vocabulary
+        ):
+            raise InputError(f"token id {token} in logit_bias is out of range: use 0 to {rows - 1}")
+        return params
+
+    def _messages(self, messages: object) -> Messages:
+        """Puts those of an Ollama model first."""
+        if not (isinstance(messages, list | tuple) and messages):
+            raise InputError(
+                "messages must be a list such as [{'role': 'user', 'content': 'Hello'}]"
+            )
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping):
+                raise InputError(f"messages[{index}] must be a dict with 'role' and 'content'")
+        if messages[0].get("role") in ("system", "developer"):
+            return [messages[0], *self._origin.messages, *messages[1:]]
+        system = [{"role": "system", "content": self._origin.system}] * bool(self._origin.system)
+        return [*system, *self._origin.messages, *messages]
+
+    def _plain_prompt(self, given: str | Sequence[int] | None) -> Prompt:
+        engine, tokenizer, _, _ = self._shared
+        if isinstance(given, str):
+            return Prompt(tokenizer.encode_prompt(given, engine.longest))
+        if given is None:
+            raise InputError("the prompt must be a string, not None")
+        return Prompt(token_ids(given, engine.plan.vocabulary).tolist())
+
+    def _prompt(
+        self, request: Request, params: SamplingParams
+    ) -> tuple[Prompt, tools.ToolUse | None]:
+        if request.messages is None:
+            return self._plain_prompt(request.prompt), None
+        chat, messages = self.chat_format, self._messages(request.messages)
+        variables, use = _variables(request), None
+        if params.think is not None:
+            variables["enable_thinking"] = params.think
+        if _uses_tools(request, messages):
+            offer = request.tools, request.tool_choice or "auto", request.parallel_tool_calls
+            use = tools.prepare(chat, messages, params, *offer, **variables)
+        prompt = use.prompt if use else chat.prompt(messages, **variables)
+        if request.varying_bytes and prompt.tails:
+            tails = sorted([*prompt.tails, prompt.tails[0] + request.varying_bytes])
+            prompt = prompt._replace(tails=tails)
+        answer = prompt.sections.answer
+        if prompt.thinking and answer and answer.opening in chat.tokenizer.vocabulary.special:
+            prompt = prompt._replace(needs_scratchpad=True)
+        return prompt, use
+
+    def prompt(self, request: Request) -> Prompt:
+        return self._prompt(request, self.params(request))[0]
+
+    def tasks(self, request: Request) -> list[Task]:
+        engine, tokenizer, _, _ = self._shared
+        engine.check_open()
+        params = self.params(request)
+        if request.logprobs is not None:
+            whole_number("logprobs", request.logprobs, 0, MOST_LOGPROBS)
+        prompt, use = self._prompt(request, params)
+        if not prompt.ids:
+            raise InputError("the prompt is empty; give some text to continue")
+        engine.check_fit(len(prompt.ids), "the prompt")
+        constrain: Callable[[], Constraint | None] = use.constraint if use else lambda: None
+        if not use and params.json_schema is not None:
+            options = {ANSWER_SCHEMA: answer_grammar(params.json_schema, prompt)}
+            constrain = partial(Grammar(tokenizer, options).constraint, prompt)
+
+        def parsing() -> tuple[TextStream, Constraint | None]:
+            constraint = constrain()
+            spoken = constraint.spoken if constraint else frozenset()
+            if prompt.thinking is None:
+                tags = map(tokenizer.vocabulary.control.get, ALL_TAGS)
+                return TextStream(tokenizer, params.stop, {*spoken, *tags}), constraint
+            hidden = prompt.needs_scratchpad and (params.think is False or params.think_budget == 0)
+            parser = use.parser() if use else None
+            return ChatStream(
+                tokenizer, params.stop, spoken, prompt, parser, not hidden
+            ), constraint
+
+        tasks = []
+        for offset in range(request.n):
+            own = copy(params)
+            own.seed = None if params.seed is None else (params.seed + offset) % 2**64
+            tasks.append(Task(prompt, own, parsing, request.logprobs, request.owner))
+        return tasks
