@@ -59,7 +59,7 @@ class Preparer:
         if self._origin.lacks_template and not has_template:
             raise InputError(
                 f"{self._origin.name} has only Ollama's template, which Atomic cannot run; give a "
-                "Jinja one with --chat-template-file (`chat_template=`), or continue text with --raw"
+                "Jinja one with --chat-template-file (`chat_template=`), or use --raw"
             )
         return ChatFormat(file, tokenizer, self._template, engine.longest)
 
@@ -142,8 +142,9 @@ class Preparer:
             constraint = constrain()
             spoken = constraint.spoken if constraint else frozenset()
             if prompt.thinking is None:
-                tags = map(tokenizer.vocabulary.control.get, ALL_TAGS)
-                return TextStream(tokenizer, params.stop, {*spoken, *tags}), constraint
+                control = tokenizer.vocabulary.control
+                tags = {control[tag] for tag in ALL_TAGS if tag in control}
+                return TextStream(tokenizer, params.stop, spoken | tags), constraint
             hidden = prompt.needs_scratchpad and (params.think is False or params.think_budget == 0)
             parser = use.parser() if use else None
             return ChatStream(

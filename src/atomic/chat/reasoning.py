@@ -45,7 +45,7 @@ class Splitter:
         self._known = [tags for tags in sections if tags]
         self._inside = sections.reasoning if thinking else None
         self._plain = not self._known  # the rest is text, whatever it holds
-        self._fresh = thinking or spaced  # a tag came last, so white space is dropped
+        self.fresh = thinking or spaced  # a tag came last, so white space is dropped
         self._held = ""
         self.has_thought = thinking
 
@@ -61,12 +61,12 @@ class Splitter:
 
     def _piece(self, text: str) -> Iterator[Reasoning | Text]:
         if text:
-            self._fresh = False
+            self.fresh = False
             yield Reasoning(text) if self.thinking else Text(text)
 
     def push(self, text: str) -> Iterator[Reasoning | Text]:
         self._held += text
-        while held := self._held.lstrip() if self._fresh else self._held:
+        while held := self._held.lstrip() if self.fresh else self._held:
             if self._plain:
                 self._held = ""
                 yield from self._piece(held)
@@ -74,7 +74,7 @@ class Splitter:
                 start = held.lstrip()
                 self._inside = next((t for t in self._known if start.startswith(t.opening)), None)
                 if self._inside:
-                    self._held, self._fresh = start[len(self._inside.opening) :], True
+                    self._held, self.fresh = start[len(self._inside.opening) :], True
                     self.has_thought |= self.thinking
                 elif any(tags.opening.startswith(start) for tags in self._known):
                     return
@@ -89,10 +89,10 @@ class Splitter:
                 if not closed:
                     self._held = held[len(inside) :]
                     return
-                self._inside, self._held, self._fresh = None, after, True
+                self._inside, self._held, self.fresh = None, after, True
 
     def finish(self) -> Iterator[Reasoning | Text]:
-        held = self._held.lstrip() if self._fresh else self._held
+        held = self._held.lstrip() if self.fresh else self._held
         yield from self._piece(held.rstrip() if self._inside else held)
 
 

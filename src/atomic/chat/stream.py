@@ -47,8 +47,9 @@ class ChatStream(TextStream):
     def answered(self) -> bool:
         return self._said or not self._splitter.has_thought
 
-    def is_tag(self, token: int) -> bool:
-        return self._marks.get(token) in self._splitter.expected()
+    def is_markup(self, token: int) -> bool:
+        dropped = self._splitter.fresh and self._tokenizer.bytes_of(token).isspace()
+        return dropped or self._marks.get(token) in self._splitter.expected()
 
     def _decoded(self, token: int) -> str:
         if token in self._marks:

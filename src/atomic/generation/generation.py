@@ -78,7 +78,7 @@ class Generation:
         return len(self._history) - len((self._sequence or self._start()).tokens)
 
     def follows(self, others: Iterable["Generation"]) -> bool:
-        """Whether it had better wait, for another's prefill of mostly the same prompt."""
+        """Whether it had better wait for the prefill of a prompt that is mostly the same."""
         return not self._sequence and any(
             other._task.owner == self._task.owner
             and shared_start(other._history, self._history)
@@ -169,7 +169,7 @@ class Generation:
         spelling = self._shared.tokenizer.bytes_of
         best = likeliest(logprobs, self._task.logprobs or 0)
         top = tuple(Logprob(each, spelling(each), float(logprobs[each])) for each in best)
-        in_answer = not self._stream.thinking and not self._stream.is_tag(token)
+        in_answer = not self._stream.thinking and not self._stream.is_markup(token)
         return Logprob(token, spelling(token), float(logprobs[token]), top, in_answer)
 
     def _draw(self, logits: NDArray[np.float32]) -> None:

@@ -128,7 +128,7 @@ class SamplingParams(SimpleNamespace):
 
 def defaults_in(file: GGUF) -> dict[str, Any]:
     """Returns the options that a file asks for, less any value that is out of range."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, option in OPTIONS.items():
         with suppress(InputError):
             found |= checked({name: file.keys.get(f"general.sampling.{option.gguf}")})

@@ -18,7 +18,7 @@ from atomic.runtime.sequence import Sequence
 
 MOST_DRAFTS = 23  # with the token before them, whole tiles on every instruction set
 
-# How often a draft is right at each level of confidence, until a generation has shown otherwise.
+# How often a draft is right at each level of confidence, until a reply has shown otherwise.
 _PRIOR = (0.1, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.85, 0.9, 0.9, 0.93)
 _PRIOR_WEIGHT = 6  # in draft tokens
 _MEMORY = 40  # draft tokens at one level
@@ -30,7 +30,7 @@ class Drafter(Protocol):
     seconds: float  # that one draft token takes
 
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
-        """Yields tokens, each with a level of confidence. `history` only grows from call to call."""
+        """Yields tokens, each with a level of confidence. `history` only ever grows."""
 
     def close(self) -> None: ...
 
@@ -120,13 +120,13 @@ class Speculator:
         cost = 1 + row * (pending_rows - 1)
         best, count = 1 / cost, 0
         tokens = reach = (
-            1.0  # expected of the pass; the chance that all draft tokens so far are right
+            1.0  # expected of the pass; the chance that all so far are right
         )
         for token, level in islice(self.drafter.drafts(history), min(most, MOST_DRAFTS)):
             self._predicted.append((token, level))
             reach *= self._right[level]
             tokens, cost = tokens + reach, cost + each
-            # After a wrong draft token, recurrent state is fed the pass's good tokens again.
+            # After a rollback, recurrent state is fed the accepted tokens again.
             again = self._checkpoint_cost and self._checkpoint_cost + row * (1 - reach) * (
                 pending_rows + tokens - 1
             )

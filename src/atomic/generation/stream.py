@@ -30,8 +30,8 @@ class TextStream:
         """False while a scratchpad is all that there has been."""
         return True
 
-    def is_tag(self, token: int) -> bool:
-        """Whether it would open or close a section now."""
+    def is_markup(self, token: int) -> bool:
+        """Whether it would now be a tag, or white space that is dropped beside one."""
         return False
 
     def _decoded(self, token: int) -> str:
