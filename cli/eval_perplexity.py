@@ -19,6 +19,7 @@ _LINES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_arguments(parser)
+    loading.add_encoding(parser)
     add = parser.add_argument
     add("-f", "--file", required=True, help="the text")
     add("-c", "--ctx-size", type=at_least(3), default=512, metavar="N", help="chunk length; 512")
@@ -29,10 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from atomic.bench.perplexity import Evaluation, chunks_of
 
-    text, context = (
-        files.read_text(files.as_path(arguments.file), most=math.inf),
-        arguments.ctx_size,
-    )
+    text = files.read_text(files.as_path(arguments.file), arguments.encoding, math.inf)
+    context = arguments.ctx_size
     model = loading.load(arguments.model, arguments, context)
     base = None if arguments.base is None else loading.load(arguments.base, arguments, context)
     evaluation = Evaluation(model, base)

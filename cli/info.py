@@ -32,10 +32,8 @@ def _model(name: str) -> list[tuple[str, str]]:
     from atomic.store.names import locate
     from atomic.text.tokenizer import tokenizer_of
 
-    found = locate(name)
-    file = GGUF(found.path)
+    file = GGUF(locate(name).path)
     plan = plan_for(file, pack=False)
-    found.note_template(file)
     tokenizer = "none"
     if tokenizer_of(file, plan.vocabulary):
         names = (file.keys.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))

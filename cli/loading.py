@@ -40,6 +40,20 @@ def _on_the_hub(name: str) -> str:
     return name if name.startswith(("hf.co/", "huggingface.co/", "https://")) else f"hf.co/{name}"
 
 
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)  # unlike `codecs.lookup`, this also refuses such codecs as base64
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding such as cp1252") from None
+    return name
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", type=_encoding, metavar="NAME", help="of text with no BOM; default: UTF-8"
+    )
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either(
@@ -74,46 +88,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
-    """For the commands that generate text."""
+    """For the commands that generate text. They get `--encoding` too."""
     add_arguments(parser)
+    add_encoding(parser)
     add = parser.add_argument
     add("-c", "--ctx-size", type=at_least(0), metavar="N", help="default: the trained context")
     add("-cram", "--cache-ram", type=at_least(0), metavar="MB", help="for the prefix cache; 512")
     add("--chat-template-file", metavar="FILE", help="a Jinja template, in place of the model's")
     either = parser.add_mutually_exclusive_group().add_argument
-    either("-md", "--draft", "--model-draft", metavar="MODEL", help="a smaller model that guesses")
-    either("--no-speculate", action="store_true", help="never guess ahead; the text is the same")
+    either("-md", "--draft", "--model-draft", metavar="MODEL", help="a smaller draft model")
+    either(
+        "--no-speculate", action="store_true", help="verify no draft tokens; the text is the same"
+    )
 
 
-def load_for_generation(name: str | None, arguments: argparse.Namespace) -> "Model":
-    from atomic.chat.template import ChatFormat
-    from atomic.store import names
-
-    template, more = None, dict[str, Any](speculate=not arguments.no_speculate)
+def load_for_generation(name: str | None, arguments: argparse.Namespace, **more: Any) -> "Model":
     if arguments.chat_template_file is not None:
-        template = files.read_text(path := files.as_path(arguments.chat_template_file))
-        if not template.strip():
+        path = files.as_path(arguments.chat_template_file)
+        more["chat_template"] = files.read_text(path, arguments.encoding)
+        if not more["chat_template"].strip():
             raise InputError(f"{path} is empty; name a file with a Jinja chat template")
-    if arguments.draft is not None:
-        more["draft"] = names.locate(arguments.draft).path
     if arguments.cache_ram is not None:
         more["cache_bytes"] = arguments.cache_ram << 20
-    model = load(name, arguments, arguments.ctx_size or None, **more)
-    if template:
-        model.chat_format = ChatFormat(model.engine.plan.file, model.tokenizer, template)
-    return model
+    more |= {"draft": arguments.draft, "speculate": not arguments.no_speculate}
+    return load(name, arguments, arguments.ctx_size or None, **more)
 
 
 def load(
     name: str | None, arguments: argparse.Namespace, context: int | None, **more: Any
 ) -> "Model":
+    """`more` are further keywords of `atomic.load`."""
     from atomic import load
-    from atomic.store import names
 
-    found = None if name is None else names.locate(name)
-    path = found.path if found else None
     model = load(
-        path,
+        name,
         threads=arguments.threads,
         context=context,
         pack=not arguments.no_pack,
@@ -121,8 +129,6 @@ def load(
         window=arguments.window,
         **more,
     )
-    if found:
-        found.note_template(model.engine.plan.file)
     if model.engine.isa.name == "scalar":
         terminal.say("note: running on the scalar kernels, many times slower than AVX2 or NEON")
     return model

@@ -1,52 +1,43 @@
 """Parses the command line, and turns whatever goes wrong into one line and an exit status."""
 
 import argparse
+import importlib
 import io
+import logging
 import os
 import signal
 import sys
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from atomic import __version__, platform
-from atomic.cli import (
-    batch,
-    bench,
-    completion,
-    convert,
-    evaluate,
-    info,
-    listing,
-    lm_eval,
-    quantize,
-    run,
-    serve,
-    terminal,
-    train,
-)
+from atomic.cli import terminal
 from atomic.errors import AtomicError, InputError
 
+# Each command's module has a docstring, `add_arguments(parser)` and `main(arguments)`.
 COMMANDS = {
-    "run": run,
-    "serve": serve,
-    "convert": convert,
-    "quantize": quantize,
-    "train": train,
-    "batch": batch,
-    "bench": bench,
-    "eval": evaluate,
-    "lm-eval": lm_eval,
-    "info": info,
-    "list": listing,
-    "completion": completion,
+    "run": "run",
+    "serve": "serve",
+    "convert": "convert",
+    "quantize": "quantize",
+    "train": "train",
+    "batch": "batch",
+    "bench": "bench",
+    "eval": "evaluate",
+    "lm-eval": "lm_eval",
+    "info": "info",
+    "list": "listing",
+    "completion": "completion",
 }
 
 _BAD_INPUT = 2
 _BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # A later flag could make an abbreviation ambiguous, and so break a script.
         super().__init__(allow_abbrev=False, **settings)
@@ -55,17 +46,27 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
-def parser_of(only: str | None = None) -> argparse.ArgumentParser:
-    """Of `atomic`, or of a program that is `only` one command, such as `atomic-run`."""
-    if only:
-        COMMANDS[only].add_arguments(parser := _Parser(prog=f"atomic-{only}"))
-        return parser
-    parser = _Parser(prog="atomic", description="Runs small language models on a CPU.")
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.say(record.getMessage())
+
+
+def module_of(command: str) -> ModuleType:
+    return importlib.import_module(f"atomic.cli.{COMMANDS[command]}")
+
+
+def parser_of(
+    names: Iterable[str] = COMMANDS, flags: bool = True, kind: type[Parser] = Parser
+) -> Parser:
+    """Returns the parser of `atomic` with these commands. Without `flags`, it only lists them."""
+    parser = kind(prog="atomic", description="Runs small language models on a CPU.")
     parser.add_argument("--version", action="version", version=f"atomic {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
+    for name in names:
+        module = module_of(name)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
+        if flags:
+            module.add_arguments(command)
         command.set_defaults(main=module.main)
     return parser
 
@@ -91,17 +92,16 @@ def _set_up_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     warnings.showwarning = lambda message, *_, **__: terminal.say(f"note: {message}")
-
-
-def _abandon_output() -> None:
-    """Or Python would fail again, with a traceback, as it flushes on the way out."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    logger = logging.getLogger("atomic")
+    logger.setLevel(logging.INFO)
+    logger.handlers, logger.propagate = [_Say()], False
 
 
 def execute(words: list[str]) -> int:
     _set_up_process()
     try:
-        arguments = parser_of().parse_args(words)
+        chosen = [word for word in words[:1] if word in COMMANDS]  # the others are not imported
+        arguments = parser_of(chosen or COMMANDS, bool(chosen)).parse_args(words)
         arguments.main(arguments)
         sys.stdout.flush()
     except AtomicError as error:
@@ -113,10 +113,10 @@ def execute(words: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        _abandon_output()
+        terminal.abandon(sys.stdout)
         return _BROKEN_PIPE
     except OSError as error:
-        _abandon_output()
+        terminal.abandon(sys.stdout)
         where = error.filename or "the output"
         terminal.say(f"error: {where}: {error.strerror}; check the path and the free space")
         return _BAD_INPUT

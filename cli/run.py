@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import sys
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from atomic.cli import loading, sampling, terminal
@@ -12,6 +14,8 @@ from atomic.store import files
 
 if TYPE_CHECKING:
     from atomic import Model
+
+_NO_ANSWER = 1  # the exit status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,39 +27,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--stdin",
         action=argparse.BooleanOptionalAction,
-        help="wait for piped input to put before the prompt, or leave it unread",
+        help="put standard input before the prompt; default: if it is a pipe or a file",
     )
     add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
     add("--session", metavar="FILE", help="keep the messages and the state here between runs")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--think", dest="scratchpad", choices=("show", "hide", "off"), default="show", help="show")
-    add("--think-budget", type=loading.at_least(-1), metavar="N", help="most scratchpad tokens")
     add("--json", action="store_true", help="print the reasoning, answer, counts and timings")
     add("-j", "--json-schema", dest="schema", help="the answer fits this: JSON, or a file of it")
     sampling.add_arguments(parser)
 
 
-def _schema(given: str) -> Any:
+def _schema(given: str, encoding: str | None) -> Any:
     inline = given.lstrip().startswith("{")
+    text = given if inline else files.read_text(files.as_path(given), encoding)
+    name = "the schema" if inline else given
     try:
-        return json.loads(given if inline else files.read_text(files.as_path(given)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        name = "the schema" if inline else given
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON ({error}); correct it") from None
+    if not isinstance(schema, dict):
+        raise InputError(f"{name} is not a JSON Schema object; {{}} allows any JSON")
+    return schema
 
 
 def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
-    """A piped document and the text to follow it, either perhaps empty. None asks for a chat."""
-    wanted: bool | None = arguments.stdin
+    """Returns a piped document and the text to follow it, either perhaps empty; None for a chat."""
+    wanted = piped.is_offered() if arguments.stdin is None else arguments.stdin
     text: str = arguments.prompt or ""
     if arguments.file is not None:
-        text = files.read_text(files.as_path(arguments.file)).removesuffix("\n")
-    elif wanted is None:
-        wanted = not sys.stdin.isatty() if arguments.prompt is None else piped.is_offered(text)
+        path = files.as_path(arguments.file)
+        text = files.read_text(path, arguments.encoding).removesuffix("\n")
+        wanted &= not os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()))  # -f /dev/stdin
     asked = wanted or arguments.prompt is not None or arguments.file is not None
     if not (asked or arguments.raw or arguments.json) and sys.stdin.isatty():
         return None
-    document = piped.text() if wanted else ""
+    document = piped.text(arguments.encoding) if wanted else ""
     if not (document + text if arguments.raw else (document + text).strip()):
         raise InputError("the prompt is empty; give one with -p TEXT or -f FILE")
     return (document if document.strip() else "", text) if text else ("", document)
@@ -77,30 +84,38 @@ def main(arguments: argparse.Namespace) -> None:
     from atomic.cli.chat.branch import joined
     from atomic.cli.chat.conversation import Conversation
     from atomic.cli.chat.display import Display
-    from atomic.generation.generation import CONTEXT_FULL
+    from atomic.generation.request import Request
 
     chatty = (arguments.session, arguments.system_prompt, arguments.think_budget)
     if arguments.raw and (chatty != (None, None, None) or arguments.scratchpad != "show"):
         raise InputError("--raw has no messages; leave it out, or --session, -sys and --think")
-    arguments.think = False if arguments.scratchpad == "off" else None
-    arguments.think_budget = None if arguments.think_budget == -1 else arguments.think_budget
-    arguments.json_schema = None if arguments.schema is None else _schema(arguments.schema)
+    options = sampling.options_of(arguments)
+    if arguments.scratchpad == "off":
+        options["think"] = False
+    if arguments.schema is not None:
+        options["json_schema"] = _schema(arguments.schema, arguments.encoding)
     session = None if arguments.session is None else files.as_path(arguments.session)
-    options, prompt = sampling.options_of(arguments), _prompt(arguments)
+    prompt = _prompt(arguments)  # before the session is locked: the pipe's writer may use it
 
     model = _load(arguments)
-    settings = model._settings(options)
-    verbatim = arguments.raw or settings.json_schema is not None
-    output = Display(CONTEXT_FULL, arguments.scratchpad == "show", verbatim, arguments.json)
+    verbatim = arguments.raw or arguments.schema is not None
+    output = Display(arguments.scratchpad == "show", verbatim, arguments.json)
     if prompt and arguments.raw:
-        output.show(model._continue(joined(*prompt), settings), [])
+        request = Request(prompt=joined(*prompt), options=options)
+        output.show(model.submit(request, streamed=True), [])
         return
-    conversation = Conversation(model, settings, session)
-    if arguments.system_prompt not in (None, conversation.branch.system):
-        conversation.set_system(arguments.system_prompt)
-    if prompt:
-        conversation.ask(prompt[1], output.show, prompt[0])
-    else:
-        from atomic.cli.chat.loop import chat
+    output.tagged = bool(model.chat_format.sections.answer)
+    with closing(Conversation(model, options)) as conversation:
+        if session:
+            conversation.open(session)
+        if arguments.system_prompt not in (None, conversation.branch.system):
+            conversation.set_system(arguments.system_prompt)
+        if not prompt:
+            from atomic.cli.chat.loop import chat
 
-        chat(conversation, output)
+            chat(conversation, output, arguments.encoding)
+            return
+        conversation.ask(prompt[1], output.show, prompt[0])
+    if output.latest and output.latest.cause == "no_answer":
+        sys.stdout.flush()
+        raise SystemExit(_NO_ANSWER)

@@ -1,42 +1,49 @@
-"""The flags that say how to generate."""
+"""The flags that say how to generate, made from the table of options."""
 
 import argparse
-from typing import TYPE_CHECKING, cast
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from atomic.cli.loading import at_least
+from atomic.errors import InputError
 
-if TYPE_CHECKING:
-    from atomic.generation.sampling import Options
+_METAVARS = {int: "N", float: "X", list: "TEXT"}
+
+
+def value_of(name: str, text: str) -> Any:
+    """Returns the checked value of a numeric option, given as text. None is the default."""
+    from atomic.generation.params import OPTIONS, checked
+
+    value: Any = text  # for the check to refuse
+    for kind in (float, int):
+        with suppress(ValueError):
+            value = kind(text)
+    return checked({name: OPTIONS[name].minus_one if value == -1 else value}).get(name)
+
+
+def _parse(name: str, text: str) -> Any:
+    try:
+        return value_of(name, text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix(f"{name} ")) from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from atomic.generation.params import OPTIONS
+
     add = parser.add_argument_group("generation").add_argument
-    add("-n", "--n-predict", dest="max_tokens", type=at_least(-1), metavar="N", help="most tokens")
-    add("-r", "--reverse-prompt", "--stop", dest="stop", action="append", help="end at this text")
-    add("-s", "--seed", type=at_least(-1), metavar="N", help="default: a random one")
-    add(
-        "--temp",
-        "--temperature",
-        dest="temperature",
-        type=float,
-        metavar="T",
-        help="0.8, or the file's; 0 is greedy",
-    )
-    add("--top-k", type=at_least(0), metavar="K", help="40; 0 is off")
-    add("--top-p", type=float, metavar="P", help="0.95; 1 is off")
-    add("--min-p", type=float, metavar="P", help="0.05; 0 is off")
-    add("--repeat-penalty", type=float, metavar="X", help="1 (off)")
-    add("--presence-penalty", type=float, metavar="X", help="0 (off)")
-    add("--frequency-penalty", type=float, metavar="X", help="0 (off)")
-    add("--repeat-last-n", type=at_least(-1), metavar="N", help="tokens penalized: 64; -1 is all")
+    for name, option in OPTIONS.items():
+        if option.flags:
+            how: dict[str, Any] = (
+                {"action": "append"} if option.kind is list else {"type": partial(_parse, name)}
+            )
+            default = "" if option.default in (None, ()) else f"; default: {option.default:g}"
+            metavar = _METAVARS[option.kind]
+            add(*option.flags, dest=name, metavar=metavar, help=option.help + default, **how)
 
 
-def options_of(arguments: argparse.Namespace) -> "Options":
-    from atomic.generation.sampling import Options, SamplingParams
+def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the options that were given, checked before a model is loaded."""
+    from atomic.generation.params import OPTIONS, checked
 
-    options = {name: getattr(arguments, name, None) for name in Options.__annotations__}
-    for name in ("max_tokens", "seed"):
-        if options[name] == -1:  # llama.cpp's spelling of the default
-            options[name] = None
-    SamplingParams.of(checked := cast("Options", options))  # before a model is loaded
-    return checked
+    return checked({name: getattr(arguments, name, None) for name in OPTIONS})

@@ -26,14 +26,24 @@ def has_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+def abandon(stream: TextIO) -> None:
+    """Drops all further output, or Python would fail or wait again as it flushes on the way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def write(stream: TextIO, text: str, style: str = "") -> None:
     """A terminal gets harmless text, in colour; anything else gets the text as it is."""
     if stream.isatty():
         text = harmless(text.replace("\r", ""))
         if style and has_colour(stream):
             text = f"\x1b[{style}m{text}\x1b[0m"
-    stream.write(text)
-    stream.flush()
+    try:
+        stream.write(text)
+        stream.flush()
+    except (KeyboardInterrupt, SystemExit):
+        if not (stream.isatty() or stream.seekable()):  # a pipe, which nobody may be reading
+            abandon(stream)
+        raise
 
 
 def say(message: str, style: str = "") -> None:

@@ -1,17 +1,18 @@
 """The chat's commands. Each is a method, and its docstring is its help."""
 
+import json
 import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from atomic.cli import terminal
+from atomic.cli import sampling, terminal
 from atomic.cli.chat import display
 from atomic.cli.chat.conversation import Conversation
 from atomic.errors import InputError
+from atomic.generation.params import OPTIONS, checked
 from atomic.store import files
 
 USAGE = {
@@ -31,22 +32,13 @@ USAGE = {
     "exit": "",
 }
 THINK_MODES = ("show", "hide", "off")
-SETTINGS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repeat_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "repeat_last_n",
-    "seed",
-    "max_tokens",
-    "think_budget",
-)
+SETTINGS = [name for name, option in OPTIONS.items() if option.flags]
 
-_FLAG_NAMES = {"temp": "temperature", "n": "max_tokens", "n_predict": "max_tokens"}
-_OPTIONAL = ("seed", "max_tokens", "think_budget")  # -1 is none, as in llama.cpp
+_SPELLINGS = {
+    spelling.lstrip("-").replace("-", "_"): name
+    for name in SETTINGS
+    for spelling in (name, *OPTIONS[name].flags)
+}
 _COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL)  # /usr/bin is none
 _KEYS = "Enter sends; Alt-Enter starts a line; Ctrl-C ends a reply; Ctrl-D leaves."
 
@@ -69,11 +61,14 @@ def _path(text: str) -> Path:
     return path
 
 
-def _number(text: str) -> Any:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return text  # for the settings to refuse
+def _value(name: str, text: str) -> Any:
+    """Parses a number or, for a list of texts, one text or JSON."""
+    if OPTIONS[name].kind is not list:
+        return sampling.value_of(name, text)
+    value = text
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text) if text.startswith(("[", '"')) else text
+    return checked({name: value})[name]
 
 
 def help_of(name: str) -> str:
@@ -82,10 +77,15 @@ def help_of(name: str) -> str:
 
 class Commands:
     def __init__(
-        self, conversation: Conversation, output: display.Display, revise: Callable[[str], str]
+        self,
+        conversation: Conversation,
+        output: display.Display,
+        revise: Callable[[str], str],
+        encoding: str | None = None,
     ) -> None:
-        """`revise` lets the user change a text."""
-        self._conversation, self._output, self._revise = conversation, output, revise
+        """`revise` lets the user change a text, and `encoding` is that of the files to read."""
+        self._conversation, self._output = conversation, output
+        self._revise, self._encoding = revise, encoding
 
     def enter(self, line: str) -> None:
         """A command or a message."""
@@ -113,7 +113,7 @@ class Commands:
 
     def retry(self) -> None:
         """answer the last message again"""
-        conversation, settings = self._conversation, self._conversation.settings
+        conversation, settings = self._conversation, self._conversation.params
         before = conversation.last_turn
         conversation.ask_instead(before.question, self._output.show)
         if conversation.last_turn == before and not (
@@ -149,14 +149,18 @@ class Commands:
         """show or set the system prompt"""
         if text:
             self._conversation.set_system("" if text == "off" else text)
-        _tell(f"system prompt: {self._conversation.branch.system or 'none'}")
+        origin = self._conversation.model.origin
+        own = origin.system and f"{origin.system} (the model's own)"
+        _tell(f"system prompt: {self._conversation.branch.system or own or 'none'}")
+        if origin.messages:
+            _tell(f"the model puts {_count(len(origin.messages), 'message')} before the chat")
 
     def read(self, name: str) -> None:
         """put a file before the next message"""
-        text = files.read_text(path := _path(name)).rstrip()
+        text = files.read_text(path := _path(name), self._encoding).rstrip()
         if not text:
             raise InputError(f"{path} is empty; name a file with text in it")
-        self._conversation.read(text, display.read)
+        self._conversation.read(text, display.prefill)
         _tell(f"read {path}, {_count(len(text), 'character')}; now ask about it")
 
     def save(self, name: str) -> None:
@@ -178,53 +182,53 @@ class Commands:
             raise InputError(f"/think takes show, hide or off, not {mode!r}")
         if mode:
             output.scratchpad = mode == "show"
-            think = False if mode == "off" else None
-            conversation.settings = replace(conversation.settings, think=think)
+            conversation.options["think"] = False if mode == "off" else None
         shown = "show" if output.scratchpad else "hide"
-        _tell(f"think: {'off' if conversation.settings.think is False else shown}")
+        _tell(f"think: {'off' if conversation.params.think is False else shown}")
 
     def set(self, text: str) -> None:
         """show or change the sampling"""
-        conversation, names = self._conversation, list(SETTINGS)
-        if words := text.replace("=", " ").split():
-            name = words[0].lstrip("-").replace("-", "_")
-            names = [name := _FLAG_NAMES.get(name, name)]
-            if name not in SETTINGS:
-                raise InputError(f"there is no setting {name!r}; choose from {', '.join(SETTINGS)}")
-            if given := " ".join(words[1:]):
-                value: Any = None if given == "-1" and name in _OPTIONAL else _number(given)
-                conversation.settings = replace(conversation.settings, **{name: value})
+        conversation, names = self._conversation, SETTINGS
+        if text:
+            spelling, *given = re.split(r"\s*=\s*|\s+", text, maxsplit=1)
+            if not (name := _SPELLINGS.get(spelling.lstrip("-").replace("-", "_"))):
+                raise InputError(
+                    f"there is no setting {spelling!r}; choose from {', '.join(SETTINGS)}"
+                )
+            if any(given):
+                conversation.options[name] = _value(name, given[0])
+            names = [name]
+        params = conversation.params
         for name in names:
-            value = getattr(conversation.settings, name)
-            _tell(f"{name} {-1 if value is None else round(value, 6)}")
+            value = getattr(params, name)
+            value = round(value, 6) if isinstance(value, float) else value
+            _tell(f"{name} {json.dumps(-1 if value is None else value, ensure_ascii=False)}")
 
     def stats(self) -> None:
         """the context and the last reply in figures"""
-        engine, figures = self._conversation.model.engine, self._output.latest
+        engine, end = self._conversation.model.engine, self._output.latest
         _tell(
             f"model: {engine.plan.file.path}, {engine.isa.name}, {_count(engine.threads, 'thread')}"
         )
         self.recall()
         limit = f"room for {engine.context:,}" if engine.context else "no limit"
-        if not figures:
+        if not end:
             _tell(f"context: {limit}")
             return
-        used, size = (
-            figures.prompt_tokens + figures.tokens,
-            terminal.megabytes(figures.state_bytes),
-        )
+        usage, size = end.usage, terminal.megabytes(end.usage.state_bytes)
+        used = usage.prompt_tokens + usage.completion_tokens
         _tell(f"context: {used:,} tokens at the last reply, {limit}; state {size}")
         _tell(
-            f"prompt: {figures.prompt_tokens:,} tokens, {figures.reused_tokens:,} reused, "
-            f"{figures.prompt_speed:,.0f} tok/s; first token {figures.first_token_seconds:,.2f} s"
+            f"prompt: {usage.prompt_tokens:,} tokens, {usage.cached_tokens:,} reused, "
+            f"{usage.prefill_speed:,.0f} tok/s; first token {usage.first_token_seconds:,.2f} s"
         )
         _tell(
-            f"reply: {figures.tokens:,} tokens, {figures.reasoning_tokens:,} of them reasoning, "
-            f"{figures.speed:,.1f} tok/s"
+            f"reply: {usage.completion_tokens:,} tokens, {usage.reasoning_tokens:,} of them "
+            f"reasoning, {usage.decode_speed:,.1f} tok/s"
         )
-        _tell(f"guesses: {figures.accepted_tokens:,} of {figures.guessed_tokens:,} right")
-        if figures.tokens > 1:
-            _tell(f"drawing: {self._output.drawing_seconds / figures.seconds:.1%} of the time")
+        _tell(f"draft tokens: {usage.accepted_tokens:,} of {usage.draft_tokens:,} accepted")
+        if usage.completion_tokens > 1:
+            _tell(f"drawing: {self._output.drawing_seconds / usage.decode_seconds:.1%} of the time")
 
     def clear(self) -> None:
         """start again; the system prompt stays"""

@@ -4,25 +4,30 @@ Only text is kept here. Every reply starts from the messages, rendered and token
 prefix cache decides what need not be read again. So no edit can leave a wrong state behind.
 """
 
+import math
 import time
 import warnings
 from array import array
 from collections.abc import Callable
-from os.path import realpath
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from atomic.chat.reasoning import Reply, join
+from atomic.cli import terminal
 from atomic.cli.chat.branch import Branch, Turn
+from atomic.cli.chat.display import Piece
 from atomic.errors import InputError, Notice, real_number
-from atomic.generation.generation import Generation
+from atomic.generation.params import SamplingParams
 from atomic.generation.prefix_cache import shared_start
-from atomic.generation.prompt import Prompt
-from atomic.generation.sampling import SamplingParams
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Request
+from atomic.generation.scheduler import Job
 from atomic.model import Model
 from atomic.runtime import session_file
 from atomic.runtime.sequence import Sequence
+from atomic.store import files
 
-Show = Callable[[Generation, list[Reply]], None]  # runs it, and adds to the list what was shown
+Show = Callable[[Job, list[Piece]], None]  # runs it, and adds to the list what was shown
 
 _UNSURE_TOKENS = 2  # before a question, which its first character may still change
 
@@ -31,16 +36,43 @@ def _holds_something(path: Path) -> bool:
     return path.exists() and not (path.is_file() and path.stat().st_size == 0)
 
 
+def _version(path: Path) -> tuple[int, ...]:
+    """Returns figures that change with every save."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Conversation:
-    def __init__(self, model: Model, settings: SamplingParams, session: Path | None = None) -> None:
-        """Every change is saved to `session`, which is loaded first if it exists."""
-        self.model, self.settings, self.session = model, settings, session
+    def __init__(self, model: Model, options: dict[str, Any]) -> None:
+        self.model, self.options = model, options
+        self.session: Path | None = None  # gets every change, and is locked until `close`
         self.branches, self.current = {"main": Branch()}, "main"
         self._started = time.time()  # the template's clock: a new date would change the prompt
-        if session and _holds_something(session):
-            self.load(session)
+        self._lock = ExitStack()
+        self._seen: dict[Path, tuple[int, ...]] = {}  # files as they were last loaded or saved
+
+    def open(self, session: Path) -> None:
+        """Waits until no other program has the file, and loads it if it exists."""
+        try:
+            self._lock.enter_context(files.locked(session))
+        except InputError:
+            if session.exists() and not session.is_file():
+                raise
+            terminal.say(f"waiting for another program to finish with {session}", terminal.DIM)
+            self._lock.enter_context(files.locked(session, math.inf))
+        self.session = session
+        if _holds_something(session):
+            self._restore(session)
         else:
             self._autosave()  # a path that cannot be written is better known now
+
+    def close(self) -> None:
+        self._lock.close()
+
+    @property
+    def params(self) -> SamplingParams:
+        """The options in force: those given, the model's own, and the defaults."""
+        return self.model.preparer.params(Request(options=self.options))
 
     @property
     def branch(self) -> Branch:
@@ -56,27 +88,29 @@ class Conversation:
         self.branches[self.current] = branch
         self._autosave()
 
-    def _prompt(self, branch: Branch, question: str) -> Prompt:
+    def _request(self, branch: Branch, question: str) -> Request:
         def strftime_now(layout: str) -> str:
             return time.strftime(layout, time.localtime(self._started))
 
-        messages = branch.messages(question)
-        prompt = self.model._chat_prompt(messages, self.settings, strftime_now=strftime_now)
-        if not (branch.document and prompt.tails):
-            return prompt
-        after_document = prompt.tails[0] + len(f"\n\n{question}".encode())
-        return prompt._replace(tails=sorted([*prompt.tails, after_document]))
+        after_document = f"\n\n{question}" if branch.document else ""
+        return Request(
+            messages=branch.messages(question),
+            options=self.options,
+            chat_template_kwargs={"strftime_now": strftime_now},
+            varying_bytes=len(after_document.encode(errors="replace")),
+        )
 
     def _reply(self, before: Branch, question: str, show: Show, waiting: str = "") -> None:
         """An interrupted reply stays as far as it was shown; if none was, nothing changes."""
-        generation = self.model._generation(self._prompt(before, question), self.settings)
-        shown: list[Reply] = []
+        job = self.model.submit(self._request(before, question), streamed=True)
+        shown: list[Piece] = []
+        ended = False
         try:
-            show(generation, shown)
+            show(job, shown)
+            ended = True
         finally:
-            generation.close()
-            if shown or generation.ending != "cancelled":
-                turn = Turn(before.document, question, join(shown).text)
+            if shown or ended:
+                turn = Turn(before.document, question, reply_of(shown).text)
                 self._become(Branch(before.system, (*before.turns, turn), waiting))
 
     def ask(self, question: str, show: Show, document: str = "") -> None:
@@ -86,11 +120,12 @@ class Conversation:
         """Replaces the last turn, which must exist."""
         self._reply(self.branch.before_last_turn(), question, show, self.branch.document)
 
-    def read(self, document: str, run: Callable[[Generation], None]) -> None:
-        """Has the model read it now, as the start of the next message."""
+    def read(self, document: str, run: Callable[[Job], None]) -> None:
+        """Prefills it now, as the start of the next message."""
         branch = self.branch.with_document(document)
         if ids := self._next_prompts_start(branch)[:-_UNSURE_TOKENS]:
-            run(self.model._generation(Prompt(ids.tolist()), SamplingParams(max_tokens=1)))
+            request = Request(prompt=ids.tolist(), options={"max_tokens": 1})
+            run(self.model.submit(request, streamed=True))
         self._become(branch)
 
     def undo(self) -> None:
@@ -107,7 +142,7 @@ class Conversation:
 
     def set_system(self, text: str) -> None:
         branch = self.branch._replace(system=text)
-        self._prompt(branch, "?")  # the template may refuse it
+        self._next_prompts_start(branch)  # the template may refuse it
         self._become(branch)
 
     def switch(self, name: str) -> None:
@@ -118,7 +153,8 @@ class Conversation:
 
     def _next_prompts_start(self, branch: Branch) -> "array[int]":
         """The tokens that come before the next question, whatever it is."""
-        one, other = (array("i", self._prompt(branch, question).ids) for question in "a?")
+        requests = (self._request(branch, question) for question in "a?")
+        one, other = (array("i", self.model.preparer.prompt(each).ids) for each in requests)
         return one[: shared_start(one, other)]
 
     def _state(self) -> Sequence:
@@ -133,28 +169,48 @@ class Conversation:
         branches = {name: branch.to_json() for name, branch in self.branches.items()}
         chat = {"current": self.current, "branches": branches, "started": self._started}
         session_file.save(self.model.engine, self._state(), path, chat)
+        self._seen[path.resolve()] = _version(path)
 
     def _autosave(self) -> None:
         if self.session:
             try:
                 self._write(self.session)
-            except KeyboardInterrupt:  # meant for the reply, which had just ended
+            except (KeyboardInterrupt, SystemExit):  # meant for the reply, which had just ended
                 self._write(self.session)
                 raise
 
+    def _check_replaceable(self, path: Path) -> None:
+        try:
+            session_file.restore_chat(self.model.engine, path)
+        except InputError:
+            raise InputError(
+                f"{path} exists and is not a whole saved chat; choose another name"
+            ) from None
+        if self._seen.get(path.resolve()) not in (None, _version(path)):
+            raise InputError(f"another program has saved to {path} since; choose another name")
+
     def save(self, path: Path) -> None:
-        is_ours = self.session and realpath(path) == realpath(self.session)
-        if not is_ours and _holds_something(path):
-            try:
-                session_file.restore_chat(self.model.engine, path)
-            except InputError:
-                raise InputError(
-                    f"{path} exists and is not a whole saved chat; choose another name"
-                ) from None
-        self._write(path)
+        with ExitStack() as lock:
+            if not (self.session and files.same_file(path, self.session)):
+                lock.enter_context(files.locked(path))
+                if _holds_something(path):
+                    self._check_replaceable(path)
+            self._write(path)
 
     def load(self, path: Path) -> None:
         """It takes the place of the session, if there is one, which so is not written over."""
+        if not self.session or files.same_file(path, self.session):
+            self._restore(path)
+            return
+        with ExitStack() as lock:
+            if path.is_file():  # anything else is refused, in better words, as it is read
+                lock.enter_context(files.locked(path))
+            self._restore(path)
+            self._lock.close()
+            self.session, self._lock = path, lock.pop_all()
+
+    def _restore(self, path: Path) -> None:
+        version = _version(path) if path.exists() else ()  # first: it may be replaced meanwhile
         chat, sequence = session_file.restore_chat(self.model.engine, path)
         try:
             branches = {name: Branch.from_json(saved) for name, saved in chat["branches"].items()}
@@ -163,7 +219,7 @@ class Conversation:
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"the messages in {path} are damaged; start a new session") from None
         self.branches, self.current, self._started = branches, chat["current"], started
-        self.session = self.session and path
+        self._seen[path.resolve()] = version
         if sequence:
             self.model.cache.keep(sequence)
         elif branch != Branch():

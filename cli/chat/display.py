@@ -1,4 +1,4 @@
-"""Runs a generation and shows it: drawn on a terminal, as plain text, or as JSON."""
+"""Shows a reply's events as they come: drawn on a terminal, as plain text, or as JSON."""
 
 import json
 import signal
@@ -7,12 +7,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from atomic import platform
-from atomic.chat.reasoning import DECLINED, Reply, join
+from atomic.chat.reasoning import DECLINED
 from atomic.cli import terminal
-from atomic.generation.generation import Generation, Statistics
+from atomic.generation.events import End, Failure, Progress, Reasoning, Text, Usage
+from atomic.generation.reply import NOTES, Reply, reply_of
+from atomic.generation.scheduler import Job
+
+if TYPE_CHECKING:
+    from atomic.cli.chat.screen import Screen
+
+Piece = Reasoning | Text
 
 _GENERAL_MODEL = (
     "note: this model knows only school arithmetic, lists and logic. For a general one, run "
@@ -20,31 +27,25 @@ _GENERAL_MODEL = (
 )
 
 
-class _Writer(Protocol):
-    def add(self, piece: Reply) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class _Plain:
     """In a pipe, stdout gets the answer alone and stderr the scratchpad."""
 
     def __init__(self) -> None:
         self._scratchpad = sys.stdout if sys.stdout.isatty() else sys.stderr
-        self._last: Reply | None = None
+        self._last: Piece | None = None
 
-    def add(self, piece: Reply) -> None:
-        if piece.reasoning:
-            terminal.write(self._scratchpad, piece.reasoning, terminal.REASONING)
+    def add(self, piece: Piece) -> None:
+        if isinstance(piece, Reasoning):
+            terminal.write(self._scratchpad, piece.text, terminal.REASONING)
         else:
-            if self._last and self._last.reasoning:
+            if isinstance(self._last, Reasoning):
                 terminal.write(self._scratchpad, "\n\n")
             terminal.write(sys.stdout, piece.text)
         self._last = piece
 
     def close(self) -> None:
         if self._last:
-            terminal.write(self._scratchpad if self._last.reasoning else sys.stdout, "\n")
+            terminal.write(sys.stdout if isinstance(self._last, Text) else self._scratchpad, "\n")
 
 
 @contextmanager
@@ -62,115 +63,118 @@ def _deferred_interrupt() -> Iterator[Callable[[], None]]:
         pressed = True
 
     with ExitStack() as undo:
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        if sys.stdout.isatty() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, note))
         yield check
 
 
-def _run(generation: Generation, take: Callable[[Reply], None], hidden: bool = False) -> None:
-    """With a bar while a long prompt is read, and a word while a `hidden` scratchpad is written."""
-    figures = generation.statistics
-    with _deferred_interrupt() as check, ExitStack() as waiting:
+def _run(job: Job, take: Callable[[Piece], None], hidden: bool = False) -> End:
+    """Runs one reply, with a bar during a long prefill and a word during a `hidden` scratchpad."""
+    with job, _deferred_interrupt() as check, ExitStack() as waiting:
         bar = waiting.enter_context(terminal.progress_bar(terminal.PATIENCE))
-        bar("reading", 0, figures.prompt_tokens)
+        bar("reading", 0, 1)
         announce = hidden and terminal.has_colour(sys.stderr)
+        while True:
+            check()  # after every pass, whether or not it shows anything
+            for _, event in job.take():
+                if isinstance(event, End):
+                    return event
+                if isinstance(event, Failure):
+                    raise event.error
+                if isinstance(event, Progress):
+                    bar("reading", event.done, event.total)
+                elif isinstance(event, Piece):
+                    if isinstance(event, Text) or not hidden:
+                        waiting.close()
+                    elif announce:
+                        waiting.close()
+                        terminal.write(sys.stderr, "thinking...", terminal.DIM)
+                        waiting.callback(print, "\r\x1b[2K", end="", file=sys.stderr, flush=True)
+                        announce = False
+                    take(event)
 
-        def on_pass() -> None:
-            check()
-            if generation.reading:
-                reused = figures.reused_tokens
-                bar("reading", figures.read_tokens - reused, figures.prompt_tokens - reused)
 
-        generation.on_pass = on_pass
-        for piece in generation:
-            if not (hidden and piece.reasoning):
-                waiting.close()
-            elif announce:
-                waiting.close()
-                terminal.write(sys.stderr, "thinking...", terminal.DIM)
-                waiting.callback(print, "\r\x1b[2K", end="", file=sys.stderr, flush=True)
-                announce = False
-            take(piece)
-
-
-def read(generation: Generation) -> None:
+def prefill(job: Job) -> None:
     """Shows only the progress."""
-    _run(generation, lambda _: None)
+    _run(job, lambda _: None)
 
 
-def _summary(figures: Statistics) -> str:
+def _summary(usage: Usage) -> str:
+    speed = [f"{usage.decode_speed:,.1f} tok/s"] * (usage.completion_tokens > 1)
     if sys.stderr.isatty():
-        parts = [f"{figures.speed:,.1f} tok/s"] * (figures.tokens > 1) + [
-            f"first token {figures.first_token_seconds:,.2f} s",
-            f"{figures.reused_tokens:,} of {figures.prompt_tokens:,} tokens reused",
-            f"state {terminal.megabytes(figures.state_bytes)}",
+        parts = [
+            f"first token {usage.first_token_seconds:,.2f} s",
+            f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} tokens reused",
+            f"state {terminal.megabytes(usage.state_bytes)}",
         ]
-        return " | ".join(parts)
-    line = f"prompt: {figures.prompt_tokens:,} tokens, {figures.prompt_speed:,.0f} tok/s"
-    line += f" | reply: {figures.tokens:,} tokens"
-    return line + f", {figures.speed:,.1f} tok/s" * (figures.tokens > 1)
+        return " | ".join(speed + parts)
+    line = f"prompt: {usage.prompt_tokens:,} tokens, {usage.prefill_speed:,.0f} tok/s"
+    return ", ".join([f"{line} | reply: {usage.completion_tokens:,} tokens", *speed])
 
 
-def _as_json(generation: Generation, reply: Reply) -> str:
-    figures = generation.statistics
+def _as_json(reply: Reply, end: End) -> str:
+    usage = end.usage
     result = {
         "reasoning": reply.reasoning,
         "answer": reply.text,
-        "ending": generation.ending,
-        "prompt_tokens": figures.prompt_tokens,
-        "reused_tokens": figures.reused_tokens,
-        "reply_tokens": figures.tokens,
-        "reasoning_tokens": figures.reasoning_tokens,
-        "first_token_seconds": figures.first_token_seconds,
-        "reply_seconds": figures.seconds,
-        "prompt_tok_s": figures.prompt_speed,
-        "reply_tok_s": figures.speed,
-        "state_bytes": figures.state_bytes,
+        "ending": end.cause,
+        "prompt_tokens": usage.prompt_tokens,
+        "reused_tokens": usage.cached_tokens,
+        "reply_tokens": usage.completion_tokens,
+        "reasoning_tokens": usage.reasoning_tokens,
+        "first_token_seconds": usage.first_token_seconds,
+        "reply_seconds": usage.decode_seconds,
+        "prompt_tok_s": usage.prefill_speed,
+        "reply_tok_s": usage.decode_speed,
+        "state_bytes": usage.state_bytes,
     }
     return json.dumps(result)
 
 
 @dataclass
 class Display:
-    context_full: str  # what to say when that ends a reply
     scratchpad: bool = True
     verbatim: bool = False  # the text is not Markdown
     as_json: bool = False
-    latest: Statistics | None = None
+    tagged: bool = False  # the model puts a short answer between tags
+    context_full: str = NOTES["context"]  # what to say when that ends a reply
+    latest: End | None = None
     drawing_seconds: float = 0  # of the latest reply
 
-    def _stream(self, generation: Generation, shown: list[Reply]) -> None:
+    def _stream(self, job: Job, shown: list[Piece]) -> End:
         with ExitStack() as stack:
-            writer: _Writer = _Plain()
+            writer: _Plain | Screen = _Plain()
             if terminal.has_colour(sys.stdout) and not self.verbatim:
-                from atomic.cli.chat.screen import Screen
+                from atomic.cli.chat import screen
 
-                writer = Screen()
+                writer = screen.Screen(self.tagged)
                 # An echoed key would move the cursor from under the rows that are being drawn.
                 stack.enter_context(platform.no_echo(sys.stdout.fileno()))
             stack.callback(writer.close)
 
-            def take(piece: Reply) -> None:
+            def take(piece: Piece) -> None:
                 started = time.perf_counter()
                 shown.append(piece)
-                if self.scratchpad or not piece.reasoning:
+                if self.scratchpad or isinstance(piece, Text):
                     writer.add(piece)
                 self.drawing_seconds += time.perf_counter() - started
 
-            _run(generation, take, hidden=not self.scratchpad)
+            return _run(job, take, hidden=not self.scratchpad)
 
-    def show(self, generation: Generation, shown: list[Reply]) -> None:
-        self.latest, self.drawing_seconds = generation.statistics, 0
+    def show(self, job: Job, shown: list[Piece]) -> None:
+        """Runs a job of one reply, and adds to `shown` each piece as it comes."""
+        self.latest, self.drawing_seconds = None, 0
+        end = self.latest = _run(job, shown.append) if self.as_json else self._stream(job, shown)
+        reply = reply_of(shown)
         if self.as_json:
-            _run(generation, shown.append)
-            print(_as_json(generation, join(shown)))
-        else:
-            self._stream(generation, shown)
-        if "".join(piece.text for piece in shown if piece._tagged) == DECLINED:
+            print(_as_json(reply, end))
+        if self.tagged and reply.text == DECLINED:
             terminal.say(_GENERAL_MODEL)
-        if generation.ending == "context":
+        if end.cause == "context":
             terminal.say(f"note: {self.context_full}")
-        elif generation.ending == "max_tokens" and shown and not join(shown).text:
-            terminal.say("note: the reply ended in the scratchpad; raise -n, or use --think-budget")
-        if generation.statistics.tokens and not self.as_json:
-            terminal.say(_summary(generation.statistics), terminal.DIM)
+        elif end.cause == "no_answer":
+            terminal.say(f"error: {NOTES[end.cause]}")
+        elif end.cause == "max_tokens" and end.usage.reasoning_tokens and not reply.text:
+            terminal.say("note: the reply ended in the scratchpad, with no answer; raise -n")
+        if end.usage.completion_tokens and not self.as_json:
+            terminal.say(_summary(end.usage), terminal.DIM)

@@ -62,9 +62,9 @@ def _keyboard(conversation: Conversation) -> PromptSession[str]:
     )
 
 
-def chat(conversation: Conversation, output: Display) -> None:
+def chat(conversation: Conversation, output: Display, encoding: str | None) -> None:
     keyboard = _keyboard(conversation)
-    commands = Commands(conversation, output, lambda text: keyboard.prompt(default=text))
+    commands = Commands(conversation, output, lambda text: keyboard.prompt(default=text), encoding)
     output.context_full = f"the context is full; {_WAYS_OUT}"
     terminal.say("/help lists the commands. Ctrl-C ends a reply; Ctrl-D leaves.", terminal.DIM)
     if conversation.branch.turns or conversation.branch.document:

@@ -1,38 +1,31 @@
-"""Standard input, which beside `-p` may be a document, or a pipe that nobody will ever write to."""
+"""Reads standard input as a document."""
 
 import os
 import stat
 import sys
+import threading
 
-from atomic import platform
 from atomic.cli import terminal
+from atomic.errors import InputError
 from atomic.store import files
 
-_WAIT_SECONDS = 5
+_QUIET_SECONDS = 1
+_WAITING = "waiting for the end of the piped input; --no-stdin leaves it unread"
 
 
-def is_offered(prompt: str) -> bool:
-    descriptor = sys.stdin.fileno()
-    mode = os.fstat(descriptor).st_mode
-    if stat.S_ISREG(mode):
-        return os.lseek(descriptor, 0, os.SEEK_CUR) == 0  # or it is a `while read` loop's
-    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-        return False
-    # A parent that was not given the prompt, as `timeout` is, may be reading the pipe itself.
-    parent = platform.parent_sharing_input()
-    if parent and not {prompt, f"-p{prompt}", f"--prompt={prompt}"} & set(parent):
-        if platform.has_input(descriptor, 0):
-            terminal.say("note: the pipe is the calling program's too; --stdin reads it anyway")
-        return False
-    if platform.has_input(descriptor, _WAIT_SECONDS):
-        return True
-    terminal.say(
-        f"note: nothing came through the pipe in {_WAIT_SECONDS} s, so the prompt is answered "
-        "without it; --stdin waits for it, and --no-stdin never does"
-    )
-    return False
+def is_offered() -> bool:
+    """Whether it is a pipe or a file, and not a device: a terminal, or what `nohup` leaves."""
+    return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
 
 
-def text() -> str:
-    data = files.read_all(sys.stdin.buffer, "the input")
-    return files.decode_text(data, "the input").removesuffix("\n")
+def text(encoding: str | None) -> str:
+    notice = threading.Timer(_QUIET_SECONDS, terminal.say, (_WAITING, terminal.DIM))
+    try:
+        if sys.stderr.isatty() and not sys.stdin.isatty():
+            notice.start()
+        data = files.read_all(sys.stdin.buffer, "the input")
+    except OSError as error:
+        raise InputError(f"cannot read the input: {error.strerror}; give --no-stdin") from None
+    finally:
+        notice.cancel()
+    return files.decode_text(data, "the input", encoding).removesuffix("\n")

@@ -8,9 +8,9 @@ import os
 import sys
 import time
 
-from atomic.chat.reasoning import Reply
 from atomic.cli import terminal
 from atomic.cli.chat.layout import Layout, Markdown, Scratchpad
+from atomic.generation.events import Reasoning, Text
 
 _FRAME_SECONDS = 0.05
 _SLOWEST_FRAME_SECONDS = 0.5
@@ -23,23 +23,22 @@ _UNWRAPPED = "\x1b[?7l{}\x1b[?7h"  # a row stays one row even if the terminal's 
 
 
 class Screen:
-    def __init__(self) -> None:
-        self._thought, self._tagged = Scratchpad("cyan"), Layout("bold green")
-        self._answer = Markdown()
+    def __init__(self, tagged: bool) -> None:
+        """A `tagged` answer is a short one, and no Markdown."""
+        self._thought = Scratchpad("cyan")
+        self._answer = Layout("bold green") if tagged else Markdown()
         self._layout: Layout | None = None
         self._pending = ""  # text that no finished row holds yet
         self._tail: list[str] = []  # the unfinished rows on the screen; the cursor is in the last
         self._due = 0.0
 
-    def add(self, piece: Reply) -> None:
-        layout = (
-            self._thought if piece.reasoning else self._tagged if piece._tagged else self._answer
-        )
+    def add(self, piece: Reasoning | Text) -> None:
+        layout = self._thought if isinstance(piece, Reasoning) else self._answer
         if self._layout and self._layout is not layout:
             self.close()
             terminal.write(sys.stdout, "\n")
         self._layout = layout
-        self._pending += terminal.harmless((piece.reasoning or piece.text).replace("\r", ""))
+        self._pending += terminal.harmless(piece.text.replace("\r", ""))
         if (started := time.perf_counter()) >= self._due:
             self._draw(layout, last=False)
             pause = (time.perf_counter() - started) / _SHARE
