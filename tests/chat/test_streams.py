@@ -4,8 +4,12 @@ import random
 
 import pytest
 
-from atomic.chat.reasoning import Reply, Splitter, join
+from atomic.chat.reasoning import Splitter
+from atomic.generation.prompt import Sections, Tags
+from atomic.generation.reply import Reply, reply_of
 from atomic.generation.stops import Stops
+
+SECTIONS = Sections(Tags("<think>", "</think>"), Tags("<answer>", "</answer>"))
 
 
 def cuttings(text, count=30):
@@ -53,6 +57,6 @@ def test_text_is_held_back_only_while_it_might_be_a_stop():
 )
 def test_scratchpad_and_answer(text, thinking, reasoning, answer):
     for pieces in cuttings(text):
-        splitter = Splitter(thinking, spaced=False)
+        splitter = Splitter(SECTIONS, thinking, spaced=False)
         parts = [part for piece in pieces for part in splitter.push(piece)]
-        assert join([*parts, *splitter.finish()]) == Reply(answer, reasoning)
+        assert reply_of([*parts, *splitter.finish()]) == Reply(answer, reasoning)

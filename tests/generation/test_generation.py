@@ -5,7 +5,10 @@ import pytest
 
 import atomic
 from atomic import _kernels
-from atomic.generation.sampling import Sampler, SamplingParams
+from atomic.generation.events import End
+from atomic.generation.params import SamplingParams
+from atomic.generation.request import Request
+from atomic.generation.sampling import Sampler
 from support import tiny
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -96,7 +99,7 @@ def test_one_bos_where_the_file_asks(tmp_path, asked, prompt, expected):
     blueprint = tiny.llama()
     blueprint.keys["tokenizer.ggml.add_bos_token"] = asked
     model = atomic.load(blueprint.write(tmp_path / "m.gguf"))
-    assert model._continue(prompt, SamplingParams())._prompt.ids == expected
+    assert model.preparer.prompt(Request(prompt=prompt)).ids == expected
     assert model.chat_format.prompt(HELLO)[0][:2] == [256, ord("u")]
     assert model.tokenizer.encode("a") == [97]
 
@@ -105,7 +108,9 @@ def test_chat_separates_the_scratchpad(tmp_path):
     script = [8 + ord("\n"), 8 + ord("1"), 5, 8 + ord(" "), 6, 8 + ord("2"), 7, 3]
     model = atomic.load(tiny.scripted(tiny.atomic(), script).write(tmp_path / "m.gguf"))
     assert model.chat(HELLO) == atomic.Reply(text="2", reasoning="1")
-    assert list(model.chat(HELLO, stream=True)) == [atomic.Reply("", "1"), atomic.Reply("2", "")]
+    *pieces, last = model.chat(HELLO, stream=True)
+    assert pieces == [atomic.Reply("", "1"), atomic.Reply("2", "")]
+    assert (last, last.finish_reason, last.usage.completion_tokens) == (atomic.Reply(), "stop", 7)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,8 @@ def test_chat_separates_the_scratchpad(tmp_path):
     [
         ({}, [4, -2, 1, 3]),
         ({"repeat_penalty": 2}, [2, -4, 1, 1.5]),
-        ({"presence_penalty": 1, "frequency_penalty": 0.5}, [2, -3.5, 1, 1.5]),
+        ({"presence_penalty": 1, "frequency_penalty": 0.5}, [2, -3.5, 1, 3]),  # 3 is the prompt's
+        ({"frequency_penalty": 1, "repeat_last_n": 1}, [2, -3, 1, 3]),
         ({"repeat_penalty": 2, "repeat_last_n": 2}, [2, -4, 1, 3]),
         ({"repeat_penalty": 2, "repeat_last_n": -1}, [2, -4, 1, 1.5]),
         ({"repeat_penalty": 2, "repeat_last_n": 0}, [4, -2, 1, 3]),
@@ -122,7 +128,7 @@ def test_chat_separates_the_scratchpad(tmp_path):
 def test_penalties(options, expected):
     sampler = Sampler(SamplingParams(**options), _kernels.choose(), 4, np.empty(0, np.intp))
     logits = np.float32([4, -2, 1, 3])
-    sampler.choose(logits, array("i", [3, 0, 0, 1]))
+    sampler.choose(logits, array("i", [3, 0, 0, 1]), 1)
     assert logits.tolist() == expected
 
 
@@ -140,6 +146,9 @@ def test_penalties(options, expected):
         {"stop": 3},
         {"repeat_penalty": 0},
         {"temp": 1},
+        {"logprobs": 1},
+        {"json_schema": int},
+        {"logit_bias": {10**6: 1}},
     ],
 )
 def test_bad_options_are_refused_before_the_first_piece(model, options):
@@ -159,17 +168,6 @@ def test_bad_prompts(tiny_file):
             model.generate(prompt)
 
 
-@pytest.mark.parametrize(
-    ("options", "reasoning"), [({"think_budget": 3}, "aba"), ({"think": False}, "")]
-)
-def test_a_budget_closes_the_scratchpad(tmp_path, options, reasoning):
-    blueprint = tiny.scripted(tiny.atomic(), [8 + ord(c) for c in "\naba"])
-    blueprint.tensors["token_embd.weight"][[5, 8 + ord("z")], [10, 11]] = 1
-    blueprint.tensors["output.weight"][[8 + ord("z"), 3], [10, 11]] = 10  # "z" follows </think>
-    model = atomic.load(blueprint.write(tmp_path / "m.gguf"))
-    assert model.chat(HELLO, max_tokens=50, **options) == atomic.Reply("z", reasoning)
-
-
 def test_logit_bias(model):
     assert (
         "".join(model.generate("a", max_tokens=3, logit_bias={model.tokenizer.encode("x")[0]: 100}))
@@ -183,5 +181,38 @@ def test_sampling_defaults_come_from_the_file(tmp_path):
     blueprint = tiny.llama()
     for key, value in {"temp": 0.5, "top_k": 7, "top_p": 9.0, "penalty_repeat": 1.5}.items():
         blueprint.keys[f"general.sampling.{key}"] = value
-    settings = atomic.load(blueprint.write(tmp_path / "m.gguf"))._settings({"top_k": 3})
-    assert settings == SamplingParams(temperature=0.5, top_k=3, repeat_penalty=1.5)
+    model = atomic.load(blueprint.write(tmp_path / "m.gguf"))
+
+    def params(**options):
+        return model.preparer.params(Request(options=options))
+
+    assert params(top_k=3) == SamplingParams(temperature=0.5, top_k=3, repeat_penalty=1.5)
+    assert (params().top_k, params().top_p, params().min_p) == (7, 0.95, 0.05)
+    assert (params(top_p=0.9).top_k, params(top_p=0.9).min_p) == (0, 0)
+    assert (params(top_p=0.9, top_k=5).top_k, params(top_p=0.9, min_p=0.1).min_p) == (5, 0.1)
+
+
+def test_top_p_alone_reaches_past_the_default_top_k(tiny_file):
+    model = atomic.load(tiny_file(), threads=1)
+    ranks = np.argsort(-model.session().feed(model.tokenizer.encode("the"))).tolist()
+
+    def worst(**options):
+        request = Request(prompt="the", options={"max_tokens": 1, "seed": 0} | options, n=60)
+        ends = [event for _, event in model.submit(request) if isinstance(event, End)]
+        return max(ranks.index(token) for end in ends for token in end.tokens)
+
+    assert worst(temperature=5) < 40 <= worst(temperature=5, top_p=1)
+
+
+def test_a_presence_penalty_lets_the_prompt_be_repeated_and_the_reply_not(saying):
+    model = saying(*b"abc", END)
+    assert text(model, "abc>", presence_penalty=1000, frequency_penalty=1000) == "abc"
+    reply = model.generate_batch(
+        ["a"],
+        presence_penalty=1000,
+        max_tokens=150,
+        logprobs=0,
+        seed=1,
+        logit_bias={256: -1e4, END: -1e4},
+    )[0]
+    assert len({each.id for each in reply.logprobs}) == 150

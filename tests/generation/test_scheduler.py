@@ -1,63 +1,193 @@
-"""Failures that no request can cause on purpose."""
+"""Threads and coroutines share passes fairly, and each gets the reply that it would get alone."""
 
 import asyncio
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import atomic
-from atomic.chat import reasoning
-from atomic.generation.sampling import SamplingParams
-from atomic.serve import bodies
-from atomic.serve.scheduler import Job, Scheduler
+from atomic.generation.events import Failure, Progress
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Request
+from atomic.generation.sampling import Sampler
+from support.chats import load, user, words
+
+ENDLESS = {"logit_bias": {257: -1000}, "seed": 0}
+SHORT = {"max_tokens": 40, "logprobs": 1} | ENDLESS
 
 
-def bug(*_, **__):
-    raise KeyError("a" + " secret")
+@pytest.fixture
+def model(tiny_file):
+    with atomic.load(tiny_file(), threads=1) as model:
+        yield model
 
 
-@pytest.mark.parametrize("where", ["take", "next_feed", "engine"])
-def test_a_bug_harms_no_other_request_and_leaks_no_prompt(tiny_file, where, monkeypatch, caplog):
-    model, settings = atomic.load(tiny_file(), threads=1), SamplingParams(seed=0, max_tokens=9)
-    expected = reasoning.join(model._continue("b", settings))
-
-    async def finish(scheduler, generation):
-        with scheduler.running(Job(model.engine, [generation], streamed=False)) as job:
-            assert await job.progress()
-        return reasoning.join(generation.pieces)
-
-    async def run():
-        scheduler = Scheduler(4, lambda _: None)
-        bad, good, later = (model._continue(text, settings) for text in "abb")
-        monkeypatch.setattr(*((model.engine, "run") if where == "engine" else (bad, where)), bug)
-        pair = [asyncio.create_task(finish(scheduler, each)) for each in (bad, good)]
-        await asyncio.sleep(0)  # both are in the first pass
-        with scheduler.started():
-            failure, beside = await asyncio.gather(*pair, return_exceptions=True)
-            assert failure.status == 500 and (beside == expected or where == "engine")
-            monkeypatch.undo()
-            assert await finish(scheduler, later) == expected
-
-    asyncio.run(run())
-    assert "KeyError" in caplog.text and "a secret" not in caplog.text
+@pytest.fixture
+def passes(model, monkeypatch):
+    """How many sequences each pass has had."""
+    counts, run = [], model.engine.run
+    monkeypatch.setattr(model.engine, "run", lambda feeds: counts.append(len(feeds)) or run(feeds))
+    return counts
 
 
-def test_a_reader_that_stalls_is_dropped(monkeypatch):
-    monkeypatch.setattr(bodies, "_STALL_SECONDS", 0)
-    closed = []
+def exactly(replies):
+    return [(reply, reply.logprobs) for reply in replies]
 
-    async def endless():
-        try:
+
+def together(model, chats, how):
+    async def gathered():
+        return await asyncio.gather(*(model.achat(chat, **SHORT) for chat in chats))
+
+    if how == "threads":
+        with ThreadPoolExecutor(6) as pool:
+            return list(pool.map(lambda chat: model.chat(chat, **SHORT), chats))
+    return model.chat_batch(chats, **SHORT) if how == "batch" else asyncio.run(gathered())
+
+
+@pytest.mark.parametrize("how", ["batch", "threads", "asyncio"])
+def test_each_gets_its_own_reply(talking_file, how):
+    rng, cold = random.Random(0), load(talking_file, cache_bytes=0, speculate=False)
+    chats = [[user(words(rng, rng.choice([2, 20, 60])))] for _ in range(12)]
+    found = together(load(talking_file, parallel=5), chats, how)
+    assert exactly(found) == exactly(cold.chat(chat, **SHORT) for chat in chats)
+
+
+def test_a_batch_fills_its_slots_and_no_more(model, passes):
+    model.scheduler.slots = 4
+    model.generate_batch(list("abcdefghi"), max_tokens=5, **ENDLESS)
+    assert max(passes) == 4 and len(passes) == 15
+
+
+def test_a_thread_joins_the_passes_of_another(model, passes):
+    model.scheduler.shared = model.scheduler.shared._replace(drafter=None)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(lambda: [model.chat([user("b")], **SHORT) for _ in range(3)])
+        while not other.done():
+            model.chat([user("a")], **SHORT)
+    assert other.result() and max(passes) == 2
+
+
+def test_a_short_request_overtakes_a_long_prefill(model, monkeypatch):
+    monkeypatch.setattr(model.engine, "batch_rows", lambda *_: 12)
+    start = words(random.Random(0), 12)  # as a shared system prompt
+    long, short = (
+        model.submit(
+            Request(prompt=start + rest, options={"max_tokens": 9} | ENDLESS), streamed=True
+        )
+        for rest in ("ab " * 600, "?")
+    )
+    ends, run = [], model.engine.run
+
+    async def follow(job):
+        return [event async for _, event in job]
+
+    async def both():
+        await asyncio.gather(follow(long), follow(short))
+
+    def run_once_both_are_there(feeds):
+        while not ends and model.scheduler.running_count() + model.scheduler.waiting_count() < 2:
+            time.sleep(0.01)
+        rows.extend(len(feed.tokens) for feed in feeds)
+        return run(feeds)
+
+    rows = []
+    monkeypatch.setattr(model.engine, "run", run_once_both_are_there)
+    model.scheduler.on_end = lambda end: ends.append((end.usage.prompt_tokens, sum(rows)))
+    asyncio.run(both())
+    (first, rows_by_then), (second, _) = ends
+    assert first < 70 and second > 1800 and rows_by_then < 300
+
+
+def test_short_prompts_do_not_starve_a_long_one(model, monkeypatch):
+    monkeypatch.setattr(model.engine, "batch_rows", lambda *_: 12)
+    options = {"max_tokens": 1}
+    with model.submit(Request(prompt="x" * 120, options=options), streamed=True) as job:
+        for count in range(40):
+            job.add(Request(prompt=f"{count:012}", options=options))
+            done = [e.done for number, e in job.take() if not number and isinstance(e, Progress)]
+    assert done == [120]
+
+
+def test_streams_that_nobody_reads_hold_no_slot(model):
+    async def abandon():
+        streams = [model.achat([user(text)], stream=True, **ENDLESS) for text in "ab"]
+        for stream in streams:
+            await anext(stream)
+        reply = await model.achat([user("c")], **SHORT)
+        assert model.scheduler.running_count() == 2  # paused, far short of the context
+        for stream in streams:
+            await stream.aclose()
+        return reply
+
+    model.scheduler.slots = 2
+    unread = [model.generate(text, **ENDLESS) for text in "abc"]
+    assert all(map(next, unread))
+    del unread
+    assert asyncio.run(abandon()) == model.chat([user("c")], **SHORT)
+    assert model.scheduler.running_count() == 0
+
+
+def test_cancelling_a_coroutine_stops_its_reply(model):
+    ends, ended = [], threading.Event()
+    model.scheduler.on_end = lambda end: ends.append(end.cause) or ended.set()
+
+    async def cancel():
+        pieces = await model.achat([user("a")], stream=True, **ENDLESS)
+        await anext(pieces)
+        await pieces.aclose()
+
+    asyncio.run(cancel())
+    assert ended.wait(60) and ends == ["cancelled"]
+
+
+def test_ctrl_c_in_one_thread_harms_no_other(model, monkeypatch):
+    expected, run = model.chat([user("b")], **SHORT), model.engine.run
+
+    def interrupting(feeds):
+        if len(feeds) == 2 and not pressed:
+            pressed.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+        return run(feeds)
+
+    def go_on():
+        while True:
+            assert model.chat([user("b")], **SHORT) == expected
+            if pressed:
+                return True
+
+    pressed = []
+    monkeypatch.setattr(model.engine, "run", interrupting)
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            other = pool.submit(go_on)
             while True:
-                yield [{}]
-        finally:
-            closed.append(True)
+                model.chat([user("a")], **SHORT)
+        assert other.result()
 
-    async def stalling(message):
-        if "body" in message:
-            await asyncio.Event().wait()
 
-    async def run():
-        await bodies.EventStream(endless())({}, None, stalling)
-        assert closed
+@pytest.mark.parametrize("error", [KeyError("a bug"), atomic.ModelError("NaN")])
+def test_one_failure_harms_no_other(model, monkeypatch, error):
+    requests = [Request(prompt=p, options={"max_tokens": 9} | ENDLESS) for p in ("aa", "b")]
+    expected, choose = reply_of(event for _, event in model.submit(requests[1])), Sampler.choose
 
-    asyncio.run(run())
+    def failing(self, logits, history, prompt):
+        if prompt == 2:
+            raise error
+        return choose(self, logits, history, prompt)
+
+    monkeypatch.setattr(Sampler, "choose", failing)
+    events = list(model.submit(*requests))
+    assert [event for number, event in events if not number][-1] == Failure(error)
+    assert reply_of(event for number, event in events if number) == expected
+
+
+def test_a_failed_pass_fails_its_replies_and_no_later_one(model, monkeypatch):
+    expected = model.chat([user("b")], **SHORT)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.engine, "run", lambda _: {}["a bug"])
+        with pytest.raises(KeyError):
+            together(model, [[user("a")], [user("b")]], "asyncio")
+    assert model.chat([user("b")], **SHORT) == expected

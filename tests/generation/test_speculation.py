@@ -1,14 +1,16 @@
-"""Guessing ahead never changes a reply."""
+"""Speculation never changes a reply."""
 
 import random
 from array import array
+from functools import partial
 from itertools import islice
 
 import pytest
 
 import atomic
 from atomic.generation import speculation
-from atomic.generation.sampling import SamplingParams
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Request
 from support import families, tiny
 
 PROMPT = "the cat and the hat and the cat"
@@ -20,9 +22,10 @@ OPTIONS = [
 
 
 def tokens_of(model, **options):
-    generation = model._continue(PROMPT, SamplingParams(**{"max_tokens": 150} | options))
-    text = "".join(piece.text for piece in generation)
-    return (generation._history.tolist(), text, generation.ending), generation.statistics
+    job = model.submit(Request(prompt=PROMPT, options={"max_tokens": 150} | options))
+    *_, end = events = [event for _, event in job]
+    ids = model.tokenizer.encode(PROMPT) + end.tokens
+    return (ids, reply_of(events).text, end.cause), end.usage
 
 
 class Oracle:
@@ -30,10 +33,10 @@ class Oracle:
 
     seconds = 0.0
 
-    def __init__(self, truth):
+    def __init__(self, truth, _owner):
         self.truth, self.random = truth, random.Random(0)
 
-    def guesses(self, history):
+    def drafts(self, history):
         for token in [*self.truth[len(history) :], 1, 2, 3][: self.random.randint(0, 12)]:
             yield (token if self.random.random() < 0.85 else 7), 0
 
@@ -42,49 +45,50 @@ class Oracle:
 
 
 @pytest.fixture
-def every_guess(monkeypatch):
+def every_draft(monkeypatch):
     """Whatever the timings are."""
     monkeypatch.setattr(
         speculation.Speculator,
-        "guess",
+        "propose",
         lambda self, history, _, most: [
-            token for token, _ in islice(self.guesser.guesses(history), min(most, 9))
+            token for token, _ in islice(self.drafter.drafts(history), min(most, 9))
         ],
     )
 
 
 @pytest.mark.filterwarnings("ignore:the model starts to forget")
 @pytest.mark.parametrize("limits", [{}, {"context": 90}, {"window": 30, "kv": "q8_0"}])
-def test_right_and_wrong_guesses(talking_file, every_guess, limits):
+def test_right_and_wrong_drafts(talking_file, every_draft, limits):
     plain = atomic.load(talking_file, threads=1, speculate=False, cache_bytes=0, **limits)
-    model, accepted, guessed = atomic.load(talking_file, threads=1, **limits), 0, 0
+    model, accepted, drafted = atomic.load(talking_file, threads=1, **limits), 0, 0
     for options in OPTIONS:
         expected, figures = tokens_of(plain, **options)
-        assert not figures.guessed_tokens
-        model._guesser = lambda: Oracle(expected[0])  # noqa: B023
+        assert not figures.draft_tokens
+        oracle = partial(Oracle, expected[0])
+        model.scheduler.shared = model.scheduler.shared._replace(drafter=oracle)
         found, figures = tokens_of(model, **options)
         assert found == expected
-        accepted, guessed = accepted + figures.accepted_tokens, guessed + figures.guessed_tokens
+        accepted, drafted = accepted + figures.accepted_tokens, drafted + figures.draft_tokens
 
-        ids = array("i", expected[0])  # what the cache kept is free of wrong guesses
+        ids = array("i", expected[0])  # what the cache kept is free of wrong drafts
         kept = atomic.Session(model.engine, model.cache.resume(ids).sequence)
         assert len(kept.tokens) >= len(model.tokenizer.encode(PROMPT))
         rest = [*ids[len(kept.tokens) :], 1][: 90 - len(kept.tokens)]
         if rest:
             assert (kept.feed(rest) == plain.session().feed(kept.tokens)).all()
-    assert 10 < accepted < guessed
+    assert 10 < accepted < drafted
 
 
 @pytest.mark.parametrize("draft", ["itself", "mamba", "lfm2"])
-def test_a_draft_model(talking_file, every_guess, tmp_path, draft):
+def test_a_draft_model(talking_file, every_draft, tmp_path, draft):
     path = talking_file if draft == "itself" else families.write_talking(tmp_path / "d", draft)
     plain = atomic.load(talking_file, threads=1, speculate=False)
     model = atomic.load(talking_file, threads=2, draft=path)
     for options in reversed(OPTIONS):
         found, figures = tokens_of(model, max_tokens=60, **options)
         assert found == tokens_of(plain, max_tokens=60, **options)[0]
-    assert figures.guessed_tokens
-    assert (figures.accepted_tokens > 0.8 * figures.tokens) == (draft == "itself")
+    assert figures.draft_tokens
+    assert (figures.accepted_tokens > 0.8 * figures.completion_tokens) == (draft == "itself")
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_file, tmp_path):
@@ -98,7 +102,7 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny_file, tmp_path):
 
 
 def test_repeats_continue_the_latest_longest_match():
-    rng, history, guesser = random.Random(0), array("i"), speculation.NgramDrafter()
+    rng, history, drafter = random.Random(0), array("i"), speculation.NgramDrafter()
     for _ in range(200):
         history.extend(rng.choices([5, 0xD800, 70_000], k=rng.randint(1, 3)))
         matches = [
@@ -107,25 +111,25 @@ def test_repeats_continue_the_latest_longest_match():
             for length in range(1, min(end, 13) + 1)
             if history[end - length : end] == history[-length:]
         ]
-        guesses = list(guesser.guesses(history))
-        assert bool(guesses) == bool(matches)
+        drafts = list(drafter.drafts(history))
+        assert bool(drafts) == bool(matches)
         if matches:
             length, end = max(matches)
-            assert guesses[0] == (history[end], length - 1)
-            assert [t for t, _ in guesses] == (history[end:] * 23)[:23].tolist()
+            assert drafts[0] == (history[end], length - 1)
+            assert [t for t, _ in drafts] == (history[end:] * 23)[:23].tolist()
 
 
 @pytest.mark.parametrize(
     ("right", "row_cost", "least", "most"),
     [(True, 0.05, 10, 23), (False, 0.3, 0, 0), (True, 1.2, 0, 0)],
 )
-def test_the_number_of_guesses_follows_their_worth(tiny_file, right, row_cost, least, most):
+def test_the_number_of_drafts_follows_their_worth(tiny_file, right, row_cost, least, most):
     speculator = speculation.Speculator(speculation.NgramDrafter(), atomic.load(tiny_file()).engine)
     history = array("i", [1, 2, 3] * 10)
     for _ in range(100):
-        guesses = speculator.guess(history, 1, 100)
-        drawn = (history[-3:] * 9)[: len(guesses) + 1]
+        drafts = speculator.propose(history, 1, 100)
+        drawn = (history[-3:] * 9)[: len(drafts) + 1]
         history += drawn
-        seconds = 1 + row_cost * len(guesses)
-        speculator.learn(drawn if right else array("i", [9]), 1 + len(guesses), seconds)
-    assert least <= len(guesses) <= most
+        seconds = 1 + row_cost * len(drafts)
+        speculator.learn(drawn if right else array("i", [9]), 1 + len(drafts), seconds)
+    assert least <= len(drafts) <= most

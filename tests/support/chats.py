@@ -1,7 +1,6 @@
 """Conversations with tiny models."""
 
 import atomic
-from atomic.chat.template import ChatFormat
 from support import tiny
 
 # As Qwen3's does, it opens a scratchpad that the history then leaves out.
@@ -14,6 +13,8 @@ def words(rng, count=12):
 
 
 def load(path, template=tiny.CHATML, **options):
-    model = atomic.load(path, threads=1, **options)
-    model.chat_format = ChatFormat(model.engine.plan.file, model.tokenizer, template)
-    return model
+    return atomic.load(path, threads=1, chat_template=template, **options)
+
+
+def user(text):
+    return {"role": "user", "content": text}

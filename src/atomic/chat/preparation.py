@@ -108,6 +108,8 @@ class Preparer:
         variables, use = _variables(request), None
         if params.think is not None:
             variables["enable_thinking"] = params.think
+        if not isinstance(request.parallel_tool_calls, bool):
+            raise InputError("parallel_tool_calls must be True or False")
         if _uses_tools(request, messages):
             offer = request.tools, request.tool_choice or "auto", request.parallel_tool_calls
             use = tools.prepare(chat, messages, params, *offer, **variables)
