@@ -24,7 +24,7 @@ LAMP = {
         },
     },
 }
-CALL = {"tools": [LAMP], "tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+CALL = {"tools": [LAMP], "tool_choice": "required", "parallel_tool_calls": False, "seed": 0, "think": False}
 
 
 class Verdict(pydantic.BaseModel):
@@ -91,9 +91,9 @@ def test_a_call_that_is_cut_off_is_not_handed_out(model):
 
 
 def test_a_pydantic_class_as_the_schema(model):
-    for reply in model.chat_batch([HI, [user("ho")]], json_schema=Verdict, seed=0):
+    for reply in model.chat_batch([HI, [user("ho")]], json_schema=Verdict, think=False):
         assert reply.parsed == Verdict(**json.loads(reply.text))
-    assert type(model.chat(HI, json_schema={"type": "boolean"}).parsed) is bool
+    assert type(model.chat(HI, json_schema={"type": "boolean"}, think=False).parsed) is bool
     assert model.chat(HI, json_schema=Verdict, max_tokens=3).parsed is None
 
 
@@ -101,7 +101,7 @@ BASE = """
 for name in ("pydantic", "fastapi", "starlette", "uvicorn", "torch"):
     sys.modules[name] = None
 model, hi = atomic.load(sys.argv[1], threads=1), [{"role": "user", "content": "hi"}]
-print(model.chat(hi, json_schema={"const": "yes"}).parsed)
+print(model.chat(hi, json_schema={"const": "yes"}, think=False).parsed)
 tools = [{"type": "function", "function": {"name": "ring"}}]
 print(model.chat(hi, tools=tools, tool_choice="required", seed=0).tool_calls[0].name)
 """

@@ -104,12 +104,12 @@ def test_a_short_request_overtakes_a_long_prefill(model, monkeypatch):
 
 def test_short_prompts_do_not_starve_a_long_one(model, monkeypatch):
     monkeypatch.setattr(model.engine, "batch_rows", lambda *_: 12)
-    options = {"max_tokens": 1}
+    options, done = {"max_tokens": 1}, []
     with model.submit(Request(prompt="x" * 120, options=options), streamed=True) as job:
         for count in range(40):
             job.add(Request(prompt=f"{count:012}", options=options))
-            done = [e.done for number, e in job.take() if not number and isinstance(e, Progress)]
-    assert done == [120]
+            done += [e.done for number, e in job.take() if not number and isinstance(e, Progress)]
+    assert done[-1] == 120
 
 
 def test_streams_that_nobody_reads_hold_no_slot(model):

@@ -115,7 +115,7 @@ class Generation:
         if speculate and self._speculator:
             most = min(
                 (self._params.max_tokens or np.inf) - self.usage.completion_tokens - 1,
-                self._shared.engine.longest - len(history),
+                self._shared.engine.draft_room(len(history)),
             )
             self._drafts = self._speculator.propose(history, len(pending), int(most))
             self._rows = len(pending) + len(self._drafts)

@@ -51,14 +51,17 @@ class PrefixCache:
 
     def closest(self, prompt: "array[int]", owner: str = "") -> tuple[Sequence | None, int, int]:
         """The entry that serves best, the tokens that it shares, and the most that any shares."""
-        shared = [(s, shared_start(s.tokens, prompt)) for s, of in self._entries if of == owner]
+        long = self._plan.is_long(len(prompt) + 1)
+        fitting = [each for each, of in self._entries if of == owner and each.long == long]
+        shared = [(each, shared_start(each.tokens, prompt)) for each in fitting]
         best, count = max(shared, key=lambda pair: pair[0].reach(pair[1]), default=(None, 0))
         return best, count, max((count for _, count in shared), default=0)
 
     def resume(self, prompt: "array[int]", owner: str = "") -> Found:
-        """A sequence that holds as much of the start of `prompt` as it can."""
+        """A sequence that holds as much as it can of `prompt`, which one more token follows."""
         best, count, most = self.closest(prompt, owner)
-        sequence = best.branch(count) if best else Sequence(self._plan)
+        long = self._plan.is_long(len(prompt) + 1)
+        sequence = best.branch(count) if best else Sequence(self._plan, long)
         fitting = self._budget // 4 // max(1, sequence.state.nbytes)
         sequence.most_snapshots = max(_LEAST_SNAPSHOTS, min(_MOST_SNAPSHOTS, fitting))
         self._entries = self._within_budget(self._entries, sequence.parts())

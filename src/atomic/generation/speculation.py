@@ -72,7 +72,7 @@ class ModelDrafter:
 
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
         engine = self._engine
-        if len(history) + MOST_DRAFTS > (engine.context or np.inf):
+        if engine.draft_room(len(history)) < MOST_DRAFTS:
             return
         sequence = self._sequence or self._cache.resume(history[:-1], self._owner).sequence
         self._sequence = sequence
