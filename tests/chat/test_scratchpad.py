@@ -100,3 +100,9 @@ def test_the_bundled_model_does_not_guess_when_its_budget_is_spent(bundled):
     with pytest.warns(UserWarning, match="no answer"):
         reply = bundled.chat([user("What is 347 times 26?")], think_budget=9)
     assert (reply.text, reply.finish_reason) == ("", "length")
+
+
+def test_the_bundled_model_ends_even_in_a_loop(bundled):
+    endings = dict.fromkeys(bundled.tokenizer.vocabulary.endings, -1000)
+    reply = bundled.chat([user("What is 1 plus 1?")], logit_bias=endings, think=False)
+    assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", 8192)

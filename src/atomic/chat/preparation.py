@@ -23,6 +23,9 @@ from atomic.store.names import Located
 # Names that the template, or a function on the way there, gets from the request itself.
 _RESERVED = {"self", "chat", "messages", "params", "settings", "tools", "tool_choice", "parallel"}
 
+# Tokens. A tiny reasoning model can loop on a question beyond it, and no context would end that.
+_LONGEST_WORKING = 8192
+
 
 def _uses_tools(request: Request, messages: Messages) -> bool:
     if request.tools or request.tool_choice not in (None, "none", "auto"):
@@ -67,13 +70,8 @@ class Preparer:
         params = SamplingParams(self._defaults, **request.options)
         if params.think is None:
             params.think = _variables(request).get("enable_thinking")
-        if (limit := request.token_limit) is not None:
-            params.max_tokens = (
-                limit if params.max_tokens is None else min(params.max_tokens, limit)
-            )
-        if (token := max(params.logit_bias, default=0)) >= (
-            rows := self._shared.engine.plan.vocabulary
-        ):
+        rows = self._shared.engine.plan.vocabulary
+        if (token := max(params.logit_bias, default=0)) >= rows:
             raise InputError(f"token id {token} in logit_bias is out of range: use 0 to {rows - 1}")
         return params
 
@@ -135,6 +133,10 @@ class Preparer:
         if not prompt.ids:
             raise InputError("the prompt is empty; give some text to continue")
         engine.check_fit(len(prompt.ids), "the prompt")
+        if prompt.needs_scratchpad and params.max_tokens is None:
+            params.max_tokens = _LONGEST_WORKING
+        limits = [limit for limit in (params.max_tokens, request.token_limit) if limit is not None]
+        params.max_tokens = min(limits, default=None)
         constrain: Callable[[], Constraint | None] = use.constraint if use else lambda: None
         if not use and params.json_schema is not None:
             options = {ANSWER_SCHEMA: answer_grammar(params.json_schema, prompt)}
