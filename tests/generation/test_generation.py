@@ -141,7 +141,7 @@ def test_penalties(options, expected):
         {"min_p": "0.1"},
         {"top_k": 2.5},
         {"max_tokens": -2},
-        {"seed": -1},
+        {"seed": -2},
         {"stop": [""]},
         {"stop": 3},
         {"repeat_penalty": 0},
@@ -187,6 +187,7 @@ def test_sampling_defaults_come_from_the_file(tmp_path):
         return model.preparer.params(Request(options=options))
 
     assert params(top_k=3) == SamplingParams(temperature=0.5, top_k=3, repeat_penalty=1.5)
+    assert SamplingParams({"max_tokens": 5, "seed": 1}, max_tokens=-1, seed=-1) == SamplingParams()
     assert (params().top_k, params().top_p, params().min_p) == (7, 0.95, 0.05)
     assert (params(top_p=0.9).top_k, params(top_p=0.9).min_p) == (0, 0)
     assert (params(top_p=0.9, top_k=5).top_k, params(top_p=0.9, min_p=0.1).min_p) == (5, 0.1)

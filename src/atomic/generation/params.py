@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
 from atomic.errors import INT32_MAX, InputError, real_number, whole_number
-from atomic.store.gguf import GGUF
+
+if TYPE_CHECKING:
+    from atomic.store.gguf import GGUF
 
 
 class Option(NamedTuple):
@@ -67,12 +69,12 @@ class Options(TypedDict, total=False):
     """The keywords of `generate` and `chat`. None means the default, which is llama.cpp's."""
 
     max_tokens: Annotated[int | None, _whole(
-        None, 0, "most tokens in the reply", "-n", "--n-predict",
-        fields=("max_completion_tokens", "max_tokens", "n_predict"), minus_one=None)]
+        None, -1, "most tokens in the reply; -1 is no limit", "-n", "--n-predict",
+        fields=("max_completion_tokens", "max_tokens", "n_predict"))]
     stop: Annotated[str | Sequence[str] | None, Option(
         list, (), _stops, "end the answer at this text", ("-r", "--reverse-prompt", "--stop"))]
     seed: Annotated[int | None, _whole(
-        None, 0, "default: a random one", "-s", "--seed", high=2**64 - 1, minus_one=None)]
+        None, -1, "-1 is a random one", "-s", "--seed", high=2**64 - 1)]
     temperature: Annotated[float | None, _real(
         0.8, 0, 1e30, "0 is greedy", "--temp", "--temperature", gguf="temp")]
     top_k: Annotated[int | None, _whole(
@@ -95,8 +97,8 @@ class Options(TypedDict, total=False):
     logit_bias: Annotated[Mapping[int, float] | None, Option(dict, {}, _biases)]
     think: Annotated[bool | None, Option(bool, None, _truth)]  # None leaves it to the model
     think_budget: Annotated[int | None, _whole(
-        None, 0, "most tokens in the scratchpad", "--think-budget",
-        fields=("thinking_budget_tokens", "thinking_token_budget"), minus_one=None)]
+        None, -1, "most tokens in the scratchpad; -1 is no limit", "--think-budget",
+        fields=("thinking_budget_tokens", "thinking_token_budget"))]
     json_schema: Annotated[Mapping[str, Any] | type | None, Option(dict, None, _schema)]
 # fmt: on
 
@@ -123,10 +125,12 @@ class SamplingParams(SimpleNamespace):
         # As at OpenAI, top-p alone is not narrowed by filters that nobody asked for.
         unasked = {"top_k": 0, "min_p": 0.0} if "top_p" in given else {}
         defaults = {name: option.default for name, option in OPTIONS.items()}
-        super().__init__(**{**defaults, **(of_model or {}), **unasked, **given})
+        values = {**defaults, **(of_model or {}), **unasked, **given}
+        lifted = {name: None for name in values if values[name] == -1 and defaults[name] is None}
+        super().__init__(**values | lifted)
 
 
-def defaults_in(file: GGUF) -> dict[str, Any]:
+def defaults_in(file: "GGUF") -> dict[str, Any]:
     """Returns the options that a file asks for, less any value that is out of range."""
     found: dict[str, Any] = {}
     for name, option in OPTIONS.items():
