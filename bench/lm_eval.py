@@ -3,7 +3,7 @@
 import os
 import random
 from array import array
-from typing import Any, cast
+from typing import Any
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -11,11 +11,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from atomic.bench.perplexity import predictions_after
-from atomic.chat.template import Messages
 from atomic.errors import ContextError, InputError, whole_number
 from atomic.generation.prefix_cache import shared_start
-from atomic.generation.prompt import Prompt
-from atomic.generation.sampling import Options, SamplingParams
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Messages, Request
 from atomic.model import load
 
 __all__ = ["AtomicLM"]
@@ -25,10 +24,11 @@ _IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 _MOST_NEW_TOKENS = 256
 _UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_last_n": -1}
 
-_Request = tuple[tuple[str, str] | None, list[int], list[int]]  # texts, context, continuation
+_Scoring = tuple[tuple[str, str] | None, list[int], list[int]]  # texts, context, continuation
 
 
-def _settings_of(asked: dict[str, Any]) -> SamplingParams:
+def _options_of(asked: dict[str, Any]) -> dict[str, Any]:
+    """Translates the harness's generation keywords."""
     asked = {name: value for name, value in asked.items() if value is not None}
     given = dict(normalize_gen_kwargs(asked, _MOST_NEW_TOKENS))
     options: dict[str, Any] = _UNFILTERED | {
@@ -40,11 +40,11 @@ def _settings_of(asked: dict[str, Any]) -> SamplingParams:
     }
     if given.pop("num_beams", 1) != 1:
         raise InputError("the task asks for beam search; pass --gen_kwargs num_beams=1")
-    return SamplingParams.of(cast(Options, options | given))
+    return options | given
 
 
 class AtomicLM(TemplateLM):  # type: ignore[misc]
-    """`pretrained` is a GGUF file, and the other keywords are those of `atomic.load`.
+    """`pretrained` names the model, and the other keywords are those of `atomic.load`.
 
     Longer inputs lose their start; `max_length` defaults to the model's context.
     """
@@ -116,7 +116,7 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
         return total, greedy
 
     def _loglikelihood_tokens(
-        self, requests: list[_Request], disable_tqdm: bool = False
+        self, requests: list[_Scoring], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         scores = {}
         order = sorted(range(len(requests)), key=lambda index: requests[index][1])
@@ -139,14 +139,14 @@ class AtomicLM(TemplateLM):  # type: ignore[misc]
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         replies = []
         for request in tqdm(requests, "Generating", disable=disable_tqdm):
-            context, settings = request.args[0], _settings_of(request.args[1])
-            if (room := self.max_length - (settings.max_tokens or 0)) < 1:
+            context, options = request.args[0], _options_of(request.args[1])
+            if (room := self.max_length - options["max_tokens"]) < 1:
                 raise ContextError(
-                    f"{settings.max_tokens:,} new tokens leave no room for a prompt; "
+                    f"{options['max_tokens']:,} new tokens leave no room for a prompt; "
                     "raise max_length, or lower max_gen_toks in --gen_kwargs"
                 )
             ids = self.tok_encode(context)[-room:] or [self.prefix_token_id]
-            generation = self._model._generation(Prompt(ids), settings)
-            replies.append("".join(piece.text for piece in generation))
+            job = self._model.submit(Request(prompt=ids, options=options))
+            replies.append(reply_of(event for _, event in job).text)
             self.cache_hook.add_partial("generate_until", request.args, replies[-1])
         return replies

@@ -7,9 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from atomic.chat import reasoning
 from atomic.errors import InputError
-from atomic.generation.sampling import SamplingParams
+from atomic.generation.events import End, Event
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Request
 from atomic.model import Model
 from atomic.store import files
 from atomic.train.records import records
@@ -32,14 +33,14 @@ class Graded(NamedTuple):
     exact: bool
 
 
-def questions_in(path: Path) -> list[Question]:
+def questions_in(path: Path, encoding: str | None = None) -> list[Question]:
     questions = [
         Question(
             "other" if record.fields.get("kind") is None else record.text("kind"),
             record.text("question"),
             record.text("answer"),
         )
-        for record in records(files.read_text(path), path)
+        for record in records(files.read_text(path, encoding), path)
     ]
     if not questions:
         raise InputError(
@@ -55,19 +56,29 @@ def is_valid(output: str) -> bool:
     return bool(steps) and all(step.startswith(f"{n}. ") for n, step in enumerate(steps, 1))
 
 
-def _comparable(answer: str) -> str:
-    return " ".join(answer.casefold().split())
+def is_exact(answer: str, asked: Question) -> bool:
+    """Whether it differs from the right answer in letter case and spacing at most."""
+    return answer.casefold().split() == asked.answer.casefold().split()
+
+
+def greedy_events(model: Model, asked: Question, logprobs: int | None = None) -> list[Event]:
+    request = Request(
+        messages=[{"role": "user", "content": asked.question}],
+        options={"max_tokens": MAX_TOKENS, "temperature": 0},
+        logprobs=logprobs,
+    )
+    return [event for _, event in model.submit(request)]
 
 
 def grade(model: Model, questions: Iterable[Question]) -> Iterator[Graded]:
-    """Greedy decoding. An answer is exact if it differs in letter case and spacing at most."""
-    settings = SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
     for asked in questions:
-        messages = [{"role": "user", "content": asked.question}]
-        generation = model._answer(messages, settings)
-        answer, output = reasoning.join(generation).text, generation.raw_text
-        valid = is_valid(output) and generation.ending == "turn"
-        yield Graded(asked, output, valid, _comparable(answer) == _comparable(asked.answer))
+        events = greedy_events(model, asked)
+        answer = reply_of(events).text
+        (end,) = (event for event in events if isinstance(event, End))
+        output = model.tokenizer.decode(end.tokens)
+        yield Graded(
+            asked, output, is_valid(output) and end.cause == "turn", is_exact(answer, asked)
+        )
 
 
 @dataclass

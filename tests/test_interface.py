@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 import atomic
-from atomic.generation.sampling import Options
+from atomic.model import ChatOptions
 from support import commands
 from support.server import Server, user
 
@@ -30,8 +30,9 @@ LIBRARY_WORDS = words_in_code(LIBRARY) | set(re.findall(r"^#+ (\w+)", LIBRARY, r
 
 
 def documented_members(owner):
-    """Those shown as `owner.member`, or in a table's first column under the owner's heading."""
+    """Those shown as `owner.member`, in a cell about the owner, or first in a row under its heading."""
     found = re.findall(rf"\b{owner}\.(\w+)", LIBRARY, re.I)
+    found += words_in_code(*re.findall(rf"\| a `{owner}`([^|]*)", LIBRARY))
     for section in re.findall(rf"^#+ [^\n]*\b{owner}\b(.*?)(?=^#+ |\Z)", LIBRARY, re.M | re.S):
         for cell in re.findall(r"^\|([^|]*)", section, re.M):
             found += re.findall(r"`\.?(\w+)[`(.]", cell)
@@ -56,15 +57,16 @@ def library_lines():
         bases = (base.__name__ for base in value.__mro__[1:])
         yield from (f"atomic.{name} is {base}" for base in bases if base in LIBRARY_WORDS)
     with atomic.load(threads=1) as model:
-        reply = model.chat(user("What is 1 plus 2?"))
-        for instance in (model, model.session(), model.tokenizer, reply):
+        reply = model.chat(user("What is 1 plus 2?"), logprobs=0)
+        parts = reply.usage, reply.logprobs[0], atomic.ToolCall("name", {})
+        for instance in (model, model.session(), model.tokenizer, reply, *parts):
             owner = next(c.__name__ for c in type(instance).__mro__ if c.__name__ in atomic.__all__)
             for name in documented_members(owner) & set(dir(instance)):
                 if inspect.ismethod(member := getattr(instance, name)):
                     yield from function_lines(f"{owner}.{name}", member)
                 else:
                     yield f"{owner}.{name}"
-    yield from (f"option {name}" for name in LIBRARY_WORDS & set(Options.__annotations__))
+    yield from (f"option {name}" for name in LIBRARY_WORDS & set(ChatOptions.__annotations__))
     # Importing this one would need the harness.
     for node in ast.walk(ast.parse((ROOT / "bench/lm_eval.py").read_text("utf-8"))):
         if isinstance(node, ast.FunctionDef) and node.name == "__init__":

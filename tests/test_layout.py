@@ -26,7 +26,7 @@ def defined_names(tree):
 
 
 def foreign_private_names(source):
-    """The line and the name of each private import, and each private attribute defined elsewhere."""
+    """Yields the line and name of each private import, and private attribute defined elsewhere."""
     tree = ast.parse(source)
     own = set(defined_names(tree))
     for node in ast.walk(tree):

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 import atomic
-from atomic.bench.reasoning import MAX_TOKENS, Question, _comparable
+from atomic.bench.reasoning import Question, greedy_events, is_exact
 from atomic.chat import reasoning
-from atomic.generation.sampling import SamplingParams
+from atomic.generation.reply import reply_of
 from atomic.serve.confidence import DEFAULT_THRESHOLD, confidence
 from atomic.train.tasks import generator, question_sets
 
@@ -29,13 +29,10 @@ class Outcome(NamedTuple):
 
 def outcomes(model: atomic.Model, questions: Iterable[Question]) -> Iterator[Outcome]:
     """Greedy. Any answer to a question that should be declined is wrong."""
-    settings = SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
     for asked in questions:
-        prompt = model._chat_prompt([{"role": "user", "content": asked.question}], settings)
-        generation = model._generation(prompt, settings, top_logprobs=0)
-        answer = reasoning.join(generation).text
-        right = _comparable(answer) == _comparable(asked.answer)
-        yield Outcome(answer == reasoning.DECLINED, right, confidence(generation))
+        events = greedy_events(model, asked, logprobs=0)
+        answer = reply_of(events).text
+        yield Outcome(answer == reasoning.DECLINED, is_exact(answer, asked), confidence(events))
 
 
 def auroc(right: list[float], wrong: list[float]) -> float:

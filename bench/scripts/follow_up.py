@@ -6,24 +6,25 @@ import tempfile
 import time
 from array import array
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import atomic
-from atomic.generation import prefix_cache
-from atomic.generation.sampling import SamplingParams
+from atomic.generation.request import Request
 from atomic.model import Model
 from atomic.runtime import session_file
 
 _WORDS = (
     "the river town market winter bridge people letter morning road old small found kept and of"
 )
-_GREEDY = SamplingParams(temperature=0, max_tokens=1)
 _REPLY_TOKENS = 32
 _FOLLOW_UP = "Thank you. Which place comes up most often?"
 
 _Messages = list[dict[str, str]]
+
+
+def _ids(model: Model, messages: _Messages) -> list[int]:
+    return list(model.preparer.prompt(Request(messages=messages)).ids)
 
 
 def _history(model: Model, tokens: int) -> _Messages:
@@ -35,13 +36,12 @@ def _history(model: Model, tokens: int) -> _Messages:
         messages.append({"role": role, "content": f"{text}."})
 
     add("user")
-    while (size := len(model._chat_prompt(messages, _GREEDY).ids)) < tokens:
+    while (size := len(_ids(model, messages))) < tokens:
         if len(messages) > size:
             raise atomic.InputError("this model's template drops earlier turns; use another model")
         add("assistant")
         add("user")
-    pieces = model._answer(messages, replace(_GREEDY, max_tokens=_REPLY_TOKENS))
-    return [*messages, {"role": "assistant", "content": "".join(piece.text for piece in pieces)}]
+    return [*messages, model.chat(messages, temperature=0, max_tokens=_REPLY_TOKENS).message]
 
 
 def _first_token(model: Model, messages: _Messages, session: Path | None = None) -> float:
@@ -49,24 +49,25 @@ def _first_token(model: Model, messages: _Messages, session: Path | None = None)
     started = time.perf_counter()
     if session and (sequence := session_file.restore_chat(model.engine, session)[1]):
         model.cache.keep(sequence)
-    list(model._answer(messages, _GREEDY))
+    model.chat(messages, temperature=0, max_tokens=1)
     return time.perf_counter() - started
 
 
 def measure(load: Callable[[], Model], tokens: int, repetitions: int) -> dict[str, float]:
     """Median seconds."""
     model = load()
-    messages = [*_history(model, tokens), {"role": "user", "content": _FOLLOW_UP}]
-    ids = array("i", model._chat_prompt(messages, _GREEDY).ids)
-    state = model.cache.closest(ids)[0]
+    history = _history(model, tokens)
+    follow_ups = [
+        [*history, {"role": "user", "content": f"{number}. {_FOLLOW_UP}"}]  # so that none is cached
+        for number in range(repetitions)
+    ]
+    state = model.cache.closest(array("i", _ids(model, follow_ups[0])))[0]
     assert state
     runs: dict[str, list[float]] = {"cold": [], "warm": [], "after a restart": []}
     with tempfile.TemporaryDirectory() as folder:
         session = Path(folder) / "session"
-        session_file.save(model.engine, state, session, {"messages": messages[:-1]})
-        for _ in range(repetitions):
-            model.cache = prefix_cache.PrefixCache(model.engine.plan, prefix_cache.DEFAULT_BYTES)
-            model.cache.keep(state.fork())
+        session_file.save(model.engine, state, session, {"messages": history})
+        for messages in follow_ups:
             runs["warm"].append(_first_token(model, messages))
             runs["cold"].append(_first_token(load(), messages))
             restarted = load()

@@ -1,7 +1,7 @@
 """The server's speed, beside the library's and llama.cpp's; or a soak test.
 
 Run as `python -m bench.scripts.serving MODEL`. A speed is the tokens generated over the wall time,
-the reading of short prompts included. Nothing is guessed ahead, and no two prompts start alike.
+the prefill of short prompts included. Speculation is off, and no two prompts start alike.
 """
 
 import argparse
@@ -18,10 +18,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import atomic
+from atomic.generation.events import End
+from atomic.generation.request import Request
+
 from .client import Served, serving
 from .soak import soak
-from atomic.generation.prompt import Prompt
-from atomic.generation.sampling import SamplingParams
 
 _PROMPT_TOKENS = 16
 _SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -34,11 +35,11 @@ class Work(NamedTuple):
 
 
 def _library(model: atomic.Model, work: Work) -> float:
-    settings = SamplingParams(max_tokens=work.tokens, logit_bias=work.bias, **_SAMPLING)
+    options = {"max_tokens": work.tokens, "logit_bias": work.bias, **_SAMPLING}
     started = time.perf_counter()
-    generation = model._generation(Prompt(work.prompts[0]), settings)
-    list(generation)
-    return generation.statistics.tokens / (time.perf_counter() - started)
+    job = model.submit(Request(prompt=work.prompts[0], options=options))
+    (end,) = (event for _, event in job if isinstance(event, End))
+    return end.usage.completion_tokens / (time.perf_counter() - started)
 
 
 def _server(served: Served, work: Work) -> float:

@@ -2,12 +2,16 @@
 
 import argparse
 import sys
+from math import inf
 from typing import NamedTuple
 
-from .speculation_prompts import PROMPTS
 from atomic.errors import AtomicError
-from atomic.generation.generation import Statistics
+from atomic.generation.events import End, Usage
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Request
 from atomic.model import Model, load
+
+from .speculation_prompts import PROMPTS
 
 _REPLY_TOKENS = 150
 
@@ -20,50 +24,52 @@ class Outcome(NamedTuple):
     tokens: int
     plain_speed: float
     speculative_speed: float
-    guessed_share: float  # of the replies' tokens, those that were guessed right
+    accepted_share: float  # of the replies' tokens, those that were draft tokens
 
 
-def _reply(model: Model, prompt: str, tokens: int) -> tuple[list[int], Statistics]:
-    settings = model._settings({"temperature": 0, "max_tokens": tokens})
-    generation = model._answer([{"role": "user", "content": prompt}], settings)
-    for _ in generation:
-        pass
-    return generation._history.tolist(), generation.statistics
+def _reply(model: Model, prompt: str, tokens: int) -> End:
+    messages = [{"role": "user", "content": prompt}]
+    job = model.submit(Request(messages=messages, options={"temperature": 0, "max_tokens": tokens}))
+    reply_of(events := [event for _, event in job])  # raises a failure
+    return next(event for event in events if isinstance(event, End))
 
 
-def _speed(replies: list[Statistics]) -> float:
-    decoded = sum(reply.tokens - 1 for reply in replies)  # the first comes with the prompt
-    return decoded / sum(reply.seconds for reply in replies)
+def _decode_speed(usages: list[Usage]) -> float:
+    decoded = sum(usage.completion_tokens - 1 for usage in usages)  # the prefill gives the first
+    return decoded / (sum(usage.decode_seconds for usage in usages) or inf)
 
 
-def compare(model: Model, prompts: list[str], tokens: int = _REPLY_TOKENS) -> Outcome:
-    """`model` speculates, and has no prefix cache."""
-    plain = Model(model.engine, model.tokenizer, cache_bytes=0)
-    replies: dict[Model, list[Statistics]] = {plain: [], model: []}
+def compare(plain: Model, model: Model, prompts: list[str], tokens: int = _REPLY_TOKENS) -> Outcome:
+    """Runs each prompt on both, in alternating order. Neither may have a prefix cache."""
+    usages: dict[Model, list[Usage]] = {plain: [], model: []}
     for index, prompt in enumerate(prompts):
-        ids = {}
-        for each in (model, plain) if index % 2 else (plain, model):
-            ids[each], statistics = _reply(each, prompt, tokens)
-            replies[each].append(statistics)
-        if ids[plain] != ids[model]:
+        order = (model, plain) if index % 2 else (plain, model)
+        ends = {each: _reply(each, prompt, tokens) for each in order}
+        if ends[plain].tokens != ends[model].tokens:
             raise Mismatch(f"speculation changed the reply to {prompt[:60]!r}")
-    drawn = sum(reply.tokens for reply in replies[model])
-    guessed = sum(reply.accepted_tokens for reply in replies[model])
-    return Outcome(drawn, _speed(replies[plain]), _speed(replies[model]), guessed / drawn)
+        for each, end in ends.items():
+            usages[each].append(end.usage)
+    total = sum(usage.completion_tokens for usage in usages[model])
+    accepted = sum(usage.accepted_tokens for usage in usages[model])
+    speeds = _decode_speed(usages[plain]), _decode_speed(usages[model])
+    return Outcome(total, *speeds, accepted / total)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.scripts.speculation")
     parser.add_argument("model", metavar="MODEL", help="a GGUF file with a chat template")
-    parser.add_argument("--draft", metavar="MODEL", help="guesses, in place of the text so far")
+    parser.add_argument(
+        "--draft", metavar="MODEL", help="the drafter; default: n-grams of the text"
+    )
     parser.add_argument("-t", "--threads", type=int, metavar="N")
     flags = parser.parse_args()
     try:
         model = load(flags.model, threads=flags.threads, cache_bytes=0, draft=flags.draft)
-        _reply(model, "Hello", 4)  # warm-up
-        print(f"{'kind':14}  tokens  plain tok/s  speculative  ratio  guessed")
+        plain_model = load(flags.model, threads=flags.threads, cache_bytes=0, speculate=False)
+        compare(plain_model, model, ["Hello"], 4)  # warm-up
+        print(f"{'kind':14}  tokens  plain tok/s  speculative  ratio  drafted")
         for kind, prompts in PROMPTS.items():
-            tokens, plain, speculative, share = compare(model, prompts)
+            tokens, plain, speculative, share = compare(plain_model, model, prompts)
             ratio = f"{speculative / plain:.2f}" if plain else ""
             speeds = f"{plain:11,.1f}  {speculative:11,.1f}  {ratio:>5}"
             print(f"{kind:14}  {tokens:6}  {speeds}  {share:7.0%}", flush=True)
