@@ -3,21 +3,26 @@
 import hashlib
 import json
 import re
+import signal
+import subprocess
+import sys
 import termios
 import threading
+import time
 from argparse import Namespace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import atomic
 from atomic import model as model_module
 from atomic.cli.listing import main
+from atomic.errors import Notice
 from atomic.store import ollama
 from atomic.store.names import locate
 from support import tiny
-from support.commands import Terminal, output, refusal, run
+from support.commands import Terminal, output, refusal
 
 COMMIT = "c0" * 20
 
@@ -53,6 +58,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": name, "siblings": siblings}).encode())
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if hub.stall and self.command == "GET":
+            hub.stall.wait()  # tells the test that the download has begun
+            return self.rfile.read(1)
         data = files[found[2]]
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(data)}"'}
         if start := int(re.sub(r"\D", "", self.headers["Range"] or "0")):
@@ -68,6 +76,7 @@ class Hub(ThreadingHTTPServer):
     down = None  # a status, or "silent"
     cut = None  # go down after so many bytes of a file
     token = None
+    stall = None  # a barrier, at which downloads hang
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -187,30 +196,31 @@ def test_a_split_file(hub):
 
 
 @pytest.mark.parametrize("down", [500, "silent"])
-def test_another_cached_type_serves_only_without_the_hub(hub, down, capsys):
+def test_another_cached_type_serves_only_without_the_hub(hub, down):
     hub.offer("m-Q4_K_M.gguf", "m-Q8_0.gguf")
     locate("Org/Repo:Q8_0")
     hub.down = down
-    assert content("Org/Repo") == "m-Q8_0.gguf"
-    assert "using Org/Repo:Q8_0 from the cache" in capsys.readouterr().err
+    with pytest.warns(Notice, match="using Org/Repo:Q8_0 from the cache"):
+        assert content("Org/Repo") == "m-Q8_0.gguf"
     assert "network, or use Org/Repo:Q8_0 from the cache" in error("Org/Repo:Q4_K_M")
     hub.down = None
     assert content("Org/Repo") == "m-Q4_K_M.gguf"
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-def test_a_download_resumes(hub, tmp_path, damaged):
+def test_a_broken_download_is_not_taken_for_the_model(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's tries
     data = bytes(range(256)) * 20
     hub.repositories["Org/Repo"], hub.cut = {"m.gguf": data}, 3000
     assert "downloading it failed" in error("Org/Repo")
-    if damaged:
-        next(tmp_path.rglob("*.incomplete")).write_bytes(bytes(3000))
     hub.cut = hub.down = None
-    hub.requests.clear()
     assert locate("Org/Repo").path.read_bytes() == data
-    ranges = [span for verb, path, span in hub.requests if verb == "GET" and "resolve" in path]
-    assert ranges == ["bytes=3000-"] + [None] * damaged
-    assert not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_another_programs_download_is_used(hub):
+    hub.offer("m-Q4_K_M.gguf")
+    path = hf_hub_download("Org/Repo", "m-Q4_K_M.gguf")
+    hub.requests.clear()
+    assert locate("org/repo").path.samefile(path) and not hub.requests
 
 
 def test_a_gated_repository(hub, monkeypatch):
@@ -261,6 +271,32 @@ def test_a_checkpoint_is_converted_once(hub, tmp_path):
     assert locate("Org/Repo:f16").path == path.with_name("F16.gguf")
 
 
+def test_the_converters_error_is_passed_on(hub, tmp_path, capfd):
+    hub.repositories["Org/Repo"] = {"config.json": b"{"}
+    with pytest.raises(atomic.ModelError, match=r"config\.json is not valid JSON"):
+        locate("Org/Repo")
+    assert capfd.readouterr() == ("", "") and not list(tmp_path.glob("cache/atomic/Org/Repo/*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_converter_ends_with_its_parent_and_leaves_nothing(hub, tmp_path, number):
+    hub.offer("config.json")
+    hub.stall = threading.Barrier(2, timeout=60)
+    program = """if True:
+        import logging, signal
+        from atomic.store.names import locate
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        logging.getLogger("atomic").setLevel("INFO")  # so that the converter holds stderr too
+        locate("Org/Repo")
+    """
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as parent:
+        hub.stall.wait()
+        assert list(tmp_path.rglob("*.part"))
+        parent.send_signal(number)
+        parent.communicate(timeout=60)
+    assert not [*tmp_path.glob("cache/atomic/Org/Repo/*"), *tmp_path.rglob("*.incomplete")]
+
+
 def test_ollama_names(hub, store):
     store.add("smol:latest", store.manifest(template=b"{{ .Prompt }}", model=b"latest"))
     store.add("smol:1b", store.manifest(model=b"1b"))
@@ -299,16 +335,69 @@ def test_ollama_stores(hub, tmp_path, monkeypatch):
         assert content(name) == name
 
 
-def test_ollama_models_that_cannot_run_as_they_are(store, capsys):
+def test_ollama_models_that_cannot_run_as_they_are(store):
     store.add("cloud:latest", {"layers": None})
     store.add("damaged:latest", [1])
     store.add("lost:latest", store.manifest(model=b"lost"))
     locate("lost").path.unlink()
-    store.add("tuned:latest", store.manifest(model=b"base", adapter=b"adapter"))
     assert "without a GGUF file" in error("cloud")
     assert "is damaged; run `ollama pull damaged:latest`" in error("damaged")
     assert "is missing; run `ollama pull lost:latest`" in error("lost")
-    assert content("tuned") == "base" and "adapter, which is not applied" in capsys.readouterr().err
+
+
+def test_ollama_settings(store, tmp_path):
+    parameters = {"temperature": 0, "top_k": 20, "top_p": 0.5, "min_p": 0.1, "seed": 0}
+    parameters |= {"repeat_penalty": 1.5, "repeat_last_n": -1, "stop": ["<a>", "\n"]}
+    parameters |= {"presence_penalty": 1, "frequency_penalty": 0.25}
+    more = {"num_predict": 7, "num_ctx": 16, "num_gpu": 0, "use_mmap": False, "typical_p": 1.0}
+    messages = [{"role": "user", "content": "Işık?"}, {"role": "assistant", "content": "Light."}]
+    model = tiny.llama()
+    data = model.write(tmp_path / "m.gguf").read_bytes()
+
+    def found(parameters, **layers):
+        layers["params"] = json.dumps(parameters).encode()
+        store.add("smol:latest", store.manifest(model=data, license=b"MIT", **layers))
+        return locate("smol")[1:]
+
+    layers = {"system": "Kısa\r\n".encode(), "messages": json.dumps(messages).encode()}
+    options = parameters | {"max_tokens": 7}
+    expected = ("smol:latest", "Kısa\r\n", tuple(messages), options, 16, False)
+    assert found(parameters | more, template=b"[{{ .Prompt }}]", **layers) == expected
+    unset = {"seed": -1, "num_predict": -2, "num_ctx": 0, "mirostat": 0, "top_p": None, "top_k": -1}
+    assert found(unset) == ("smol:latest", "", (), {"top_k": 0}, None, False)
+    assert found({"num_ctx": 10**9})[4] == model.keys["llama.context_length"]
+
+
+def test_ollama_templates_that_the_file_lacks(store, tmp_path):
+    plain = tiny.llama()
+    del plain.keys["tokenizer.chat_template"]
+    data = plain.write(tmp_path / "m.gguf").read_bytes()
+    config = {"config": {"digest": store.blob(b'{"renderer": "qwen3"}')}}
+    store.add("go:latest", store.manifest(model=data, template=b"[INST]{{ .Prompt }}"))
+    store.add("renderer:latest", store.manifest(model=data) | config)
+    store.add("raw:latest", store.manifest(model=data, template=b"{{ .Prompt }}\n"))
+    lacking = [locate(name).lacks_template for name in ("go", "renderer", "raw")]
+    assert lacking == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "problem"),
+    [
+        ("adapter", b"GGUF", "has the layer 'adapter', which Atomic cannot apply"),
+        ("novelty", b"", "has the layer 'novelty'"),
+        ("params", b'{"mirostat": 2}', "has the parameter mirostat = 2"),
+        ("params", b'{"typical_p": 0.5}', "has the parameter typical_p = 0.5"),
+        ("params", b'{"dry_base": 2}', "has the parameter dry_base"),
+        ("messages", b'[{"role": "user", "images": ["AA=="]}]', "a message with 'images'"),
+        ("params", b'{"seed": "1"}', "is damaged"),
+        ("params", b"[1]", "is damaged"),
+        ("messages", b'[{"role": "user", "content": 1}]', "is damaged"),
+        ("system", b"\xff", "is damaged"),
+    ],
+)
+def test_ollama_settings_that_are_refused(store, kind, data, problem):
+    store.add("smol:latest", store.manifest(model=b"base", **{kind: data}))
+    assert problem in error("smol")
 
 
 def test_list(hub, store, tmp_path, monkeypatch, capsys):
@@ -341,7 +430,7 @@ def test_list(hub, store, tmp_path, monkeypatch, capsys):
     assert re.search(r"\nsmol:1b +ollama +0.0 kB\n", listing(False)) and not hub.requests
 
 
-def test_the_commands(hub, store, tiny_file, tmp_path):
+def test_the_commands(hub, tiny_file):
     hub.repositories["Org/Repo"] = {"m-Q8_0.gguf": tiny_file().read_bytes()}
     assert "unset HF_HUB_OFFLINE" in refusal("info", "Org/Repo", env={"HF_HUB_OFFLINE": "1"})
     assert not hub.requests
@@ -351,12 +440,6 @@ def test_the_commands(hub, store, tiny_file, tmp_path):
     assert "100%" in shown and "architecture" in shown
     assert json.loads(output("bench", "Org/Repo", "-p", 2, "-n", 0, "-r", 1, "--json"))
     assert "Org/Repo:Q8_0" in output("list")
-
-    plain = tiny.llama()
-    del plain.keys["tokenizer.chat_template"]
-    store.add("smol:latest", store.manifest(model=plain.write(tmp_path / "m.gguf").read_bytes()))
-    done = run("run", "smol", "-p", "a", "-n", 1)
-    assert done.returncode == 0 and "smol:latest has no chat template of its own" in done.stderr
 
 
 @pytest.mark.published

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,3 +108,52 @@ def test_an_interruption_leaves_nothing(tmp_path):
         temporary.write_text("half")
         raise KeyboardInterrupt
     assert not list(tmp_path.iterdir())
+
+
+def test_a_temporary_file_is_private_and_a_new_file_is_not(tmp_path):
+    (usual := tmp_path / "usual").touch()
+    with files.replacing(tmp_path / "new") as temporary:
+        assert temporary.parent.stat().st_mode & 0o077 == 0
+    assert (tmp_path / "new").stat().st_mode == usual.stat().st_mode
+
+
+def test_a_killed_writers_files_go_and_a_live_ones_stay(tmp_path):
+    program = """if True:
+        from pathlib import Path
+        from atomic.store import files
+        with files.replacing(Path("out")) as temporary, files.scratch_beside(Path("out")) as folder:
+            temporary.write_text("half")
+            (folder / "step").write_text("half")
+            input("ready\\n")
+    """
+
+    def halves_after_a_write():
+        with files.replacing(tmp_path / "other"):
+            pass
+        return len(list(tmp_path.glob(".*/*")))
+
+    (tmp_path / ".mine.part").touch()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, **pipes) as writer:
+        assert writer.stdout.readline() and halves_after_a_write() == 2
+        writer.kill()
+    assert halves_after_a_write() == 0 and sorted(path.name for path in tmp_path.iterdir()) == [
+        ".mine.part",
+        "other",
+    ]
+
+
+def test_writers_in_one_folder_leave_each_other_alone(tmp_path):
+    def write(number):
+        with files.replacing(tmp_path / f"{number % 4}") as temporary:
+            temporary.write_text("whole")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(100)))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 4
+
+
+def test_the_longest_name(tmp_path):
+    with files.locked(path := tmp_path / ("ş" * 127)), files.replacing(path):
+        pass
+    assert list(tmp_path.iterdir()) == [path]

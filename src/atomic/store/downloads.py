@@ -1,16 +1,15 @@
 """Files from the Hugging Face hub, through its cache."""
 
 import errno
-import hashlib
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from atomic.errors import ModelError, StorageError
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin")
 SETTINGS_SUFFIXES = (".json", ".jinja", "tokenizer.model", "merges.txt", "v20230424.txt")
+_LISTING_SECONDS = 10
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -44,73 +43,49 @@ def _asking_hub(name: str) -> Iterator[None]:
 
 def hub_listing(name: str) -> tuple[str, list[str]]:
     """A repository's name in its own letter case, and its files."""
-    from huggingface_hub import HfApi, constants
+    from huggingface_hub import HfApi
 
     with _asking_hub(name):
-        info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = HfApi().model_info(name, timeout=_LISTING_SECONDS)
     files = [file.rfilename for file in info.siblings or []]
     return info.id if info.id.lower() == name.lower() else name, files
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _download_blob(name: str, file: str) -> None:
-    """Into the hub's cache. Its client would throw away what an interrupted run had received."""
-    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.file_download import http_get, repo_folder_name
-    from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
-
-    about = get_hf_file_metadata(hf_hub_url(name, file), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    digest, size = about.etag or "", about.size or 0
-    if not re.fullmatch("[0-9a-f]{64}", digest) or not 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-        return  # not stored by its SHA-256, so small; or too large for plain HTTP
-    cache, folder = Path(constants.HF_HUB_CACHE), repo_folder_name(repo_id=name, repo_type="model")
-    blob, lock = cache / folder / "blobs" / digest, cache / ".locks" / folder / f"{digest}.lock"
-    if blob.exists() or (cache / folder / "snapshots" / str(about.commit_hash) / file).exists():
-        return
-    for path in (blob, lock):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    partial = blob.with_suffix(".incomplete")
-    with WeakFileLock(lock):
-        while not blob.exists():
-            with partial.open("ab") as output:
-                if (kept := output.tell()) < size:
-                    http_get(
-                        hf_hub_url(name, file, revision=about.commit_hash),
-                        output,
-                        resume_size=kept,
-                        headers=build_hf_headers(),
-                        expected_size=size,
-                        displayed_filename=file,
-                    )
-            if kept and _sha256(partial) != digest:  # a crash can leave the kept bytes wrong
-                partial.unlink()
-            else:
-                partial.replace(blob)
-
-
 def hub_file(name: str, file: str) -> Path:
-    """Its path in the hub's cache, under its own name and beside the repository's other files."""
+    """Downloads it into the hub's cache, under its own name and beside the repository's others."""
     from huggingface_hub import hf_hub_download
 
     with _asking_hub(name):
-        if not file.endswith(SETTINGS_SUFFIXES):
-            _download_blob(name, file)
         return Path(hf_hub_download(name, file))
+
+
+def cached_file(name: str, file: str) -> Path | None:
+    """Finds a file of the main branch in the hub's cache."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    with suppress(errors.HFValidationError, OSError):
+        if isinstance(path := try_to_load_from_cache(name, file), str):
+            return Path(path)
+    return None
+
+
+def cached_snapshots() -> list[tuple[str, Path]]:
+    """Lists the name and the folder of each model's revisions in the hub's cache, newest first."""
+    from huggingface_hub import CacheNotFound, constants, scan_cache_dir
+
+    with suppress(CacheNotFound, OSError, ValueError):
+        return [
+            (repository.repo_id, revision.snapshot_path)
+            for repository in scan_cache_dir(constants.HF_HUB_CACHE).repos
+            if repository.repo_type == "model" and "/" in repository.repo_id
+            for revision in sorted(repository.revisions, key=lambda each: -each.last_modified)
+        ]
+    return []
 
 
 def cached_checkpoint(name: str) -> Path | None:
     """Its folder in the hub's cache, if that has weights."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except (errors.HFValidationError, OSError):
+    if not (config := cached_file(name, "config.json")):
         return None
-    if not isinstance(config, str):
-        return None
-    folder, suffixes = Path(config).parent, (".safetensors", *PICKLE_SUFFIXES)
+    folder, suffixes = config.parent, (".safetensors", *PICKLE_SUFFIXES)
     return folder if any(path.suffix in suffixes for path in folder.iterdir()) else None

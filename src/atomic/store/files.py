@@ -4,9 +4,11 @@ import codecs
 import errno
 import gc
 import os
+import shutil
 import traceback
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +17,7 @@ from atomic.platform.locks import importing
 from atomic.store import limits
 
 _PIECE_BYTES = 1 << 20
+_SCRATCH = ".atomic-"
 _BYTE_ORDER_MARKS = (  # UTF-32's first, since one begins like UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -128,9 +131,8 @@ def remove(temporary: Path) -> None:
     """Never fails, so that it cannot hide the error that it cleans up after."""
     try:
         temporary.unlink(missing_ok=True)
-    except (
-        OSError
-    ) as refusal:  # Windows keeps a mapped file, and an error's frames may hold the map
+    except OSError as refusal:
+        # Windows keeps a mapped file, and an error's frames may hold the map.
         error = refusal.__context__
         while error:
             traceback.clear_frames(error.__traceback__)
@@ -141,17 +143,32 @@ def remove(temporary: Path) -> None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
-    """Gives the real place of `path`, and a hidden name beside it."""
+def _writing(path: Path) -> Iterator[Path]:
+    """Gives the real place of `path`, and explains the system's errors."""
     target = Path(os.path.realpath(path))
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"{path} is not an ordinary file; choose another name")
-        yield target, target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.part")
+        target.parent.stat()  # filelock would make a missing folder
+        yield target
     except OSError as error:
         no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         cure = "free some disk space" if no_room else "check that the folder exists and is writable"
         raise StorageError(f"cannot write {path}: {error.strerror}; {cure}") from None
+
+
+@contextmanager
+def _lock(name: Path, wait: float) -> Iterator[None]:
+    """Holds a lock file, and then removes it. Raises TimeoutError after `wait` seconds."""
+    with importing:
+        import filelock
+
+    with filelock.FileLock(name, wait, thread_local=False):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # while it is held; filelock passes over an unlinked file
+                name.unlink()
 
 
 @contextmanager
@@ -160,54 +177,57 @@ def locked(path: Path, wait: float = 0) -> Iterator[None]:
 
     The lock is a hidden file beside `path`, which need not exist. The system frees it at a kill.
     """
-    with importing:
-        import filelock
-
-    with _writing(path) as (target, _):
-        target.parent.stat()  # or the library would make the folder
-        name = target.with_name(f".{target.name[:100]}.lock")
-        lock = filelock.FileLock(name, thread_local=False)
-        try:
-            lock.acquire(wait)
-        except filelock.Timeout:
-            raise InputError(
-                f"another program is using {path}; wait for it to end, or choose another name"
-            ) from None
-    try:
+    with ExitStack() as held:
+        with _writing(path) as target:
+            name = os.fsencode(target.name)
+            short = target.name if len(name) < 200 else f"{zlib.crc32(name):08x}"
+            try:
+                held.enter_context(_lock(target.with_name(f".{short}.lock"), wait))
+            except TimeoutError:
+                raise InputError(
+                    f"another program is using {path}; wait for it to end, or choose another name"
+                ) from None
         yield
-    finally:
-        with suppress(
-            OSError
-        ):  # while it is held: a waiter sees that its file is gone, and retries
-            name.unlink()
-        lock.release()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Removes the scratch folders of writers that were killed. A live one holds its lock."""
+    with suppress(OSError):
+        for name in {path.stem for path in folder.glob(f"{_SCRATCH}{'[0-9a-f]' * 12}.*")}:
+            with suppress(OSError), _lock(folder / f"{name}.lock", 0):
+                shutil.rmtree(folder / f"{name}.part")
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Gives a private folder for files on the way to `path`.
+
+    The system's own may be small, or in memory. If this program is killed, the next one that writes
+    beside `path` removes the folder.
+    """
+    with _writing(path) as target:
+        _remove_abandoned(target.parent)
+        folder = target.with_name(f"{_SCRATCH}{os.urandom(6).hex()}.part")
+        with _lock(folder.with_suffix(".lock"), wait=-1):
+            try:
+                folder.mkdir(0o700)
+                yield folder
+            finally:
+                with suppress(OSError):
+                    for file in folder.iterdir():
+                        remove(file)
+                    folder.rmdir()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary name to write to, which becomes `path` only if all goes well."""
-    with _writing(path) as (target, temporary):
-        temporary.touch(exist_ok=False)
-        try:
-            yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-            if target.exists():
-                temporary.chmod(target.stat().st_mode)
-            temporary.replace(target)
-        finally:
-            remove(temporary)
-
-
-@contextmanager
-def scratch_beside(path: Path) -> Iterator[Path]:
-    """A folder for files on the way to `path`. The system's own may be small, or in memory."""
-    with _writing(path) as (_, folder):
-        folder.mkdir()
-        try:
-            yield folder
-        finally:
-            for file in folder.iterdir():
-                remove(file)
-            with suppress(OSError):
-                folder.rmdir()
+    with scratch_beside(path) as folder:
+        target = Path(os.path.realpath(path))
+        (temporary := folder / target.name).touch()
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            temporary.chmod(target.stat().st_mode)
+        temporary.replace(target)

@@ -1,20 +1,27 @@
 """From a name on the Hugging Face hub to a GGUF file, downloaded or converted only once.
 
-HUB CACHE/models--OWNER--REPO/snapshots/COMMIT/   downloads, shared with other programs
-USER CACHE/atomic/OWNER/REPO/TYPE.gguf            conversions
-USER CACHE/atomic/OWNER/REPO/files.txt            what the repository was last seen to offer
+Downloads are in the hub client's cache, shared with other programs. Our own cache has:
+
+atomic/OWNER/REPO/TYPE.gguf   conversions
+atomic/OWNER/REPO/files.txt   what the repository was last seen to offer
 """
 
+import json
+import logging
 import os
 import re
+import subprocess
+import sys
+import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from atomic.cli import terminal
-from atomic.cli.convert import TYPES
-from atomic.errors import ModelError, StorageError
+from atomic.errors import InputError, ModelError, Notice, StorageError
+from atomic.store import downloads
 from atomic.store.files import as_path, replacing
+
+_log = logging.getLogger(__name__)
 
 _PREFERRED = (  # near Q4_K_M in size, then better, then worse, then not quantized
     *("Q4_K_M", "Q4_K", "Q4_K_S", "Q4_K_L", "Q4_K_XL", "Q4_0", "IQ4_XS", "IQ4_NL", "Q4_1"),
@@ -22,6 +29,8 @@ _PREFERRED = (  # near Q4_K_M in size, then better, then worse, then not quantiz
     *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K", "TQ2_0", "F16", "BF16", "F32"),
 )
 _CONVERTED_TYPE = "Q8_0"
+_CONVERTED_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1")
+_ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError)}
 _TYPE = re.compile(
     r"(?<![A-Z\d])([IT]?Q\d(?:_(?:X*[SL]|[KM\d]|NL))*|B?FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z\d])"
 )
@@ -77,18 +86,42 @@ def _own_cache() -> Path:
     return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "atomic"
 
 
-def _folders() -> list[tuple[str, Path]]:
-    """Each repository's name and a folder of its files: conversions, then the newest snapshot."""
-    from huggingface_hub import constants
+def _own_folders() -> list[tuple[str, Path]]:
+    """Lists the name and the folder of each repository in our own cache."""
+    with suppress(OSError):
+        return [("/".join(path.parts[-2:]), path) for path in _own_cache().glob("*/*/")]
+    return []
 
-    found: list[tuple[str, Path]] = []
-    with suppress(OSError):
-        found += [("/".join(path.parts[-2:]), path) for path in _own_cache().glob("*/*/")]
-    with suppress(OSError):
-        snapshots = Path(constants.HF_HUB_CACHE).glob("models--*--*/snapshots/*/")
-        for path in sorted(snapshots, key=lambda path: -path.stat().st_mtime):
-            found.append(("/".join(path.parts[-3].split("--")[1:]), path))
-    return found
+
+def _run_converter(name: str, output: Path, kind: str) -> None:
+    """Converts in another process, so that this one takes none of its memory and imports.
+
+    That process ends, and cleans up, when its stdin closes: also if this one is killed.
+    """
+    command = [sys.executable, "-P", "-m", "atomic.cli.hub_converter", name, str(output), kind]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if _log.isEnabledFor(logging.INFO) else subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,  # or Ctrl-C would interrupt it twice
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            reports = process.stdout.readlines()
+        finally:
+            process.stdin.close()
+            process.wait()
+    for report, message in map(json.loads, reports):
+        if report != Notice.__name__:
+            raise _ERRORS.get(report, ModelError)(message)
+        warnings.warn(message, Notice, stacklevel=2)
+    if not output.exists():
+        raise StorageError(
+            f"converting {name} ended with status {process.returncode}; "
+            f"free some memory, or run `atomic convert {name}` to see why"
+        )
 
 
 class Repository:
@@ -105,13 +138,20 @@ class Repository:
                     self._read(folder)
 
     def _read(self, folder: Path) -> None:
-        for file in _ggufs([path.relative_to(folder).as_posix() for path in folder.rglob("*")]):
+        found_files = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+        for file in _ggufs([file for file in found_files if not file.startswith(".")]):
             parts = [folder / part for part in _parts(file)]
             if all(part.is_file() for part in parts):
                 self._cached.setdefault(file, parts)
         if folder.parent.parent == _own_cache():
             self._folder = folder
             self._offered = _ggufs((folder / "files.txt").read_text("utf-8", "replace").split("\n"))
+            for file in self._offered:
+                found = [
+                    downloads.cached_file("/".join(folder.parts[-2:]), p) for p in _parts(file)
+                ]
+                if all(found):
+                    self._cached[file] = list(filter(None, found))
 
     def models(self) -> list[tuple[str, str, list[Path]]]:
         """The name to type, the source and the parts of each."""
@@ -136,8 +176,6 @@ class Repository:
         return path if tag or self._offered or _type_of(file) == default else None
 
     def fetch(self, tag: str) -> Path:
-        from atomic.store import downloads
-
         try:
             self.name, files = downloads.hub_listing(self.name)
         except ModelError as error:
@@ -153,11 +191,10 @@ class Repository:
         return self._convert(tag)
 
     def _make_do(self, tag: str, error: ModelError) -> Path:
-        from atomic.store import downloads
-
         if file := _choose(self._cached, tag):
             name = f"{self.name}:{_tag_of(file, self._cached)}"
-            terminal.say(f"note: using {name} from the cache, as the hub is not available")
+            warning = f"using {name} from the cache, as the hub is not available"
+            warnings.warn(warning, Notice, stacklevel=2)
             return self._cached[file][0]
         if downloads.cached_checkpoint(self.name):
             return self._convert(tag)
@@ -166,13 +203,11 @@ class Repository:
         raise error
 
     def _download(self, file: str, files: Collection[str]) -> Path:
-        from atomic.store import downloads
-
         if missing := [part for part in _parts(file) if part not in files]:
             raise ModelError(f"{self.name} lacks the part {missing[0]}; use another tag")
         paths = []
         for part in _parts(file):
-            terminal.say(f"downloading {self.name}/{part}")
+            _log.info("downloading %s/%s", self.name, part)
             paths.append(downloads.hub_file(self.name, part))
         with suppress(OSError, StorageError):  # it only saves asking again
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -181,13 +216,11 @@ class Repository:
         return paths[0]
 
     def _convert(self, tag: str) -> Path:
-        from atomic.convert.conversion import convert
-
         kind = tag.upper() or _CONVERTED_TYPE
-        if kind.lower() not in TYPES:
+        if kind not in _CONVERTED_TYPES:
             raise ModelError(
                 f"{self.name} has no GGUF files, and cannot be converted to {tag}; "
-                f"use one of the tags {', '.join(TYPES).upper()}, or a GGUF repository"
+                f"use one of the tags {', '.join(_CONVERTED_TYPES)}, or a GGUF repository"
             )
         output = self._folder / f"{kind}.gguf"
         try:
@@ -196,18 +229,21 @@ class Repository:
             raise StorageError(
                 f"cannot write {self._folder}: {error.strerror}; set XDG_CACHE_HOME elsewhere"
             ) from None
-        terminal.say(f"converting {self.name} to {kind}, into {output}")
-        with terminal.progress_bar() as progress:
-            convert(f"hf.co/{self.name}", output, kind.lower(), progress=progress)
+        _log.info("converting %s to %s, into %s", self.name, kind, output)
+        _run_converter(f"hf.co/{self.name}", output, kind.lower())
         return output
 
 
 def path_of(name: str, tag: str) -> Path:
-    repository = Repository(name, _folders())
+    """Finds a repository's GGUF file on this machine, or else downloads or converts it."""
+    folders = _own_folders()
+    if path := Repository(name, folders).find(tag):  # scanning the hub's cache can take seconds
+        return path
+    repository = Repository(name, folders + downloads.cached_snapshots())
     return repository.find(tag) or repository.fetch(tag)
 
 
 def repositories() -> list[Repository]:
-    folders = _folders()
+    folders = _own_folders() + downloads.cached_snapshots()
     names = {name.lower(): name for name, _ in folders}
     return [Repository(names[key], folders) for key in sorted(names)]

@@ -2,16 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from atomic.cli import terminal
 from atomic.errors import ModelError
+from atomic.platform.locks import importing
 from atomic.store import files, ollama
 from atomic.store.hub import path_of
-
-if TYPE_CHECKING:
-    from atomic.store.gguf import GGUF
 
 _HUB_NAME = re.compile(
     r"(?P<host>(https://)?(hf|huggingface)\.co/)?"
@@ -33,19 +31,20 @@ class Located(NamedTuple):
     context: int | None = None
     lacks_template: bool = False  # Ollama has a template for it, and the GGUF has none
 
-    def note_template(self, file: "GGUF") -> None:
-        if self.lacks_template and not file.get("tokenizer.chat_template", str, ""):
-            terminal.say(
-                f"note: {self.name} has no chat template of its own, and Ollama's is not "
-                "used; to chat, name a GGUF repository on the hub, owner/repo"
-            )
-
 
 def _from_ollama(manifest: ollama.Manifest) -> Located:
+    with importing:  # the command line imports this module before it has set NumPy up
+        from atomic.store.gguf import GGUF
+
     path = manifest.model()
-    if manifest.blobs("adapter"):
-        terminal.say(f"note: {manifest.name} has an adapter, which is not applied")
-    return Located(path, manifest.name)
+    system, messages, options, context, lacks_template = manifest.modelfile()
+    if context or lacks_template:
+        with suppress(ModelError):  # left for the loader to refuse
+            file = GGUF(path)
+            lacks_template &= not file.get("tokenizer.chat_template", str, "")
+            if context:  # Ollama stops at the trained length too
+                context = min(context, file.count(f"{file.architecture}.context_length", context))
+    return Located(path, manifest.name, system, messages, options, context, lacks_template)
 
 
 def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:

@@ -1,7 +1,6 @@
 """A run's folder: the state that it resumes from, and the checkpoint and GGUF that it ends with."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,6 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from atomic import platform
 from atomic.convert.conversion import convert
 from atomic.errors import InputError, StorageError
 from atomic.models.atomic_config import AtomicConfig
@@ -41,21 +39,14 @@ def claimed(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handle = platform.open_folder(folder)
     except OSError as error:
         raise StorageError(f"cannot use {folder}: {error.strerror}; name another with -o") from None
-    try:
-        if not platform.try_lock(handle):
-            raise InputError(f"another run is using {folder}; wait, or name another")
+    with files.locked(folder / STATE):
         outputs = ("config.json", "tokenizer.json", "generation_config.json", "model.safetensors")
-        for name in (*outputs, GGUF, STATE):
+        for name in (*outputs, GGUF):
             if (folder / name).exists() and not (folder / STATE).exists():
                 raise InputError(f"{folder} holds a {name} of no run; name another folder with -o")
-            for abandoned in folder.glob(f".{name}.*.part"):  # by a kill
-                abandoned.unlink()
         yield
-    finally:
-        os.close(handle)
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
