@@ -36,6 +36,15 @@ class Pool:
 
     def __init__(self, threads: int) -> None: ...
 
+class Guard:
+    """While it lives, reading a map whose file was shortened gives zeros and not SIGBUS.
+
+    It does not hold the map, and must go before the map is closed.
+    """
+
+    def __init__(self, mapped: mmap) -> None: ...
+    def faulted(self) -> bool: ...
+
 class Runner:
     """A plan (see plan.h) with its memory."""
 

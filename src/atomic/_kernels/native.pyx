@@ -177,6 +177,13 @@ cdef extern from "plan.h" nogil:
     void plan_probe(const plan_t *, const uint8_t *, size_t size, int streams, int tasks)
 
 
+cdef extern from "os.h" nogil:
+    ctypedef struct os_guard_t
+    os_guard_t *os_guard(const void *, size_t size)
+    bint os_guard_faulted(const os_guard_t *)
+    void os_unguard(os_guard_t *)
+
+
 cdef extern from "sample.h" nogil:
     ctypedef struct filters_t:
         int top_k
@@ -260,6 +267,22 @@ cdef class Pool:
 
     def __dealloc__(self):
         pool_destroy(self.pool)
+
+
+cdef class Guard:
+    cdef os_guard_t *guard
+
+    def __cinit__(self, const uint8_t[::1] mapped not None):
+        self.guard = os_guard(&mapped[0], mapped.shape[0])
+        if not self.guard:
+            raise MemoryError
+
+    def __dealloc__(self):
+        if self.guard:
+            os_unguard(self.guard)
+
+    def faulted(self):
+        return os_guard_faulted(self.guard)
 
 
 cdef class Runner:

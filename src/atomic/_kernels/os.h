@@ -42,6 +42,13 @@ void os_restore_float_mode(uint64_t mode);
 void *os_allocate(size_t alignment, size_t size);
 void os_free(void *);
 
+// Reading a mapped file that another program has shortened would end the process. A guarded map
+// turns into zeros instead, and its guard says so. NULL means that there was no memory.
+typedef struct os_guard os_guard_t;
+os_guard_t *os_guard(const void *map, size_t size);
+bool os_guard_faulted(const os_guard_t *);
+void os_unguard(os_guard_t *); // before the map is closed
+
 // The `os_thread_t` must stay where it is while its thread runs.
 bool os_thread_start(os_thread_t *, void *(*body)(void *), void *argument);
 void os_thread_join(os_thread_t);

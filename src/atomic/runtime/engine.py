@@ -118,6 +118,8 @@ class Engine:
         self._runner: native.Runner | None = self.runner_of(plan.steps)
         self._long_runner = self.runner_of(plan.long_steps) if plan.short_context else None
         self._pack()
+        plan.file.check_unchanged()
+        self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
         one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
         self._speed = one_thread * min(threads, 4)
 
@@ -141,6 +143,11 @@ class Engine:
 
     def check_open(self) -> None:
         _ = self.runner
+
+    def check_weights(self) -> None:
+        """Refuses what was computed so far, if passes read the model's file and it has changed."""
+        if self._reads_file:
+            self.plan.file.check_unchanged()
 
     def close(self) -> None:
         """Only lets go. A batch under way holds its runner, and that holds all that C reads."""
@@ -276,6 +283,7 @@ class Engine:
 
         started = time.perf_counter()
         ((long and self._long_runner) or self.runner).run(batch, logits)
+        self.check_weights()
         if rows >= min(limit, 4 * _ROW_MULTIPLE):  # a shorter batch is slower by the row
             self._speed = rows * self._row_work(depth) / max(time.perf_counter() - started, 1e-6)
         return written

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-import atomic
 from atomic._kernels import native
 from atomic.errors import InputError, token_ids, whole_number
+from atomic.platform.locks import importing
 from atomic.runtime.engine import Engine, Feed
 from atomic.runtime.sequence import Sequence
 from atomic.store import files, limits
@@ -28,7 +28,11 @@ _READ_BYTES = 1 << 20
 
 def _arithmetic(engine: Engine) -> str:
     """Names everything besides the model that decides the bits of the state."""
-    return f"{engine.isa.name} {atomic.__version__} {native.SOURCE_DIGEST} {engine.plan.variant}"
+    with importing:
+        from importlib.metadata import version
+
+        release = version("atomic-slm")
+    return f"{engine.isa.name} {release} {native.SOURCE_DIGEST} {engine.plan.variant}"
 
 
 def _parts(
@@ -36,7 +40,7 @@ def _parts(
 ) -> Iterator[bytes | memoryview]:
     header = {
         "model": engine.plan.file.digest,
-        "arithmetic": _arithmetic(engine),
+        "arithmetic": _arithmetic(engine) + sequence.variant,
         "tokens": len(sequence.tokens),
     }
     snapshots = {} if chat is None else sequence.pinned()
@@ -58,8 +62,10 @@ def _parts(
 def save(
     engine: Engine, sequence: Sequence, path: Path, chat: dict[str, Any] | None = None
 ) -> None:
-    if os.path.realpath(path) == os.path.realpath(engine.plan.file.path):
+    model = engine.plan.file
+    if any(files.same_file(path, part.path) for part in (model, *model.parts)):
         raise InputError(f"{path} is the model itself; save the session under another name")
+    engine.check_weights()
     with files.replacing(path) as temporary, temporary.open("wb") as file:
         checksum = 0
         for part in _parts(engine, sequence, chat):
@@ -118,9 +124,8 @@ def _opened(path: Path) -> Iterator[_Opened]:
         if version > _VERSION:
             raise InputError(f"{path} is a session of version {version}; upgrade Atomic to open it")
         end = file.seek(0, os.SEEK_END) - _CHECKSUM.size
-        if header_bytes > min(end - _PREAMBLE.size, limits.HEADER_BYTES) or not _is_whole(
-            file, end
-        ):
+        most = min(end - _PREAMBLE.size, limits.HEADER_BYTES)
+        if header_bytes > most or not _is_whole(file, end):
             raise _damaged(path)
 
         file.seek(_PREAMBLE.size)
@@ -156,6 +161,5 @@ def restore_chat(engine: Engine, path: Path) -> tuple[dict[str, Any], Sequence |
         if not isinstance(saved.chat, dict):
             raise InputError(f"{path} holds tokens and no messages; name a session of a chat")
         fits = (saved.model, saved.arithmetic) == (engine.plan.file.digest, _arithmetic(engine))
-        return saved.chat, saved.sequence(
-            engine
-        ) if fits and saved.length <= engine.longest else None
+        sequence = saved.sequence(engine) if fits and saved.length <= engine.longest else None
+        return saved.chat, sequence

@@ -168,10 +168,15 @@ class _Map(mmap.mmap):
     """A file, which stays open for as long as something holds this."""
 
     descriptor: int
-    stamp: tuple[int, int]
+    stamp: tuple[int, int]  # size and time of writing, when it was opened
+    guard: native.Guard  # attributes are released before the map is
+    _changed = False
 
-    def is_unchanged(self) -> bool:
-        return _stamp(self.descriptor) == self.stamp
+    def has_changed(self) -> bool:
+        """Stays true once it is, since what was computed meanwhile stays wrong."""
+        if self.guard.faulted() or _stamp(self.descriptor) != self.stamp:
+            self._changed = True
+        return self._changed
 
 
 def _open(path: Path) -> _Map:
@@ -189,11 +194,14 @@ def _open(path: Path) -> _Map:
         stamp = _stamp(file.fileno())
         try:
             data = _Map(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except ValueError:
+            raise ModelError(f"{path} was emptied while it was opened; load it again") from None
         except OSError as error:
             raise StorageError(
                 f"cannot map {path}: {error.strerror}; raise the memory limit, or use a local disk"
             ) from None
         data.descriptor, data.stamp = os.dup(file.fileno()), stamp
+        data.guard = native.Guard(data)
     weakref.finalize(data, os.close, data.descriptor)
     return data
 
@@ -268,6 +276,15 @@ class GGUF:
         self._data, self.tensors = None, {}
         for part in self.parts:
             part.close()
+
+    def check_unchanged(self) -> None:
+        """Refuses a file that was written to since it was opened. Call it after reading the map."""
+        for part in (self, *self.parts):
+            if part.data.has_changed():
+                raise part.error(
+                    "it has been written over since it was loaded; load it again, "
+                    "and replace a model in use by renaming (mv), not by copying"
+                )
 
     def _join_parts(self) -> list["GGUF"]:
         """Opens the later parts of a split file, and takes in their tensors."""
@@ -386,11 +403,9 @@ class GGUF:
 
         data, digest, step = self.data, hashlib.sha256(), 1 << 20
         for start in range(0, len(data), step):
-            if data.is_unchanged():  # reading past the end of a shortened file would be fatal
-                digest.update(piece := data[start : start + step])
-                platform.let_go(data, start, len(piece))
-        if not data.is_unchanged():
-            raise self.error("it has been written over since it was loaded; load it again")
+            digest.update(piece := data[start : start + step])
+            platform.let_go(data, start, len(piece))
+        self.check_unchanged()
         for part in self.parts:
             digest.update(part.digest.encode())
         return digest.hexdigest()

@@ -13,6 +13,11 @@ _Static_assert(sizeof(os_gate_t) == sizeof(SRWLOCK) + sizeof(CONDITION_VARIABLE)
 void *os_allocate(size_t alignment, size_t size) { return _aligned_malloc(size, alignment); }
 void os_free(void *memory) { _aligned_free(memory); }
 
+// Windows lets no program shorten a mapped file, so these do nothing.
+os_guard_t *os_guard(const void *map, size_t size) { return size ? (os_guard_t *)map : NULL; }
+bool os_guard_faulted(const os_guard_t *guard) { return !guard; }
+void os_unguard(os_guard_t *guard) { (void)guard; }
+
 static unsigned __stdcall enter(void *argument) {
     os_thread_t *thread = argument;
     thread->body(thread->argument);
