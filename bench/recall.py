@@ -10,7 +10,7 @@ import numpy as np
 from atomic.errors import InputError
 from atomic.model import Model
 from atomic.train import mqar
-from atomic.train.settings import Settings
+from atomic.train.settings import TrainingConfig
 from atomic.train.sources import Sample
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def of_model(model: Model, count: int) -> dict[str, float]:
 
 
 def of_transformer(
-    settings: Settings, listener: "Listener", threads: int, count: int
+    settings: TrainingConfig, listener: "Listener", threads: int, count: int
 ) -> tuple[int, dict[str, float]]:
     """Trains one on the same batches with the same optimizer. Gives its size and its recall."""
     from atomic.train import machine, parameters, run

@@ -25,9 +25,9 @@ def _trained_alike(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     from atomic import platform
     from atomic.bench import recall
     from atomic.train import run
-    from atomic.train.settings import RECIPES, Settings
+    from atomic.train.settings import RECIPES, TrainingConfig
 
-    settings = Settings(**RECIPES["mqar"])
+    settings = TrainingConfig(**RECIPES["mqar"])
     settings = replace(settings, steps=arguments.steps or settings.steps)
     threads = arguments.threads or platform.default_threads()
     with tempfile.TemporaryDirectory() as folder, train.progress_display() as listener:

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from atomic.cli import convert, terminal
-from atomic.cli.loading import at_least, number
+from atomic.cli.loading import add_encoding, at_least, number
 from atomic.errors import InputError, needs_extra
 from atomic.store import files
 from atomic.train.settings import (
@@ -22,8 +22,8 @@ from atomic.train.settings import (
     QAT_TYPES,
     RECIPES,
     TASKS,
-    Settings,
     Shape,
+    TrainingConfig,
 )
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_argument_group("data").add_mutually_exclusive_group().add_argument
     either("--task", type=str.lower, choices=TASKS, help="generated questions; default: reasoning")
     either("--data", nargs="+", action="extend", metavar="FILE", help="text or JSONL files")
+    add_encoding(parser)
 
     add = parser.add_argument_group("budget").add_argument
     add("--steps", type=at_least(1), metavar="N", help=f"default without --time: {DEFAULT_STEPS}")
@@ -90,17 +91,19 @@ def _for_two_bits(shape: Shape) -> Shape:
     return shape._replace(d_ffn=shape.d_ffn + -shape.d_ffn % _TWO_BIT_ROW)
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
-    settings = Settings(**RECIPES.get(arguments.recipe, {}))
+def _settings(arguments: argparse.Namespace) -> TrainingConfig:
+    settings = TrainingConfig(**RECIPES.get(arguments.recipe, {}))
     if arguments.steps or arguments.seconds:
         settings = replace(settings, steps=None, seconds=None)
     shape = PRESETS.get(arguments.preset, settings.shape)
     if arguments.qat == "ternary":
         shape = _for_two_bits(shape)
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(TrainingConfig)}
     given["shape"] = shape._replace(vocab_size=arguments.vocab_size or shape.vocab_size)
     if arguments.teacher and arguments.vocab_size:
         raise InputError("a student takes its teacher's vocabulary; leave out --vocab-size")
+    if arguments.encoding and not arguments.data:
+        raise InputError("--encoding has no file to decode; add --data FILE")
     if arguments.teacher_weight is not None and not arguments.teacher:
         raise InputError("--teacher-weight has no teacher to weigh; add --teacher MODEL")
     return replace(settings, **{name: value for name, value in given.items() if value is not None})

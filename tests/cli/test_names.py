@@ -368,6 +368,23 @@ def test_ollama_settings(store, tmp_path):
     assert found({"num_ctx": 10**9})[4] == model.keys["llama.context_length"]
 
 
+def test_an_ollama_model_replies_as_its_settings_say(store, tiny_file):
+    history = [{"role": "user", "content": "One"}, {"role": "assistant", "content": "Two"}]
+    layers = {
+        "model": tiny_file().read_bytes(),
+        "system": b"Be brief.",
+        "messages": json.dumps(history).encode(),
+        "params": b'{"temperature": 0, "num_predict": 6, "repeat_penalty": 2}',
+    }
+    store.add("smol:latest", store.manifest(**layers))
+    asked = [{"role": "user", "content": "Three"}]
+    whole = [{"role": "system", "content": "Be brief."}, *history, *asked]
+    options = {"temperature": 0, "max_tokens": 6, "repeat_penalty": 2}
+    found = atomic.load("smol", threads=1).chat(asked)
+    expected = atomic.load(locate("smol").path, threads=1).chat(whole, **options)
+    assert (found.text, found.usage.prompt_tokens) == (expected.text, expected.usage.prompt_tokens)
+
+
 def test_ollama_templates_that_the_file_lacks(store, tmp_path):
     plain = tiny.llama()
     del plain.keys["tokenizer.chat_template"]

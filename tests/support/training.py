@@ -1,7 +1,7 @@
 """Training runs small enough for a test."""
 
 from atomic.train.run import Listener, train
-from atomic.train.settings import Settings, Shape
+from atomic.train.settings import Shape, TrainingConfig
 
 SHAPE = Shape(vocab_size=400, d_model=32, n_layers=2, n_heads=2, d_head=16, d_ffn=24)
 TEXT = (
@@ -18,5 +18,5 @@ def run(folder, data=TEXT, threads=2, teacher=None, on_step=lambda _: None, note
         file.write_text(data)
     usual = {"shape": SHAPE, "context": 64, "batch_tokens": 1024, "precision": "f32"}
     listener = Listener(([] if notes is None else notes).append, on_step)
-    settings = Settings(**usual | settings)
+    settings = TrainingConfig(**usual | settings)
     return train(folder / "out", settings, listener, threads, files, teacher, "f32")

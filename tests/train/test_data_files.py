@@ -1,11 +1,16 @@
 import json
+import string
+from itertools import islice
+from random import Random
 
 import pytest
 
 import atomic
 from atomic import InputError
 from atomic.errors import Notice
+from atomic.generation.request import Request
 from atomic.train.file_source import FileSource
+from atomic.train.vocabulary import Encoder
 from support import training
 
 ROWS = [
@@ -26,7 +31,6 @@ def source_of(tmp_path, content, name="data.jsonl"):
     [
         JSONL.encode("utf-8-sig"),
         JSONL.encode("utf-16"),
-        JSONL.encode("utf-16-le"),
         JSONL.replace("\n", "\r\n"),
         "\n \n" + JSONL.replace("\n", "\n\n"),
         JSONL.rstrip(),
@@ -58,6 +62,11 @@ def test_files_as_people_save_them(tmp_path, content, name):
         ('{"messages": "hi"}', "must be a list"),
         ('{"messages": [{"role": "robot", "content": "a"}]}', "role 'robot'"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "add an assistant message"),
+        ('{"question": "a", "answer": "b", "text": "c"}', "'text' cannot be used beside"),
+        ('{"question": "a", "answer": "b", "Answer": "c"}', "differ only in letter case"),
+        ('{"messages": [{"role": "assistant", "content": "a"}], "system": "b"}', "'system' cannot"),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', "'weight' cannot"),
+        ('{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "'tool_calls' cannot"),
         ('{"a": ' + "[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[:30],
@@ -82,19 +91,64 @@ def test_files_without_examples(tmp_path, content, cause):
         source_of(tmp_path, content)
 
 
-def test_examples_past_the_context_are_reported(tmp_path):
-    with pytest.warns(Notice, match="1 examples are cut at 64"):
-        training.run(tmp_path, JSONL + json.dumps({"question": "a", "answer": "1 " * 99}), steps=1)
-    with pytest.raises(InputError, match="raise --context"):
-        training.run(tmp_path / "other", JSONL, steps=1, context=2)
+LONG = "1 " * 99 + "end"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": LONG, "answer": "a"},
+        {"question": "a", "steps": [LONG], "answer": "a"},
+        {"messages": [{"role": "assistant", "content": text} for text in ("a", LONG)]},
+    ],
+)
+def test_an_example_is_used_whole_or_refused(tmp_path, row):
+    data = JSONL + json.dumps(row)
+    with pytest.raises(InputError, match=r"data, line 3: .* use --context \d+$") as refusal:
+        training.run(tmp_path, data, steps=1)
+    assert not list((tmp_path / "out").iterdir())
+    source = FileSource([tmp_path / "data"], context := int(str(refusal.value).split()[-1]))
+    source.prepare(tokenizer := source.tokenizer(training.SHAPE.vocab_size))
+    longest = max((s.ids for s in islice(source.samples(Random(0), 0, False), 50)), key=len)
+    assert len(longest) == context + 1 and longest[-1] == tokenizer["vocab"]["<eos>"]
+
+
+def test_all_of_a_long_text_is_trained_on(tmp_path):
+    text = f"{LONG} {string.ascii_uppercase}"
+    source = source_of(tmp_path, json.dumps({"text": text}))
+    source.prepare(tokenizer := source.tokenizer(300))
+    samples = islice(source.samples(Random(0), 0, False), 100)
+    scored = {sample.ids[at] for sample in samples for at in sample.scored}
+    assert scored >= set(Encoder(tokenizer)(text)[1:])
+
+
+def test_text_that_a_teachers_vocabulary_cannot_spell(tmp_path):
+    source = source_of(tmp_path, JSONL)
+    tokenizer = source.tokenizer(300)
+    del tokenizer["vocab"]["ü"]
+    with pytest.raises(InputError, match="line 1 has a character that the teacher's vocabulary"):
+        source.prepare(tokenizer | {"byte_level": False})
+
+
+def test_metadata_is_named_and_empty_columns_are_not(tmp_path):
+    rows = [row | {"id": 1, "messages": None, "text": ""} for row in ROWS]
+    with pytest.warns(Notice, match="not trained on: 'id'$"):
+        assert source_of(tmp_path, json.dumps(rows)).identity == source_of(tmp_path, JSONL).identity
+
+
+def test_an_encoding_is_named_and_not_guessed(tmp_path):
+    with pytest.raises(InputError, match="--encoding"):
+        source_of(tmp_path, JSONL.encode("cp1254"), "old")
+    source = FileSource([tmp_path / "old"], 64, "cp1254")
+    assert source.identity == source_of(tmp_path, JSONL).identity
 
 
 def test_a_model_learns_questions_and_answers_them_greedily(tmp_path):
     model = atomic.load(training.run(tmp_path, JSONL, steps=80, learning_rate=0.02).model)
     reply = model.chat([{"role": "user", "content": "Price?"}])
     assert (reply.reasoning, reply.text) == ("1. Look\n2. See", "12.50")
-    assert model._settings({}).temperature == 0
-    assert model._settings({"temperature": 0.5}).temperature == 0.5
+    assert model.preparer.params(Request(prompt="a")).temperature == 0
+    assert model.preparer.params(Request(prompt="a", options={"temperature": 1})).temperature == 1
 
 
 def test_a_model_learns_chats_with_their_history(tmp_path):

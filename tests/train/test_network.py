@@ -9,8 +9,8 @@ from torch.nn import functional
 from atomic._kernels import native
 from atomic.convert import torch_glra, torch_model
 from atomic.models.atomic_config import AtomicConfig
-from atomic.train.network import Lesson, Network
-from atomic.train.parameters import by_upstream_name, initial
+from atomic.train.network import Network, SoftTargets
+from atomic.train.parameters import by_checkpoint_name, initial
 from atomic.train.sources import Sample
 from atomic.train.trainer import targets_of
 
@@ -27,38 +27,38 @@ def shard_of(lengths):
 def lively_parameters(decay_bias=None):
     parameters = initial(CONFIG, {}, 1)
     torch.manual_seed(0)
-    for view in by_upstream_name(parameters, CONFIG).values():
+    for view in by_checkpoint_name(parameters, CONFIG).values():
         view += torch.randn_like(view) * (0.05 if view.ndim == 2 else 0.2)
     if decay_bias is not None:
         parameters["logit.bias"][:, 0, ::2] = decay_bias
     return parameters
 
 
-def reference(parameters, shard, lesson, monkeypatch):
+def reference(parameters, shard, teacher, monkeypatch):
     monkeypatch.setattr(torch_model.GLRA, "recurrence", staticmethod(torch_glra.stepwise))
     model = torch_model.AtomicLM(CONFIG).double()
-    loaded = model.load_state_dict(by_upstream_name(parameters, CONFIG), strict=False)
+    loaded = model.load_state_dict(by_checkpoint_name(parameters, CONFIG), strict=False)
     assert (loaded.missing_keys, loaded.unexpected_keys) == (["lm_head.weight"], [])
     logits = torch.cat([model(torch.tensor([s.ids]))[0, s.scored[0] - 1 : -1] for s in shard])
     loss = functional.cross_entropy(logits, targets_of(shard), reduction="sum")
-    if lesson:
-        taught = lesson.probabilities.double()
+    if teacher:
+        taught = teacher.probabilities.double()
         loss = loss.lerp(
-            functional.kl_div(logits.log_softmax(-1), taught, reduction="sum"), lesson.weight
+            functional.kl_div(logits.log_softmax(-1), taught, reduction="sum"), teacher.weight
         )
     loss.backward()
     return logits, loss.item(), {name: p.grad for name, p in model.named_parameters()}
 
 
-def check(parameters, shard, monkeypatch, dtype=torch.float32, tolerance=1e-4, lesson=None):
-    logits, loss, gradients = reference(parameters, shard, lesson, monkeypatch)
+def check(parameters, shard, monkeypatch, dtype=torch.float32, tolerance=1e-4, teacher=None):
+    logits, loss, gradients = reference(parameters, shard, teacher, monkeypatch)
     network = Network(parameters, CONFIG, dtype)
     network.run(shard_of([20, 9]))  # what an earlier shard left must not matter
-    our_loss, flat = network.run(shard, lesson)
+    our_loss, flat = network.run(shard, teacher)
     assert our_loss == pytest.approx(loss, rel=tolerance)
     assert (network.logits(shard) - logits).norm() < tolerance * logits.norm()
     stacked = network.gradients(flat)
-    ours = by_upstream_name(stacked, CONFIG)
+    ours = by_checkpoint_name(stacked, CONFIG)
     assert ours.keys() == gradients.keys()
     for name, gradient in gradients.items():
         assert (ours[name] - gradient).norm() < tolerance * gradient.norm(), name
@@ -87,4 +87,4 @@ def test_distillation_is_kl_divergence_on_the_logits(weight, monkeypatch):
     shard = shard_of([30, 17])
     torch.manual_seed(2)
     taught = (3 * torch.randn(len(targets_of(shard)), CONFIG.vocab_size)).softmax(-1)
-    check(lively_parameters(), shard, monkeypatch, lesson=Lesson(taught, weight))
+    check(lively_parameters(), shard, monkeypatch, teacher=SoftTargets(taught, weight))

@@ -118,7 +118,7 @@ def test_comparisons_agree_with_their_facts():
     ],
 )
 def test_the_classical_syllogisms(minor, major, claim, verdict):
-    assert logic._judge((minor, major), claim, False) == verdict
+    assert logic.verdict_on((minor, major), claim, False) == verdict
 
 
 @pytest.mark.parametrize("kind", ["comparison", "modus_ponens", "modus_tollens", "syllogism"])

@@ -24,10 +24,9 @@ HUGE_PAGE = 2 << 20
 
 default_threads, cpu_name = _system.default_threads, _system.cpu_name
 available_memory, peak_rss = _system.available_memory, _system.peak_rss
-parent_sharing_input = _system.parent_sharing_input
 
-let_go, try_lock, open_folder = _family.let_go, _family.try_lock, _family.open_folder
-has_input, no_echo, set_up_terminal = _family.has_input, _family.no_echo, _family.set_up_terminal
+let_go, try_lock = _family.let_go, _family.try_lock
+no_echo, set_up_terminal = _family.no_echo, _family.set_up_terminal
 ENDING_SIGNALS, kill_group = _family.ENDING_SIGNALS, _family.kill_group
 keep_freed_memory = _family.keep_freed_memory
 

@@ -12,9 +12,11 @@ if sys.platform == "win32":
         import struct
         import subprocess
 
-        process, counters = subprocess.Popen(command), ctypes.create_string_buffer(72)
-        status, handle = process.wait(), ctypes.c_void_p(process._handle)  # type: ignore[attr-defined]
-        ctypes.WinDLL("kernel32").K32GetProcessMemoryInfo(handle, counters, len(counters))
+        kernel32, counters = ctypes.WinDLL("kernel32"), ctypes.create_string_buffer(72)
+        process, query_and_read = subprocess.Popen(command), 0x410
+        handle = ctypes.c_void_p(kernel32.OpenProcess(query_and_read, False, process.pid))
+        status = process.wait()
+        kernel32.K32GetProcessMemoryInfo(handle, counters, len(counters))
         return status, struct.unpack_from("<8xQ", counters)[0]  # PeakWorkingSetSize
 else:
 

@@ -6,7 +6,6 @@ import platform
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 assert sys.platform != "win32" and sys.platform != "darwin"
@@ -91,12 +90,3 @@ def peak_rss() -> int:
         if line.startswith("VmHWM:"):  # unlike getrusage, this leaves out the parent's peak
             return int(line.split()[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def parent_sharing_input() -> list[str] | None:
-    """The parent's command line, if it is known to have this process's standard input."""
-    parent = Path(f"/proc/{os.getppid()}")
-    with suppress(OSError):
-        if os.path.samestat((parent / "fd/0").stat(), os.fstat(0)):
-            return os.fsdecode((parent / "cmdline").read_bytes()).split("\0")
-    return None

@@ -35,7 +35,3 @@ def available_memory() -> float:
 
 def peak_rss() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def parent_sharing_input() -> list[str] | None:
-    return None

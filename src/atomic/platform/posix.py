@@ -3,13 +3,11 @@
 import fcntl
 import mmap
 import os
-import select
 import signal
 import sys
 import termios
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 assert sys.platform != "win32"
 
@@ -41,11 +39,6 @@ def let_go(file: mmap.mmap, start: int, size: int) -> None:
         file.madvise(mmap.MADV_DONTNEED, first, start + size - first)
 
 
-def open_folder(folder: Path) -> int:
-    """A descriptor that stands for it in `try_lock`."""
-    return os.open(folder, os.O_RDONLY)
-
-
 def try_lock(descriptor: int) -> bool:
     """Keeps others who ask away until the descriptor is closed. False if one has it already."""
     try:
@@ -53,11 +46,6 @@ def try_lock(descriptor: int) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def has_input(pipe: int, seconds: float) -> bool:
-    """Whether a read would return, after so long at most."""
-    return bool(select.select([pipe], [], [], seconds)[0])
 
 
 def set_up_terminal() -> None:

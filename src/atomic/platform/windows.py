@@ -9,12 +9,10 @@ import platform
 import signal
 import struct
 import sys
-import time
 import winreg
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from ctypes import byref, c_size_t, c_ulong, c_void_p
-from pathlib import Path
 
 assert sys.platform == "win32"
 
@@ -64,10 +62,6 @@ def peak_rss() -> int:
     return int(psutil.Process().memory_info().peak_wset)
 
 
-def parent_sharing_input() -> list[str] | None:
-    return None
-
-
 def map_memory(size: int, huge: bool) -> mmap.mmap:
     """Large pages would need a privilege that users do not have."""
     return mmap.mmap(-1, size)
@@ -85,24 +79,9 @@ def let_go(file: mmap.mmap, start: int, size: int) -> None:
     _kernel32.VirtualUnlock(c_void_p(part.ctypes.data), c_size_t(part.size))
 
 
-def open_folder(folder: Path) -> int:
-    """A folder cannot be locked, so a file stands for it. The system removes that at its close."""
-    return os.open(folder / ".lock", os.O_RDWR | os.O_CREAT | os.O_TEMPORARY)
-
-
 def try_lock(descriptor: int) -> bool:
     handle, halves = c_void_p(msvcrt.get_osfhandle(descriptor)), divmod(_LOCKED_BYTE, 1 << 32)
     return bool(_kernel32.LockFile(handle, halves[1], halves[0], 1, 0))
-
-
-def has_input(pipe: int, seconds: float) -> bool:
-    handle, waiting = c_void_p(msvcrt.get_osfhandle(pipe)), c_ulong(0)
-    end = time.monotonic() + seconds
-    while _kernel32.PeekNamedPipe(handle, None, 0, None, byref(waiting), None):
-        if waiting.value or time.monotonic() >= end:
-            return bool(waiting.value)
-        time.sleep(0.01)
-    return True  # the other end has closed it
 
 
 def set_up_terminal() -> None:

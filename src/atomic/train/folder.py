@@ -16,7 +16,7 @@ from atomic.convert.conversion import convert
 from atomic.errors import InputError, StorageError
 from atomic.models.atomic_config import AtomicConfig
 from atomic.store import files
-from atomic.train.parameters import INITIAL_DEVIATION, INITIAL_FORGETTING, by_upstream_name
+from atomic.train.parameters import INITIAL_DEVIATION, INITIAL_FORGETTING, by_checkpoint_name
 
 STATE, GGUF = "training.state", "model.gguf"
 FORMAT_VERSION = 1
@@ -99,7 +99,7 @@ def export(
     greedy: bool,
     type_name: str,
 ) -> Path:
-    """Writes upstream's checkpoint layout, and converts it. Returns the GGUF file."""
+    """Writes a checkpoint in UnikAI Lab's layout, and converts it. Returns the GGUF file."""
     training = {
         "max_seq_len": context,
         "dropout": 0.0,
@@ -115,7 +115,7 @@ def export(
         _write(folder / name, (json.dumps(content, indent=1) + "\n").encode())
     tensors = {
         name: view.contiguous().clone()
-        for name, view in by_upstream_name(parameters, config).items()
+        for name, view in by_checkpoint_name(parameters, config).items()
     }
     _write(folder / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
     convert(str(folder), folder / GGUF, type_name)

@@ -37,7 +37,9 @@ class RecallSource:
     gets_harder = True
 
     def tokenizer(self, size: int) -> dict[str, Any]:
-        return vocabulary.learn([], vocabulary.SMALLEST + len(TOKENS), TOKENS)
+        if size < (needed := vocabulary.SMALLEST + len(TOKENS)):
+            raise InputError(f"the recall task has {needed:,} tokens; use --vocab-size {needed}")
+        return vocabulary.learn([], needed, TOKENS)
 
     def prepare(self, tokenizer: dict[str, Any]) -> None:
         self.ids = vocabulary.Encoder(tokenizer)("".join(TOKENS))

@@ -15,8 +15,8 @@ from atomic.train.qat import rounded
 from atomic.train.sources import Sample
 
 
-class Lesson(NamedTuple):
-    """What a teacher expects at each scored position."""
+class SoftTargets(NamedTuple):
+    """A teacher's predictions at each scored position, for distillation."""
 
     probabilities: Tensor
     weight: float  # its share of the loss
@@ -166,7 +166,7 @@ class Network:
         return found
 
     def _run(
-        self, shard: list[Sample], lesson: Lesson | None, backward: bool
+        self, shard: list[Sample], soft_targets: SoftTargets | None, backward: bool
     ) -> tuple[float, _Pass]:
         ids, bounds, wanted, targets = array("i"), array("i", [0]), array("i"), array("i")
         for sample in shard:
@@ -187,16 +187,20 @@ class Network:
         if backward:
             own.gradient.zero_()
         taught, weight = (
-            (lesson.probabilities.contiguous().numpy(), lesson.weight) if lesson else (None, 0)
+            (soft_targets.probabilities.contiguous().numpy(), soft_targets.weight)
+            if soft_targets
+            else (None, 0)
         )
         loss = own.kernels.run(ids, bounds, wanted, targets, taught, weight, backward)
-        if lesson:
-            loss -= weight * torch.special.entr(lesson.probabilities).sum().item()
+        if soft_targets:
+            loss -= weight * torch.special.entr(soft_targets.probabilities).sum().item()
         return loss, own
 
-    def run(self, shard: list[Sample], lesson: Lesson | None = None) -> tuple[float, Tensor]:
+    def run(
+        self, shard: list[Sample], soft_targets: SoftTargets | None = None
+    ) -> tuple[float, Tensor]:
         """The loss, summed over the scored positions, and its gradient in one flat piece."""
-        loss, own = self._run(shard, lesson, backward=True)
+        loss, own = self._run(shard, soft_targets, backward=True)
         return loss, own.gradient.clone()
 
     def logits(self, shard: list[Sample]) -> Tensor:

@@ -27,7 +27,7 @@ def padded(size: int) -> int:
     return size + -size % native.TRAINING_TILE
 
 
-def by_upstream_name(p: Parameters, config: AtomicConfig) -> Parameters:
+def by_checkpoint_name(p: Parameters, config: AtomicConfig) -> Parameters:
     """Views of the parameters in a checkpoint's layout."""
     hidden = config.d_ffn
     views = {
@@ -100,7 +100,7 @@ def initial(
     }
     parameters["logit.bias"][:, 0] = torch.logit(forgetting).repeat(config.n_heads)
     generator = torch.Generator().manual_seed(seed % 2**63)
-    for name, view in by_upstream_name(parameters, config).items():
+    for name, view in by_checkpoint_name(parameters, config).items():
         if ".mu_" in name:
             view.normal_(std=2, generator=generator)
         elif name.endswith(("w_o.weight", "w_down.weight")):

@@ -18,8 +18,12 @@ class Record(NamedTuple):
     line: int
     fields: dict[str, Any]  # with keys in lower case
 
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
+
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self.line}: {problem}")
+        return InputError(f"{self.place}: {problem}")
 
     def checked(self, value: object, name: str) -> str:
         if not isinstance(value, str) or not value.strip():
@@ -38,4 +42,7 @@ def records(text: str, path: Path) -> Iterator[Record]:
             raise Record(path, line, {}).error(
                 'not a JSON object such as {"question": ..., "answer": ...}; repair or remove it'
             )
-        yield Record(path, line, lower_keys(value))
+        record = Record(path, line, lower_keys(value))
+        if len(record.fields) < len(value):
+            raise record.error("two keys differ only in letter case or spaces; remove one")
+        yield record

@@ -20,8 +20,8 @@ from atomic.train.file_source import FileSource
 from atomic.train.folder import State, claimed, export, load_state, save_state
 from atomic.train.mqar import RecallSource
 from atomic.train.network import Network
-from atomic.train.parameters import by_upstream_name, initial
-from atomic.train.settings import DEFAULT_STEPS, QAT_TYPES, Settings
+from atomic.train.parameters import by_checkpoint_name, initial
+from atomic.train.settings import DEFAULT_STEPS, QAT_TYPES, TrainingConfig
 from atomic.train.sources import Source
 from atomic.train.task_source import TaskSource
 from atomic.train.teacher import EngineTeacher
@@ -55,7 +55,7 @@ class Result(NamedTuple):
     held_out_loss: float | None
 
 
-def progress_of(settings: Settings, step: int, seconds: float) -> float:
+def progress_of(settings: TrainingConfig, step: int, seconds: float) -> float:
     """The larger share of the two budgets that is spent."""
     steps = settings.steps or (math.inf if settings.seconds else DEFAULT_STEPS)
     return max(step / steps, seconds / (settings.seconds or math.inf))
@@ -94,7 +94,9 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _identity(settings: Settings, source: Source, teacher: EngineTeacher | None) -> dict[str, Any]:
+def _identity(
+    settings: TrainingConfig, source: Source, teacher: EngineTeacher | None
+) -> dict[str, Any]:
     return {
         "shape": list(settings.shape),
         "data": source.identity,
@@ -107,7 +109,7 @@ def _identity(settings: Settings, source: Source, teacher: EngineTeacher | None)
 
 
 def _starting_state(
-    folder: Path, settings: Settings, source: Source, teacher: EngineTeacher | None
+    folder: Path, settings: TrainingConfig, source: Source, teacher: EngineTeacher | None
 ) -> State:
     identity = _identity(settings, source, teacher)
     if state := load_state(folder):
@@ -126,7 +128,7 @@ def _starting_state(
 def _optimize(
     trainer: Trainer,
     state: State,
-    settings: Settings,
+    settings: TrainingConfig,
     folder: Path | None,
     listener: Listener,
 ) -> State:
@@ -170,20 +172,20 @@ def _optimize(
             listener.step(Status(trainer.step, done, outcome.loss, state.tokens, elapsed))
 
 
-def config_for(settings: Settings, tokenizer: dict[str, Any]) -> AtomicConfig:
+def config_for(settings: TrainingConfig, tokenizer: dict[str, Any]) -> AtomicConfig:
     size = max(tokenizer["vocab"].values()) + 1
     return AtomicConfig(**settings.shape._replace(vocab_size=size)._asdict())
 
 
-def _source_for(settings: Settings, data: Sequence[Path]) -> Source:
+def _source_for(settings: TrainingConfig, data: Sequence[Path]) -> Source:
     if data:
-        return FileSource(data, settings.context)
+        return FileSource(data, settings.context, settings.encoding)
     return RecallSource() if settings.task == "mqar" else TaskSource(settings.task)
 
 
 def train(
     folder: Path,
-    settings: Settings,
+    settings: TrainingConfig,
     listener: Listener,
     threads: int,
     data: Sequence[Path] = (),
@@ -193,8 +195,8 @@ def train(
     """Resumes the run in `folder`, if there is one. Processes after the first return None."""
     dtype = machine.activations_type(settings.precision)
     source = _source_for(settings, data)
-    teacher = EngineTeacher(teacher_path) if teacher_path else None
     with ExitStack() as stack:
+        teacher = EngineTeacher(teacher_path, stack) if teacher_path else None
         pool = stack.enter_context(machine.workers(threads))
         state: State | AtomicError | None = None
         if first := stack.enter_context(_process_group()):
@@ -217,7 +219,7 @@ def train(
         network = Network(parameters, config, dtype, settings.qat)
         trainer = Trainer(network, source, settings, pool, teacher)
         trainer.restore(state.step, state.furthest, state.tensors)
-        count = sum(map(torch.numel, by_upstream_name(parameters, config).values()))
+        count = sum(map(torch.numel, by_checkpoint_name(parameters, config).values()))
         listener.note(
             f"{'resuming at step ' + format(state.step, ',') if state.step else 'training'}: "
             f"{count:,} parameters, {config.vocab_size:,} tokens in the vocabulary, "

@@ -1,6 +1,6 @@
 """What a run is asked to do: presets, recipes and their settings. Needs no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -24,20 +24,21 @@ TASKS = ("reasoning", "published", "mqar")
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingConfig:
     shape: Shape = PRESETS["nano"]
     task: str = "reasoning"  # unless there are data files
     seed: int = 0
     batch_tokens: int = 4096
     context: int = 512  # the longest sequence taken from data files
+    encoding: str | None = None  # of those files
     teacher_weight: float = 0.5
     qat: str | None = None
     # A resumed run may change these.
-    steps: int | None = field(default=None, compare=False)
-    seconds: float | None = field(default=None, compare=False)
-    learning_rate: float = field(default=5e-3, compare=False)
-    precision: str = field(default="auto", compare=False)
-    checkpoint_seconds: float = field(default=60, compare=False)
+    steps: int | None = None
+    seconds: float | None = None
+    learning_rate: float = 5e-3
+    precision: str = "auto"
+    checkpoint_seconds: float = 60
 
 
 DEFAULT_STEPS = 2000

@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from atomic.convert.conversion import convert
 from atomic.errors import InputError
 from atomic.model import Model, load
+from atomic.store import files
 from atomic.text.vocabulary import Kind
 from atomic.train.sources import Sample
 from atomic.train.vocabulary import CONTROL
@@ -19,11 +21,11 @@ from atomic.train.vocabulary import CONTROL
 class EngineTeacher:
     """The student takes its tokenizer, so that both have the same vocabulary."""
 
-    def __init__(self, path: Path) -> None:
-        self._scratch = tempfile.TemporaryDirectory()
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
         self._path, self._local = path, threading.local()
         if path.is_dir():
-            self._path = Path(self._scratch.name) / "teacher.gguf"
+            temporary = Path(tempfile.gettempdir(), "teacher.gguf")
+            self._path = cleanup.enter_context(files.scratch_beside(temporary)) / temporary.name
             convert(str(path), self._path, "f32")
         model = self._model()
         file = model.engine.plan.file

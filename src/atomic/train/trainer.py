@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from atomic.train.network import Lesson
+from atomic.train.network import SoftTargets
 from atomic.train.optimizer import Optimizer
 from atomic.train.parameters import Parameters
-from atomic.train.settings import Settings
+from atomic.train.settings import TrainingConfig
 from atomic.train.sources import Sample, Source
 
 SHARD_TOKENS = 1024  # enough for the matrix products' speed, few enough to stay in cache
@@ -38,7 +38,9 @@ class Trainable(Protocol):
     size: int
 
     def arrange(self, progress: float = 1) -> None: ...
-    def run(self, shard: list[Sample], lesson: Lesson | None = None) -> tuple[float, Tensor]: ...
+    def run(
+        self, shard: list[Sample], soft_targets: SoftTargets | None = None
+    ) -> tuple[float, Tensor]: ...
     def gradients(self, flat: Tensor) -> Parameters: ...
     def logits(self, shard: list[Sample]) -> Tensor: ...
 
@@ -70,7 +72,7 @@ class Trainer:
         self,
         network: Trainable,
         source: Source,
-        settings: Settings,
+        settings: TrainingConfig,
         pool: Executor,
         teacher: Teacher | None = None,
     ) -> None:
@@ -90,10 +92,12 @@ class Trainer:
 
         def run(index: int) -> tuple[Tensor, Tensor]:
             random = Random(f"{self._settings.seed} {self.step} {index}")
-            shard, lesson = _shard(self.source.samples(random, progress, False)), None
+            shard, soft_targets = _shard(self.source.samples(random, progress, False)), None
             if self._teacher:
-                lesson = Lesson(self._teacher(shard).softmax(-1), self._settings.teacher_weight)
-            loss, gradient = self.network.run(shard, lesson)
+                soft_targets = SoftTargets(
+                    self._teacher(shard).softmax(-1), self._settings.teacher_weight
+                )
+            loss, gradient = self.network.run(shard, soft_targets)
             counts = [sum(len(s.scored) for s in shard), sum(len(s.ids) for s in shard)]
             return gradient, torch.tensor([loss, *counts], dtype=torch.float64)
 

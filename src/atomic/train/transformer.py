@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from atomic.models.atomic_config import AtomicConfig
-from atomic.train.network import Lesson, split_like
+from atomic.train.network import SoftTargets, split_like
 from atomic.train.parameters import Parameters
 from atomic.train.sources import Sample
 from atomic.train.trainer import targets_of
@@ -58,7 +58,9 @@ class Transformer:
         x = x[[position - 1 for position in sample.scored]]
         return (normed(p["scale.final"]) @ p["table"][: c.vocab_size].to(self.dtype).T).float()
 
-    def run(self, shard: list[Sample], lesson: Lesson | None = None) -> tuple[float, Tensor]:
+    def run(
+        self, shard: list[Sample], soft_targets: SoftTargets | None = None
+    ) -> tuple[float, Tensor]:
         p = {name: tensor.detach().requires_grad_() for name, tensor in self.parameters.items()}
         logits = torch.cat([self._logits(p, sample) for sample in shard])
         loss = functional.cross_entropy(logits, targets_of(shard), reduction="sum")

@@ -259,7 +259,7 @@ def _holds(claim: _Claim, world: tuple[int, ...]) -> bool:
 
 
 @cache
-def _judge(premises: tuple[_Claim, ...], claim: _Claim, individual: bool) -> str:
+def verdict_on(premises: tuple[_Claim, ...], claim: _Claim, individual: bool) -> str:
     """No class is empty. With `individual`, class 0 has exactly one member."""
     outcomes = set()
     for present in product([False, True], repeat=7):
@@ -284,7 +284,7 @@ def syllogism(cast: Cast) -> Problem:
         minor = claim(["all"] * 5 + ["no"] + ["some"] * 2 * (not individual), 0, 1, 0.1)
         major = claim(["all", "all", "all", "no", "no", "some"], 1, 2, 0.3)
         question = claim(["all"] if individual else ["all", "all", "some"], 0, 2, 0.12)
-        if _judge((minor, major), question, individual) == wanted:
+        if verdict_on((minor, major), question, individual) == wanted:
             break
     forms = [cast.noun("classes", 0.3) for _ in range(3)]
     if individual:
@@ -317,7 +317,7 @@ def syllogism(cast: Cast) -> Problem:
 
     puzzle.steps.append(f"In short, {' and '.join(map(brief, premises))}")
     _, p, q = question
-    verdicts = {k: _judge((minor, major), (k, p, q), individual) for k in ("all", "no", "some")}
+    verdicts = {k: verdict_on((minor, major), (k, p, q), individual) for k in ("all", "no", "some")}
     link = next((k for k, verdict in verdicts.items() if verdict == YES), "")
     link = link or ("not all" if verdicts["all"] == NO else "")
     found = brief((link, p, q)) if link else "nothing"
