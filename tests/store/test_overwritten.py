@@ -18,7 +18,9 @@ IDS = [5, 100, 200]
 
 @pytest.fixture
 def path(tmp_path):
-    os.utime(path := tiny.llama().write(tmp_path / "model.gguf"), (0, 0))
+    untied = tiny.llama()
+    untied.matrix("output", *untied.tensors["token_embd.weight"].shape)
+    os.utime(path := untied.write(tmp_path / "model.gguf"), (0, 0))
     return path
 
 
@@ -73,9 +75,7 @@ def test_a_file_that_is_renamed_over_goes_on(path, tmp_path):
 
 
 def test_a_model_that_is_all_in_memory_goes_on(tmp_path):
-    tied = tiny.llama()
-    del tied.tensors["output.weight"]
-    model = atomic.load(path := tied.write(tmp_path / "model.gguf"))
+    model = atomic.load(path := tiny.llama().write(tmp_path / "model.gguf"))  # tied embeddings
     expected = model.session().feed(IDS)
     path.write_bytes(b"")
     assert np.array_equal(model.session().feed(IDS), expected)
