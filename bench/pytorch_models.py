@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from atomic import platform
-from atomic.convert import torch_glra
 from atomic.models.atomic import BRANCHES
+from atomic.models.pytorch import glra
 from atomic.store.gguf import GGUF
 
 _BATCH_TOKENS = 512  # as in llama.cpp, so that a long prompt's memory is bounded
@@ -27,7 +27,7 @@ def _step(q: Tensor, k: Tensor, v: Tensor, z: Tensor, state: Tensor) -> Tensor:
 def _chunked(q: Tensor, k: Tensor, v: Tensor, z: Tensor, state: Tensor) -> Tensor:
     """As `_step`, for [token, head, channel]."""
     log_decay = -functional.softplus(z)
-    fresh = torch_glra.chunked(q[None], k[None], v[None], log_decay[None])[0]
+    fresh = glra.chunked(q[None], k[None], v[None], log_decay[None])[0]
     from_start = log_decay.cumsum(0).exp()
     earlier = torch.einsum("thk,hkv->thv", q * from_start, state)
     to_end = functional.pad(log_decay[1:], (0, 0, 0, 0, 0, 1)).flip(0).cumsum(0).flip(0).exp()

@@ -1,12 +1,14 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from atomic.convert.settings import Settings
-from atomic.convert.weights import Stored, open_weights
+from atomic.convert.weights import open_weights
 from atomic.errors import ModelError
+from atomic.models.weights.config import Config
+from atomic.models.weights.weight_map import Stored
 from atomic.store.downloads import (
     PICKLE_SUFFIXES,
     SETTINGS_SUFFIXES,
@@ -18,9 +20,25 @@ from atomic.store.files import as_path
 
 _USUAL_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _USUAL_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "best_model.pt")
+_TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja
+_ADAPTER = re.compile(r"adapter_config\.json|(adapter_model|adapters)\.\w+", re.IGNORECASE)
+
+
+def _adapter_error(where: object, part: str) -> ModelError:
+    return ModelError(
+        f"{where} holds a LoRA adapter ({part}), which Atomic does not apply; merge it first "
+        "(PEFT's merge_and_unload), or name the base model's weights file to convert that alone"
+    )
+
+
+def _refuse_adapter(where: object, names: Iterable[str]) -> None:
+    if found := next(filter(_ADAPTER.fullmatch, names), None):
+        raise _adapter_error(where, found)
 
 
 class Checkpoint:
+    is_random = False
+
     def __init__(self, source: str) -> None:
         path = as_path(source)
         self._hub_name = ""
@@ -46,8 +64,9 @@ class Checkpoint:
         else:
             raise ModelError(f"{path} does not exist; name a checkpoint or a hub model, owner/name")
         self.name = (self._hub_name or self.folder.resolve().name).rpartition("/")[2]
-        by_shapes = self._named_weights and path.suffix.lower() == ".pth"  # perhaps RWKV's
-        self.config = self.settings("config.json", required=not by_shapes)
+        _refuse_adapter(self.folder, [p.name for p in ([path] if is_file else self._listing())])
+        by_shapes = self._named_weights and path.suffix.lower() == ".pth"  # see `infer_config`
+        self.config = self.read_json("config.json", required=not by_shapes)
 
     def stand_in(self, name: str, shape: tuple[int, ...]) -> Stored | None:
         """For a tensor that is not stored. Only a random checkpoint has any."""
@@ -62,10 +81,14 @@ class Checkpoint:
             self._hub_name, self.folder = name, cached
             return
         self._hub_files = [file for file in files if "/" not in file]
+        _refuse_adapter(name, self._hub_files)
         if "config.json" not in map(str.lower, files):
             raise ModelError(f"{name} has no config.json; if it holds GGUF files, run it as it is")
         # The weights wait until these show that the model can be converted.
         self._download(SETTINGS_SUFFIXES)
+        for file in files:
+            if re.fullmatch(rf"{_TEMPLATES}/[^/]+\.jinja", file):
+                hub_file(self._hub_name, file)
 
     def _download(self, suffixes: tuple[str, ...]) -> None:
         for file in self._hub_files:
@@ -84,14 +107,25 @@ class Checkpoint:
         present = {path.name.lower(): path for path in self._listing()}
         return next((present[name.lower()] for name in names if name.lower() in present), None)
 
-    def settings(self, name: str, required: bool = True) -> Settings:
+    @property
+    def named_templates(self) -> list[Path]:
+        return sorted((self.folder / _TEMPLATES).glob("*.jinja"))
+
+    @property
+    def files(self) -> list[Path]:
+        """All that belong to the checkpoint, whether or not a conversion reads them."""
+        suffixes = (*SETTINGS_SUFFIXES, ".safetensors", *_USUAL_PICKLES)
+        beside = [path for path in self._listing() if path.name.lower().endswith(suffixes)]
+        return [*beside, *self.named_templates, *self.weight_files]
+
+    def read_json(self, name: str, required: bool = True) -> Config:
         if path := self.find(name):
-            return Settings.read(path)
+            return Config.read(path)
         if required:
             raise ModelError(
                 f"{self.folder} has no {name}; put the checkpoint's beside its weights"
             )
-        return Settings({}, self.folder / name)
+        return Config({}, self.folder / name)
 
     def _find_weights(self, usual: tuple[str, ...], suffixes: tuple[str, ...]) -> Path | None:
         self._download(suffixes)
@@ -112,7 +146,7 @@ class Checkpoint:
             raise ModelError(f"{self.folder} has no weights; add its .safetensors or .pt file")
         if path.suffix.lower() != ".json":
             return [path]
-        shards = Settings.read(path).section("weight_map")
+        shards = Config.read(path).section("weight_map")
         names = sorted({Path(shards.get(tensor, str)).name for tensor in shards.values})
         return [self._shard(path, name) for name in names]
 
@@ -123,4 +157,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
-        return {name: t for path in self.weight_files for name, t in open_weights(path).items()}
+        tensors = {name: t for path in self.weight_files for name, t in open_weights(path).items()}
+        if low_rank := next(filter(re.compile(r"\.lora_[AaBb]\b").search, tensors), None):
+            raise _adapter_error(self.folder, f"{low_rank!r:.200}")
+        return tensors

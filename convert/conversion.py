@@ -1,82 +1,58 @@
 """From a checkpoint to a GGUF file that is known to load."""
 
-import os
 import warnings
-from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from atomic.convert import atomic as atomic_module
-from atomic.convert import (
-    gemma3,
-    gpt2,
-    granite,
-    lfm2,
-    llama,
-    mamba,
-    phi3,
-    qwen,
-    qwen35,
-    random_weights,
-    references,
-    rwkv7,
-    writer,
-)
+from atomic.convert import random_weights, writer
 from atomic.convert.checkpoint import Checkpoint
 from atomic.convert.divergence import Divergence
 from atomic.convert.quantize import job
 from atomic.convert.quantize.request import Request
-from atomic.convert.recipe import Recipe
-from atomic.convert.verify import Reference, compare
+from atomic.convert.verify import compare, in_transformers
+from atomic.convert.vocabulary import TEMPLATE_KEY, HuggingFaceTokenizer, token_keys
 from atomic.errors import AtomicError, InputError, ModelError, Notice
 from atomic.model import load
+from atomic.models.family import Family
+from atomic.models.registry import all_families
+from atomic.models.weights.weight_map import WeightMap
 from atomic.store import files
+from atomic.text.tokenizer import checked_text
 
 
-class Family(NamedTuple):
-    recipe_for: Callable[[Checkpoint], Recipe]
-    reference_for: Callable[[Checkpoint], Reference] = references.in_transformers
-    reference_packages: tuple[str, ...] = ("torch", "transformers")
-
-
-# By config.json's `model_type`, which ATOMIC checkpoints do not have.
-_FAMILIES = {
-    "atomic": Family(atomic_module.recipe_for, atomic_module.reference_for, ("torch",)),
-    "gemma3": Family(gemma3.recipe_for),
-    "gemma3_text": Family(gemma3.recipe_for),
-    "gpt2": Family(gpt2.recipe_for),
-    **dict.fromkeys(["granite", "granitemoe", "granitemoehybrid"], Family(granite.recipe_for)),
-    **dict.fromkeys(["lfm2", "lfm2_moe"], Family(lfm2.recipe_for)),
-    **dict.fromkeys(["llama", "mistral", "mixtral"], Family(llama.recipe_for)),
-    **dict.fromkeys(["mamba", "mamba2"], Family(mamba.recipe_for)),
-    "phi3": Family(phi3.recipe_for),
-    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], Family(qwen.recipe_for)),
-    **dict.fromkeys(
-        ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], Family(qwen35.recipe_for)
-    ),
-    "rwkv7": Family(rwkv7.recipe_for, references.in_rwkv, ("torch", "rwkv")),
-}
-
-
-def _family_of(checkpoint: Checkpoint) -> Family:
-    config = checkpoint.config
-    if not config.values:
-        config.values = (
-            rwkv7.config_of(checkpoint.tensors) or checkpoint.settings("config.json").values
-        )
-    name = config.get("model_type", str, "atomic")
-    if "ssm_cfg" in config.values and "model_type" not in config.values:
-        raise config.error("this is Mamba in its makers' form; use the one for transformers (-hf)")
-    if name not in _FAMILIES:
-        raise config.error(
-            f"model type {name!r} is not supported; use one of {', '.join(_FAMILIES)}"
-        )
+def family_for(checkpoint: Checkpoint) -> Family:
+    config, families = checkpoint.config, all_families()
+    if "model_type" not in config.values:
+        inferred = (family.infer_config(checkpoint) for family in families if family.infer_config)
+        found = [values for values in inferred if values]
+        config.values = found[0] if found else checkpoint.read_json("config.json").values
+    by_type = {name: family for family in families for name in family.model_types}
+    if (name := config.get("model_type", str, "atomic")) not in by_type:  # ATOMIC's names none
+        raise config.error(f"model type {name!r} is not supported; use one of {', '.join(by_type)}")
     if config.values.get("quantization_config"):
         raise config.error("this checkpoint is already quantized; convert the original one")
-    return _FAMILIES[name]
+    config.refuse_unless(is_causal=True)
+    return by_type[name]
+
+
+def _weight_map(checkpoint: Checkpoint, family: Family) -> WeightMap:
+    """With the tokenizer's keys. An unsupported tokenizer is refused before weights are fetched."""
+    tokenizer = None if family.tokenizer_keys else HuggingFaceTokenizer(checkpoint)
+    assert family.map_weights, "a family that has model_types needs map_weights"
+    weights = family.map_weights(checkpoint)
+    weights.refuse_leftovers()
+    if family.tokenizer_keys:
+        list_tokens = partial(token_keys, size=weights.vocabulary)
+        weights.keys |= family.tokenizer_keys(checkpoint, list_tokens)
+    elif tokenizer:
+        weights.keys |= tokenizer.keys(weights.vocabulary)
+    for key, value in weights.keys.items():
+        if key.startswith(TEMPLATE_KEY) and isinstance(value, str):
+            checked_text(value, "the chat template")
+    return weights
 
 
 def _try_out(path: Path, checkpoint: Checkpoint) -> None:
@@ -88,7 +64,7 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> None:
         logits = model.session().feed([0])
     if not np.isfinite(logits).all():
         raise ModelError(f"{checkpoint.folder}: the model's sums overflow; use another checkpoint")
-    if "tokenizer.chat_template" in model.engine.plan.file.keys:
+    if TEMPLATE_KEY in model.engine.plan.file.keys:
         try:
             model.chat_format.prompt([{"role": "user", "content": "Hello"}])
         except AtomicError as error:
@@ -96,25 +72,31 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> None:
             warnings.warn(problem, Notice, stacklevel=2)
 
 
-def _opened(source: str | Checkpoint, output: Path, verify: bool) -> tuple[Checkpoint, Family]:
+def _opened(source: str | Checkpoint, verify: bool) -> tuple[Checkpoint, Family]:
     if isinstance(source, str):
         is_random = source.startswith(random_weights.PREFIX)
         source = (random_weights.RandomCheckpoint if is_random else Checkpoint)(source)
-    if verify and isinstance(source, random_weights.RandomCheckpoint):
+    if verify and source.is_random:
         raise InputError("random weights have no checkpoint to verify against; leave out --verify")
-    family = _family_of(source)
+    family = family_for(source)
     if missing := verify and [name for name in family.reference_packages if not find_spec(name)]:
         raise InputError(f"--verify needs more packages; run `pip install {' '.join(missing)}`")
-    inputs = [*source.weight_files, *source.folder.glob("*.json")]
-    if os.path.realpath(output) in map(os.path.realpath, inputs):  # `resolve` raises on a loop
-        raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
     return source, family
 
 
 def _write(
-    checkpoint: Checkpoint, family: Family, path: Path, type_name: str, progress: writer.Progress
+    checkpoint: Checkpoint,
+    family: Family,
+    output: Path,
+    path: Path,
+    type_name: str,
+    progress: writer.Progress,
 ) -> None:
-    writer.write(family.recipe_for(checkpoint), path, type_name, progress)
+    """Writes `path`, which is to become `output`."""
+    weights = _weight_map(checkpoint, family)
+    if any(files.same_file(output, part) for part in checkpoint.files):
+        raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
+    writer.write(weights, path, type_name, progress)
     _try_out(path, checkpoint)
 
 
@@ -127,8 +109,8 @@ def convert(
 ) -> Divergence | None:
     """Returns the divergence from the PyTorch model, if asked to verify."""
     with files.replacing(output) as temporary:  # first, so that a bad path costs no download
-        checkpoint, family = _opened(source, output, verify)
-        _write(checkpoint, family, temporary, type_name, progress)
+        checkpoint, family = _opened(source, verify)
+        _write(checkpoint, family, output, temporary, type_name, progress)
     return _verified(output, checkpoint, family) if verify else None
 
 
@@ -137,8 +119,8 @@ def convert_and_quantize(
 ) -> tuple[Divergence | None, job.Report]:
     """By way of an F16 file beside the output."""
     with files.scratch_beside(output) as folder:
-        checkpoint, family = _opened(source, output, verify)
-        _write(checkpoint, family, floats := folder / "f16.gguf", "f16", progress)
+        checkpoint, family = _opened(source, verify)
+        _write(checkpoint, family, output, floats := folder / "f16.gguf", "f16", progress)
         report = job.quantize(floats, output, request, progress)
     return _verified(output, checkpoint, family) if verify else None, report
 
@@ -146,7 +128,7 @@ def convert_and_quantize(
 def _verified(output: Path, checkpoint: Checkpoint, family: Family) -> Divergence:
     model = load(output, pack=False)
     try:
-        return compare(model, family.reference_for(checkpoint))
+        return compare(model, (family.reference or in_transformers)(checkpoint))
     except Exception as error:  # transformers has checks of its own, and many kinds of error
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         raise ModelError(

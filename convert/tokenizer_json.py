@@ -3,8 +3,8 @@
 from collections.abc import Container
 from pathlib import Path
 
-from atomic.convert.recipe import Key
-from atomic.convert.settings import Settings
+from atomic.models.weights.config import Config
+from atomic.models.weights.weight_map import Key
 from atomic.store import files
 from atomic.text.bpe import NFC_KEY, SPLITTINGS, Splitting
 from atomic.text.sentence_piece import SCHEMES, SPACE
@@ -27,12 +27,12 @@ _CLASSES = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "olmo", "Qwen2Tokenize
 Step = tuple[object, ...]
 
 
-def steps(tokenizer: Settings, stage: str, plural: str) -> list[Settings]:
+def steps(tokenizer: Config, stage: str, plural: str) -> list[Config]:
     first = tokenizer.section(stage)
     return first.sections(plural) or ([first] if first.values else [])
 
 
-def _described(tokenizer: Settings, stage: str, plural: str) -> list[Step]:
+def _described(tokenizer: Config, stage: str, plural: str) -> list[Step]:
     return [
         (kind, *(step.values.get(k, usual) for k, usual in _STEP_OPTIONS.get(kind, {}).items()))
         for step in steps(tokenizer, stage, plural)
@@ -51,7 +51,7 @@ def _forms_of(splitting: Splitting) -> list[list[Step]]:
     ]
 
 
-def is_sentence_piece(tokenizer: Settings) -> bool:
+def is_sentence_piece(tokenizer: Config) -> bool:
     """Otherwise it is byte-level BPE."""
     model = tokenizer.section("model")
     if (kind := model.get("type", str, "BPE")) != "BPE":
@@ -62,7 +62,7 @@ def is_sentence_piece(tokenizer: Settings) -> bool:
     return model.get("byte_fallback", bool, False)
 
 
-def splitting_keys(tokenizer: Settings) -> dict[str, Key]:
+def splitting_keys(tokenizer: Config) -> dict[str, Key]:
     """The keys that make byte-level BPE cut text as this tokenizer does."""
     normalizers = [step[0] for step in _described(tokenizer, "normalizer", "normalizers")]
     if other := [kind for kind in normalizers if kind != "NFC"]:
@@ -77,7 +77,7 @@ def splitting_keys(tokenizer: Settings) -> dict[str, Key]:
     raise tokenizer.error(f"its pre-tokenizer ({kinds}) is not supported as set up; {SUPPORTED}")
 
 
-def prefix_scheme(tokenizer: Settings) -> str:
+def prefix_scheme(tokenizer: Config) -> str:
     """Which of `SCHEMES` a SentencePiece tokenizer follows."""
     found = _described(tokenizer, "normalizer", "normalizers")
     found += _described(tokenizer, "pre_tokenizer", "pretokenizers")
@@ -94,7 +94,7 @@ def prefix_scheme(tokenizer: Settings) -> str:
     raise tokenizer.error(f"SentencePiece with these steps ({kinds}) is not supported; {SUPPORTED}")
 
 
-def merges(tokenizer: Settings, tokens: Container[str]) -> list[str]:
+def merges(tokenizer: Config, tokens: Container[str]) -> list[str]:
     """Each as "left right"."""
     listed = tokenizer.section("model").get("merges", list)
     try:
@@ -107,7 +107,7 @@ def merges(tokenizer: Settings, tokens: Container[str]) -> list[str]:
     return joined
 
 
-def from_older_files(vocabulary: Settings, merges: Path, config: Settings) -> Settings:
+def from_older_files(vocabulary: Config, merges: Path, config: Config) -> Config:
     """What tokenizer.json would hold, from vocab.json and merges.txt, as GPT-2 was published."""
     name = config.get("tokenizer_class", str, "GPT2Tokenizer").removesuffix("Fast")
     if name not in _CLASSES or config.get("add_prefix_space", bool, False):
@@ -120,7 +120,7 @@ def from_older_files(vocabulary: Settings, merges: Path, config: Settings) -> Se
         {"type": kind, **dict(zip(_STEP_OPTIONS[str(kind)], options, strict=True))}
         for kind, *options in _forms_of(splitting)[0]
     ]
-    lines = files.read_text(merges, guess=False).splitlines()
+    lines = files.read_text(merges, "utf-8").splitlines()
     values = {
         "model": {
             "vocab": vocabulary.values,
@@ -129,4 +129,4 @@ def from_older_files(vocabulary: Settings, merges: Path, config: Settings) -> Se
         "normalizer": {"type": "NFC"} if splitting.nfc else None,
         "pre_tokenizer": {"pretokenizers": cuts},
     }
-    return Settings(values, vocabulary.path)
+    return Config(values, vocabulary.path)

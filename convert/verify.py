@@ -1,17 +1,11 @@
 """Compares a converted model with the PyTorch model of its checkpoint."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from atomic.convert.divergence import Divergence
 from atomic.model import Model
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Reference = Callable[["Tensor"], "Tensor"]  # ids [batch, time] to logits
+from atomic.models.family import Reference
+from atomic.models.weights.weight_map import Checkpoint
 
 _TOKENS = 256
 _TEXT = """\
@@ -38,6 +32,24 @@ def sample_ids(model: Model) -> list[int]:
     else:
         ids = np.random.default_rng(0).integers(model.engine.plan.vocabulary, size=_TOKENS).tolist()
     return ids[: min(_TOKENS, model.engine.context or _TOKENS)]
+
+
+def in_transformers(checkpoint: Checkpoint) -> Reference:
+    import torch
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    config = AutoConfig.from_pretrained(checkpoint.config.path)
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = kind.from_pretrained(
+        None,
+        config=config if isinstance(config, kind.config_class) else config.get_text_config(),
+        state_dict={name: torch.tensor(t.read()) for name, t in checkpoint.tensors.items()},
+        dtype=torch.float32,
+    )
+    return lambda ids: model(ids).logits
 
 
 def compare(model: Model, reference: Reference) -> Divergence:

@@ -1,6 +1,7 @@
 """Tokenizers, as GGUF keys."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,21 +9,22 @@ from typing import Any, cast
 
 from atomic.convert import tokenizer_json, tokenizer_model
 from atomic.convert.checkpoint import Checkpoint
-from atomic.convert.recipe import Key
-from atomic.convert.settings import Settings
 from atomic.errors import ModelError, Notice
+from atomic.models.weights.config import Config
+from atomic.models.weights.weight_map import Key
 from atomic.store import files
 from atomic.text import rwkv
 from atomic.text.sentence_piece import BYTES, SCHEME_KEY, SPACE
 from atomic.text.tokenizer import checked_text
 from atomic.text.vocabulary import STRIP_KEY, Kind, Strip
 
+TEMPLATE_KEY = "tokenizer.chat_template"
 RWKV_FILE = "rwkv_vocab_v20230424.txt"
 
-Token = tuple[Any, str, Kind]  # id, text, kind
+Token = tuple[Any, str, int]  # id, text, `Kind`
 
 
-def token_keys(source: Settings, tokens: Iterable[Token], size: int) -> dict[str, Key]:
+def token_keys(source: Config, tokens: Iterable[Token], size: int) -> dict[str, Key]:
     """Lists (id, text, kind) by id. Spare rows of the embedding table get unused tokens."""
     texts, kinds = [f"[PAD{token}]" for token in range(size)], [int(Kind.UNUSED)] * size
     for token, text, kind in tokens:
@@ -45,7 +47,7 @@ def token_keys(source: Settings, tokens: Iterable[Token], size: int) -> dict[str
 def _rwkv_tokens(path: Path) -> list[Token]:
     """Each line is an id, a Python literal, and its length in bytes."""
     tokens: list[Token] = []
-    for number, line in enumerate(files.read_text(path, guess=False).rstrip().split("\n"), 1):
+    for number, line in enumerate(files.read_text(path, "utf-8").rstrip().split("\n"), 1):
         try:
             token, _, rest = line.partition(" ")
             literal, _, length = rest.rpartition(" ")
@@ -59,7 +61,7 @@ def _rwkv_tokens(path: Path) -> list[Token]:
     return tokens
 
 
-def _kind_of(added: Settings) -> Kind:
+def _kind_of(added: Config) -> Kind:
     return Kind.CONTROL if added.get("special", bool, False) else Kind.USER_DEFINED
 
 
@@ -68,8 +70,8 @@ class HuggingFaceTokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._file = file = checkpoint.settings("tokenizer.json", required=False)
-        self._config = config = checkpoint.settings("tokenizer_config.json", required=False)
+        self._file = file = checkpoint.read_json("tokenizer.json", required=False)
+        self._config = config = checkpoint.read_json("tokenizer_config.json", required=False)
         self._has_json = bool(file.values)
         self._pieces: tokenizer_model.Pieces | None = None
         self._rwkv = checkpoint.find(RWKV_FILE)
@@ -77,18 +79,18 @@ class HuggingFaceTokenizer:
 
         pieces, merges = checkpoint.find("tokenizer.model"), checkpoint.find("merges.txt")
         if self._rwkv:
-            self._model, self._file = "rwkv", Settings({}, self._rwkv)
+            self._model, self._file = "rwkv", Config({}, self._rwkv)
         elif tokenizer_json.is_sentence_piece(file) if file.values else pieces:
             self._model = "llama"
             self._pieces = tokenizer_model.read(pieces) if pieces else None
-            self._file = Settings({}, pieces) if pieces and not file.values else file
+            self._file = Config({}, pieces) if pieces and not file.values else file
             scheme = self._prefix_scheme()
             self._method["tokenizer.ggml.add_space_prefix"] = scheme != "never"
             if scheme not in ("", "never"):
                 self._method[SCHEME_KEY] = scheme
         elif file.values or merges:
             if merges and not file.values:
-                vocabulary = checkpoint.settings("vocab.json")
+                vocabulary = checkpoint.read_json("vocab.json")
                 self._file = tokenizer_json.from_older_files(vocabulary, merges, config)
             self._model, self._method = "gpt2", tokenizer_json.splitting_keys(self._file)
         else:
@@ -106,12 +108,12 @@ class HuggingFaceTokenizer:
         text = value.get("content") if type(value) is dict else value
         return text if type(text) is str else None
 
-    def _added(self) -> list[Settings]:
+    def _added(self) -> list[Config]:
         """The tokens that are cut out before the rest, each as tokenizer.json lists them."""
         if self._has_json and not self._rwkv:
             return self._file.sections("added_tokens")
         ids = self._file.section("model").get("vocab", dict, {})
-        older = self._checkpoint.settings("added_tokens.json", required=False)
+        older = self._checkpoint.read_json("added_tokens.json", required=False)
         found = {older.get(text, int): {"content": text} for text in older.values}
         ids = ids | older.values
         named = {self._spelling(role) for role in ("bos", "eos", "unk", "pad")} | {"<|endoftext|>"}
@@ -121,7 +123,7 @@ class HuggingFaceTokenizer:
             if not token.isdecimal():
                 raise described.error(f"added token {token!r} has no id; make it a whole number")
             found[int(token)] = described.section(token).values
-        return [Settings({**item, "id": token}, self._config.path) for token, item in found.items()]
+        return [Config({**item, "id": token}, self._config.path) for token, item in found.items()]
 
     def _listed(self) -> list[Token]:
         vocabulary = self._file.section("model").get("vocab", dict)
@@ -133,7 +135,7 @@ class HuggingFaceTokenizer:
         if self._pieces:
             tokens = self._pieces.tokens
         else:
-            kinds = dict.fromkeys(BYTES, Kind.BYTE)
+            kinds: dict[str, int] = dict.fromkeys(BYTES, Kind.BYTE)
             kinds[self._file.section("model").get("unk_token", str, "<unk>")] = Kind.UNKNOWN
             tokens = [(token, text, kinds.get(text, kind)) for token, text, kind in self._listed()]
         taken = {token for token, _, _ in added}
@@ -153,7 +155,7 @@ class HuggingFaceTokenizer:
             scores = {text: -float(rank) for rank, text in enumerate(made)}
         return [scores.get(text, -1e9) for text in texts]
 
-    def _strips(self, added: list[Settings], size: int) -> list[int]:
+    def _strips(self, added: list[Config], size: int) -> list[int]:
         strips = [0] * size
         for token in added:
             if token.get("single_word", bool, False):
@@ -168,7 +170,7 @@ class HuggingFaceTokenizer:
     def _named_ids(self, ids: dict[str, int], size: int) -> dict[str, Key]:
         config = self._checkpoint.config
         model = config.section("text_config").values | config.values
-        generation = self._checkpoint.settings("generation_config.json", required=False).values
+        generation = self._checkpoint.read_json("generation_config.json", required=False).values
 
         def candidates(role: str) -> list[int]:
             found: list[object] = [ids.get(self._spelling(role) or "")]
@@ -202,21 +204,38 @@ class HuggingFaceTokenizer:
         usual = self._model == "llama" and not self._has_json
         return by_template or self._config.get("add_bos_token", bool, usual)
 
-    def _chat_template(self) -> str:
+    def _chat_templates(self) -> dict[str, str]:
+        """By name. As in transformers, files take the place of what the JSON holds."""
+        paths = {path.stem: path for path in self._checkpoint.named_templates}
         if path := self._checkpoint.find("chat_template.jinja"):
-            return files.read_text(path, guess=False)
+            paths["default"] = path
         config = self._config
         if not config.values.get("chat_template"):
-            config = self._checkpoint.settings("chat_template.json", required=False)
-        if not isinstance(config.values.get("chat_template"), list):
-            return config.get("chat_template", str, "")
-        named = {t.get("name", str): t for t in config.sections("chat_template")}
-        return named["default"].get("template", str) if "default" in named else ""
+            config = self._checkpoint.read_json("chat_template.json", required=False)
+        if "default" in paths:
+            listed = {}
+        elif isinstance(config.values.get("chat_template"), list):
+            sections = config.sections("chat_template")
+            listed = {each.get("name", str): each.get("template", str) for each in sections}
+        else:
+            listed = {"default": config.get("chat_template", str, "")}
+        return listed | {name: files.read_text(path, "utf-8") for name, path in paths.items()}
+
+    def _template_keys(self) -> dict[str, Key]:
+        """Named as llama.cpp names them."""
+        found = self._chat_templates().items()
+        named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in found if name and text}
+        default = named.pop("default", rwkv.CHAT_TEMPLATE if self._rwkv else "")
+        return {
+            **{f"{TEMPLATE_KEY}.{name}": text for name, text in named.items()},
+            **({f"{TEMPLATE_KEY}s": list(named)} if named else {}),
+            TEMPLATE_KEY: default,
+        }
 
     def _rwkv_keys(self, path: Path, size: int) -> dict[str, Key]:
         """Token 0 parts documents, and a blank line ends a turn."""
         names = [token.get("content", str) for token in self._added() if token.get("id", int) == 0]
-        tokens = [(0, names[0] if names else "<s>", Kind.CONTROL), *_rwkv_tokens(path)]
+        tokens: list[Token] = [(0, names[0] if names else "<s>", Kind.CONTROL), *_rwkv_tokens(path)]
         ending = [token for token, text, _ in tokens if text == rwkv.escaped(rwkv.END_OF_TURN)]
         return {
             **token_keys(self._file, tokens, size),
@@ -230,7 +249,9 @@ class HuggingFaceTokenizer:
         added = self._added()
         if self._model == "llama":  # Gemma lists an image token that its text models lack
             added = [token for token in added if token.get("id", int) < size]
-        tokens = [(t.get("id", int), t.get("content", str), _kind_of(t)) for t in added]
+        tokens: list[Token] = [
+            (t.get("id", int), t.get("content", str), _kind_of(t)) for t in added
+        ]
         tokens = (
             self._sentence_pieces(tokens) if self._model == "llama" else self._listed() + tokens
         )
@@ -253,10 +274,9 @@ class HuggingFaceTokenizer:
             warning = f"{self._checkpoint.folder} has no tokenizer; the model will take only ids"
             warnings.warn(warning, Notice, stacklevel=2)
             return {"tokenizer.ggml.model": "none"}
-        template = self._chat_template() or (rwkv.CHAT_TEMPLATE if self._rwkv else "")
         return {
             "tokenizer.ggml.model": self._model,
             **self._method,
             **(self._rwkv_keys(self._rwkv, size) if self._rwkv else self._merging_keys(size)),
-            "tokenizer.chat_template": checked_text(template, "the chat template"),
+            **self._template_keys(),
         }

@@ -2,27 +2,19 @@
 
 import json
 import zipfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from atomic.errors import ModelError
+from atomic.models.weights.weight_map import Floats, Stored
 from atomic.store import files
-
-Floats = NDArray[np.float32]
 
 _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _WRAPPERS = ("model_state_dict", "state_dict", "model")  # where training scripts keep the weights
-
-
-class Stored(NamedTuple):
-    shape: tuple[int, ...]
-    read: Callable[[], Floats]
 
 
 def _not_float(path: Path, name: str, kind: object) -> ModelError:

@@ -1,4 +1,4 @@
-"""Writes a recipe as a GGUF file, one tensor at a time."""
+"""Writes a weight map as a GGUF file, one tensor at a time."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,8 @@ from gguf import GGMLQuantizationType as Type
 
 from atomic._kernels.native import BLOCK
 from atomic.convert.quantize.formats import FORMATS, Units, overflows
-from atomic.convert.recipe import Entry, Key, Recipe
-from atomic.convert.weights import Floats
 from atomic.errors import ModelError
+from atomic.models.weights.weight_map import Entry, Floats, Key, WeightMap
 from atomic.plan.arena import round_up
 
 Progress = Callable[[str, int, int], None]  # tensor, weights written so far, weights in all
@@ -33,17 +32,17 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Key) -> None:
         writer.add_array(key, value)
 
 
-def _layout(recipe: Recipe, entry: Entry, wanted: Type) -> tuple[Type, tuple[int, ...]]:
+def _layout(weights: WeightMap, entry: Entry, wanted: Type) -> tuple[Type, tuple[int, ...]]:
     """A tensor's type and shape in the file. The exceptions to `wanted` are llama.cpp's."""
     if len(entry.shape) == 1 or entry.least == "F32":
         return Type.F32, entry.shape
     *rows, cols = entry.shape
-    if recipe.padded_columns:
+    if weights.padded_columns:
         cols = round_up(cols)
     if gguf.GGML_QUANT_SIZES[wanted][0] > 1 and (cols % BLOCK or entry.least):
         return Type.F16, (*rows, cols)
     if wanted in (Type.Q4_0, Type.Q4_1, Type.TQ2_0):  # the output matrix suffers most from few bits
-        untied = any(other.name == "output.weight" for other in recipe.entries)
+        untied = any(other.name == "output.weight" for other in weights.entries)
         if entry.name == ("output.weight" if untied else "token_embd.weight"):
             return Type.Q8_0, (*rows, cols)
     return Type.Q4_0 if cols % gguf.GGML_QUANT_SIZES[wanted][0] else wanted, (*rows, cols)
@@ -57,10 +56,10 @@ def _ternary_as_q4_0(values: Floats) -> bytes:
 
 
 def _encode(
-    recipe: Recipe, entry: Entry, kind: Type, shape: tuple[int, ...], wanted: Type
+    weights: WeightMap, entry: Entry, kind: Type, shape: tuple[int, ...], wanted: Type
 ) -> bytes:
     values = np.ascontiguousarray(entry.read()).reshape(entry.shape)
-    where = f"{recipe.checkpoint.folder}: tensor {entry.source!r}"
+    where = f"{weights.checkpoint.folder}: tensor {entry.source!r}"
     if not np.isfinite(values).all():
         raise ModelError(f"{where} holds NaN or infinity; use a checkpoint from before it diverged")
     if overflows(values, kind.name):
@@ -82,17 +81,17 @@ def general_keys(mix: str) -> dict[str, int]:
     }
 
 
-def write(recipe: Recipe, path: Path, type_name: str, progress: Progress) -> None:
+def write(weights: WeightMap, path: Path, type_name: str, progress: Progress) -> None:
     """By plain rounding. TQ2_0 is for weights that are ternary already."""
     wanted = Type[type_name.upper()]
-    layouts = [_layout(recipe, entry, wanted) for entry in recipe.entries]
-    writer = gguf.GGUFWriter(path, recipe.architecture)
+    layouts = [_layout(weights, entry, wanted) for entry in weights.entries]
+    writer = gguf.GGUFWriter(path, weights.architecture)
     narrow = wanted == Type.TQ2_0 and all(kind != wanted for kind, _ in layouts)
     mix = "Q4_0" if narrow else wanted.name
-    general: dict[str, Key] = {"general.name": recipe.checkpoint.name, **general_keys(mix)}
-    for key, value in (general | recipe.keys).items():
+    general: dict[str, Key] = {"general.name": weights.checkpoint.name, **general_keys(mix)}
+    for key, value in (general | weights.keys).items():
         _add_key(writer, key, value)
-    for entry, (kind, shape) in zip(recipe.entries, layouts, strict=True):
+    for entry, (kind, shape) in zip(weights.entries, layouts, strict=True):
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         writer.add_tensor_info(entry.name, shape, np.dtype(np.float32), size, kind)
     try:
@@ -103,11 +102,11 @@ def write(recipe: Recipe, path: Path, type_name: str, progress: Progress) -> Non
         writer.close()
 
     # The package writes tensors through NumPy, which does not say why a write failed.
-    done, total = 0, sum(math.prod(entry.shape) for entry in recipe.entries)
+    done, total = 0, sum(math.prod(entry.shape) for entry in weights.entries)
     with path.open("ab") as file:
         writer.write_padding(file, file.tell())
-        for entry, (kind, shape) in zip(recipe.entries, layouts, strict=True):
-            file.write(_encode(recipe, entry, kind, shape, wanted))
+        for entry, (kind, shape) in zip(weights.entries, layouts, strict=True):
+            file.write(_encode(weights, entry, kind, shape, wanted))
             writer.write_padding(file, file.tell())
             done += math.prod(entry.shape)
             progress(entry.name, done, total)

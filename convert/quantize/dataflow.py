@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from atomic._kernels import native
+from atomic.models.registry import family_of
 from atomic.plan import steps
 from atomic.plan.plan import Plan
 from atomic.plan.steps import Buffer, Step, products_of
@@ -12,7 +13,7 @@ from atomic.plan.steps import Buffer, Step, products_of
 TABLE = "token_embd.weight"
 
 # Small and delicate; llama.cpp keeps its own of these as floats too.
-_KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp|time_mix_[wvag][12]\.")
+_KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp")
 
 
 class Use(NamedTuple):
@@ -31,7 +32,8 @@ class Scalable(NamedTuple):
 
 def quantizable(plan: Plan) -> dict[str, int]:
     """The columns of each such matrix, in the order of their use."""
-    return {name: cols for name, cols in plan.arena.columns.items() if not _KEPT.search(name)}
+    columns, own = plan.arena.columns.items(), family_of(plan.file).unquantized
+    return {name: cols for name, cols in columns if not (_KEPT.search(name) or name.endswith(own))}
 
 
 def _buffers(values: Iterable[object]) -> list[Buffer]:

@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ from atomic.convert.quantize.streams import Stepper, Text
 from atomic.convert.writer import Progress, general_keys
 from atomic.errors import InputError, ModelError, Notice
 from atomic.model import Model, load
-from atomic.store.files import remove, replacing, scratch_beside
+from atomic.store.files import remove, replacing, same_file, scratch_beside
 from atomic.store.gguf import GGUF, TensorType
 
 _SCALING_TEXTS = 8
@@ -195,9 +194,8 @@ def _check(model: Model, output: Path, request: Request) -> None:
     file = model.engine.plan.file
     inputs = [part.path for part in (file, *file.parts)]
     inputs += [request.text] if isinstance(request.text, Path) else []
-    with suppress(OSError):  # reading or writing it says why
-        if any(output.samefile(path) for path in inputs):
-            raise InputError(f"{output} is an input of this run; choose another name with -o")
+    if any(same_file(output, path) for path in inputs):
+        raise InputError(f"{output} is an input of this run; choose another name with -o")
     if request.rotate:
         rotation.check(file)
     if isinstance(request.text, Path) and not model._tokenizer:
@@ -233,7 +231,7 @@ def quantize(
     ):
         job = _Job(model, request, folder, pool, progress)
         read = (
-            texts.from_file(model, request.text, request.chunks)
+            texts.from_file(model, request.text, request.encoding, request.chunks)
             if isinstance(request.text, Path)
             else None
         )

@@ -16,3 +16,4 @@ class Request(NamedTuple):
     chunks: int = DEFAULT_CHUNKS
     rotate: bool = False
     threads: int | None = None
+    encoding: str | None = None  # of the text

@@ -15,11 +15,10 @@ from atomic.convert.quantize.dataflow import TABLE, Scalable
 from atomic.convert.quantize.edits import Edits, bias_of
 from atomic.convert.quantize.metric import Floats
 from atomic.errors import InputError
+from atomic.models.registry import family_of
 from atomic.plan.plan import Plan
 from atomic.store.gguf import GGUF, ROTATED, ROTATED_VERSION
 
-# These weigh or mix the stream channel by channel, outside a matrix.
-_FIXED_CHANNELS = ("atomic", "gemma3", "rwkv7")
 _STREAM_NORM = re.compile(r"(attn|ffn|post_attention|output|token_embd)_norm\.weight")
 _WRITER = re.compile(r"\.(attn_output|ffn_down\w*|ssm_out|shortconv\.out_proj)\.weight")
 _LARGEST_BIAS = 30  # of a norm, over its weight
@@ -28,7 +27,7 @@ _LARGEST_BIAS = 30  # of a norm, over its weight
 def check(file: GGUF) -> None:
     if file.is_rotated:
         raise InputError(f"{file.path} is rotated already; leave out --rotate")
-    if file.architecture in _FIXED_CHANNELS:
+    if not family_of(file).can_rotate:
         raise InputError(
             f"a rotation cannot be folded into a model of the {file.architecture} architecture; "
             "leave out --rotate"

@@ -42,9 +42,10 @@ def _start_and_length(model: Model) -> tuple[Text, int]:
     return start, min(native.MAX_ROWS, model.engine.longest)
 
 
-def from_file(model: Model, path: Path, most: int) -> Texts:
+def from_file(model: Model, path: Path, encoding: str | None, most: int) -> Texts:
     start, length = _start_and_length(model)
-    ids, size = model.tokenizer.encode(files.read_text(path, most=math.inf)), length - len(start)
+    ids = model.tokenizer.encode(files.read_text(path, encoding, most=math.inf))
+    size = length - len(start)
     # A chunk that comes twice teaches nothing, and could be held out in name only.
     distinct = dict.fromkeys(
         tuple(ids[at : at + size]) for at in range(0, len(ids) - size + 1, size)

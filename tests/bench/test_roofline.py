@@ -64,4 +64,4 @@ def test_contexts_are_equal_and_share_no_memory(tiny_file, family):
 
 
 def test_the_micro_shape_is_the_preset():
-    assert PRESETS["micro"]._asdict().items() <= random_weights.SHAPES["atomic-micro"].items()
+    assert PRESETS["micro"]._asdict().items() <= random_weights.shapes()["atomic-micro"].items()

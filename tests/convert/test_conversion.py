@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import normalizers, pre_tokenizers, processors
 
 import atomic
+from atomic.convert import checkpoint
 from atomic.convert.conversion import convert
 from support import checkpoints
 from support.checkpoints import edit_json
@@ -183,10 +184,64 @@ def test_what_the_engine_would_refuse_is_not_written(tmp_path):
     assert "heads of 300 channels" in refusal(tmp_path / "model")
 
 
-def test_the_checkpoint_is_not_written_over(folder):
-    with pytest.raises(atomic.InputError, match="part of the checkpoint"):
-        convert(str(folder), folder / "model.safetensors", "f16")
-    assert load_file(folder / "model.safetensors")
+@pytest.mark.parametrize("link", [None, os.link, os.symlink])
+def test_no_file_of_the_checkpoint_is_written_over(llama, link):
+    (llama / "additional_chat_templates").mkdir()
+    for name in ("chat_template.jinja", "additional_chat_templates/rag.jinja", "MERGES.TXT"):
+        (llama / name).write_text("text")
+    (llama / "tokenizer.model").write_text("text")
+    for number, part in enumerate([path for path in llama.rglob("*") if path.is_file()]):
+        before, output = part.read_bytes(), llama.parent / f"{number}.gguf" if link else part
+        if link:
+            link(part, output)
+        with pytest.raises(atomic.InputError, match="part of the checkpoint"):
+            convert(str(llama), output, "f16")
+        assert part.read_bytes() == before
+    for _ in range(2):
+        convert(str(llama), llama / "model.gguf", "f16")
+
+
+def test_a_lora_adapter_is_refused_by_name(folder):
+    expected, low_rank = converted(folder), {"model.w_q.lora_A.weight": torch.ones(2, 2)}
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    save_file(low_rank, folder / "adapter_model.safetensors")
+    assert "LoRA adapter (adapter_config.json)" in refusal(folder)
+    assert converted(folder, source=folder / "model.safetensors") == expected
+    with pytest.raises(atomic.ModelError, match="LoRA adapter"):
+        converted(folder, source=folder / "adapter_model.safetensors")
+    save_file(take_weights(folder) | low_rank, folder / "both.safetensors")
+    with pytest.raises(atomic.ModelError, match=r"LoRA adapter .*w_q\.lora_A"):
+        converted(folder, source=folder / "both.safetensors")
+    (folder / "config.json").unlink()
+    assert "LoRA adapter" in refusal(folder)
+
+
+@pytest.mark.parametrize("base", [[], ["config.json", "model.safetensors"]])
+def test_an_adapter_on_the_hub_is_refused_before_any_download(base, tmp_path, monkeypatch):
+    listing = ["adapter_config.json", "adapter_model.safetensors", *base]
+    monkeypatch.setattr(checkpoint, "hub_listing", lambda name: (name, listing))
+    monkeypatch.delattr(checkpoint, "hub_file")
+    with pytest.raises(atomic.ModelError, match="owner/tuned holds a LoRA adapter"):
+        convert("owner/tuned", tmp_path / "out.gguf", "f16")
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_named_templates_are_written_as_llama_cpp_writes_them(llama, in_files):
+    from transformers import PreTrainedTokenizerFast
+
+    templates = {"default": "a{{ messages[0].content }}", "tool_use": "b", "my-rag": "c"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(llama / "tokenizer.json"))
+    tokenizer.chat_template = templates
+    tokenizer.save_pretrained(llama, save_jinja_files=in_files)
+    converted(llama)
+    theirs = gguf.GGUFWriter(None, "llama")
+    theirs.add_chat_template([{"name": k, "template": v} for k, v in templates.items()])
+    expected = {key: each.value for key, each in theirs.kv_data[0].items() if "template" in key}
+    fields = gguf.GGUFReader(llama.parent / "out.gguf").fields
+    ours = {key: field.contents() for key, field in fields.items() if "template" in key}
+    names = "tokenizer.chat_templates"
+    assert sorted(ours.pop(names)) == sorted(expected.pop(names)) == ["my_rag", "tool_use"]
+    assert ours == expected
 
 
 @pytest.mark.parametrize(
@@ -256,8 +311,10 @@ def test_a_loop_of_links_among_the_settings_does_no_harm(llama):
     ("changes", "cause"),
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "RoPE scaling 'dynamic'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}}, "YaRN with its own"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}}, "mscale = 2 is not"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not"),
+        ({"is_causal": False}, "is_causal = False"),
+        ({"partial_rotary_factor": 0.5, "rope_parameters": None}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"num_key_value_heads": 4}, "k_proj.weight' has shape"),

@@ -9,7 +9,8 @@ import sentencepiece
 from safetensors.numpy import save
 
 from atomic import convert as converter
-from atomic.convert.conversion import _family_of, convert
+from atomic import models
+from atomic.convert.conversion import convert, family_for
 from atomic.convert.random_weights import RandomCheckpoint
 from atomic.convert.vocabulary import RWKV_FILE
 from fuzz.models import quoted_in
@@ -26,7 +27,7 @@ def _weights(config):
 
     tensors = {}
     checkpoint = Recording("seed", config)
-    _family_of(checkpoint).recipe_for(checkpoint)
+    family_for(checkpoint).map_weights(checkpoint)
     return save(tensors), list(tensors)
 
 
@@ -82,7 +83,8 @@ class Checkpoints:
         configs = [*families.CONFIGS.values(), _ATOMIC | {"model_type": "atomic"}]
         self._seeds = [(config, *_weights(config)) for config in configs]
         self._tokenizers = _tokenizers()
-        self._words = quoted_in(Path(converter.__file__).parent, r"[A-Za-z][a-zA-Z_0-9]{2,}")
+        folders = [Path(package.__file__).parent for package in (converter, models, models.weights)]
+        self._words = [w for f in folders for w in quoted_in(f, r"[A-Za-z][a-zA-Z_0-9]{2,}")]
 
     def __call__(self, choose):
         config, weights, names = choose.of(self._seeds)

@@ -37,7 +37,7 @@ def test_every_atomic_preset(preset, tmp_path):
 
 
 def test_micro_has_the_published_size():
-    from atomic.convert.torch_model import AtomicLM
+    from atomic.models.pytorch.atomic import AtomicLM
 
     parameters = sum(values.numel() for values in AtomicLM(PRESETS["micro"]).parameters())
     assert round(parameters / 1e6, 1) == 6.6

@@ -80,6 +80,30 @@ def test_long_rope_takes_its_short_factors_for_a_short_text(tmp_path, context):
     assert agrees(logits_of(reference.gguf, context=context), reference.one_pass)
 
 
+def test_yarn_with_a_ramp_that_is_not_truncated(tmp_path):
+    rope = families.YARN | {"truncate": False}
+    plain, other = (
+        references.of(tmp_path / name, "llama-yarn", **changes)
+        for name, changes in (("plain", {}), ("other", {"rope_parameters": rope}))
+    )
+    assert agrees(logits_of(other.gguf), other.logits) and not agrees(plain.logits, other.logits)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "mixtral"])
+def test_keys_that_a_config_leaves_out_are_those_of_transformers(kind, tmp_path):
+    from transformers import AutoConfig
+
+    changes = {"model_type": kind, "max_position_embeddings": 9000}
+    theirs = AutoConfig.for_model(**families.CONFIGS["mixtral"] | changes)
+    keys = gguf.GGUFReader(families.write_random(tmp_path / "m", "mixtral", **changes)).fields
+    assert [
+        keys[f"llama.{key}"].contents()
+        for key in ("rope.freq_base", "attention.layer_norm_rms_epsilon", "context_length")
+    ] == pytest.approx(
+        [theirs.rope_parameters["rope_theta"], theirs.rms_norm_eps, theirs.sliding_window or 9000]
+    )
+
+
 def test_phi_3_slides_its_window(tmp_path):
     reference = references.of(tmp_path, "phi3", sliding_window=9)
     assert agrees(logits_of(reference.gguf), reference.logits)

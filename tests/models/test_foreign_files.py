@@ -144,10 +144,10 @@ def test_a_model_larger_than_memory_runs_from_the_file_or_is_refused(tmp_path, m
 
 
 @pytest.mark.filterwarnings("ignore:.*has no tokenizer")
-@pytest.mark.parametrize("shape", random_weights.SHAPES)
+@pytest.mark.parametrize("shape", random_weights.shapes())
 def test_a_random_shape_has_the_size_in_its_name(shape):
     checkpoint = random_weights.RandomCheckpoint(f"random:{shape}")
-    entries = conversion._family_of(checkpoint).recipe_for(checkpoint).entries
+    entries = conversion.family_for(checkpoint).map_weights(checkpoint).entries
     named = {
         "gpt2": "124m",
         "gpt2-micro": "6.6m",

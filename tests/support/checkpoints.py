@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from atomic.convert.torch_model import AtomicLM
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
+from atomic.models.pytorch.atomic import AtomicLM
 from support import tiny
 
 PRESETS = {

@@ -4,10 +4,10 @@ import warnings
 
 import torch
 
-from atomic.convert import references, rwkv7
 from atomic.convert.checkpoint import Checkpoint
 from atomic.convert.conversion import convert
 from atomic.convert.random_weights import RandomCheckpoint
+from atomic.models import rwkv7
 from support import checkpoints, families, tiny
 
 IDS = tiny.ids(70)
@@ -22,12 +22,12 @@ def _save_rwkv(path, config):
             return stored
 
     held = {}
-    rwkv7.recipe_for(Recording("rwkv7", config))
+    rwkv7.map_weights(Recording("rwkv7", config))
     torch.save(held, path)
-    return references.in_rwkv(Checkpoint(str(path)))
+    return rwkv7.FAMILY.reference(Checkpoint(str(path)))
 
 
-def _save(folder, config):
+def save(folder, config):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model = checkpoints.randomize(
@@ -56,7 +56,7 @@ class Reference:
         is_rwkv = config["model_type"] == "rwkv7"
         self.source = folder / "model.pth" if is_rwkv else folder
         with warnings.catch_warnings(action="ignore"):  # that it has no tokenizer
-            model = (_save_rwkv if is_rwkv else _save)(self.source, config)
+            model = (_save_rwkv if is_rwkv else save)(self.source, config)
             self.logits = checkpoints.logits_of(model, IDS)
             self.one_pass = self.logits.copy()  # LongRoPE takes its long factors throughout
             if short := config.get("original_max_position_embeddings"):

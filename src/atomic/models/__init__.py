@@ -1,3 +1,1 @@
-"""The architectures, a file each. Internal: nothing here is part of the public interface."""
-
-__all__: list[str] = []
+"""The model families, a file each, and their registry. docs/extending.md shows how to add one."""

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from atomic.models.family import Family
+from atomic.models.weights.decoder import Decoder, decoder_shape
+from atomic.models.weights.weight_map import Checkpoint, WeightMap
 from atomic.plan.attention import Attention
 from atomic.plan.plan import Linear, Plan
 from atomic.plan.rope import frequencies_of, turning
 from atomic.plan.steps import Buffer
 
-LAYERS_OF_27B = 62  # it scales its scores otherwise, and no key says so
+_LAYERS_OF_27B = 62  # it scales its scores otherwise, and no key says so
 _PATTERN = "attention.sliding_window_pattern"
 _OLLAMAS_OWN = {
     "gemma3.mm.tokens_per_image",
@@ -24,6 +27,16 @@ _CHAT_TEMPLATE = (
     "{{ (system if loop.first else '') + message.content | trim + '<end_of_turn>\\n' }}"
     "{%- endfor -%}{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
 )
+_DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "query_pre_attn_scalar": 256,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
 
 
 def _complete_ollamas_keys(plan: Plan) -> None:
@@ -61,7 +74,7 @@ def write_plan(plan: Plan) -> None:
     attention, width = Attention(plan), plan.count("embedding_length")
     plan.shape["feed_forward"] = hidden = plan.count("feed_forward_length")
     window = plan.count("attention.sliding_window", 0, least=0)
-    scale = (width / attention.heads) ** -0.5 if plan.block_count == LAYERS_OF_27B else 0
+    scale = (width / attention.heads) ** -0.5 if plan.block_count == _LAYERS_OF_27B else 0
 
     def add_normed(x: Buffer, inner: Buffer, matrix: str, norm: str) -> None:
         (update,) = plan.project(Linear(inner, matrix, width))
@@ -85,3 +98,53 @@ def write_plan(plan: Plan) -> None:
         )
         add_normed(x, plan.gated(gate, up), f"{block}.ffn_down", f"{block}.post_ffw_norm")
     plan.logits(plan.rmsnorm(x, "output_norm"))
+
+
+def map_weights(checkpoint: Checkpoint) -> WeightMap:
+    model = Decoder(checkpoint, "gemma3", **_DEFAULTS)
+    config = model.config
+    model.norm_transform = lambda weight: weight + 1
+    model.use_attention()
+    scale = model.width // model.heads if model.layer_count == _LAYERS_OF_27B else model.head_dim
+    config.refuse_unless(
+        query_pre_attn_scalar=scale,
+        hidden_activation="gelu_pytorch_tanh",
+        final_logit_softcapping=0,
+        attn_logit_softcapping=0,
+        use_bidirectional_attention=False,
+    )
+    slides = model.layers_of_type("sliding_attention") or []
+    period = (
+        slides.index(False) + 1 if False in slides else config.count("sliding_window_pattern", 6)
+    )
+    if slides and slides != [(layer + 1) % period > 0 for layer in range(len(slides))]:
+        raise config.error("its global layers are not evenly spaced; use a published model")
+    near = config.section("rope_parameters").section("sliding_attention")
+    near.refuse_unless(rope_type="default", type="default", partial_rotary_factor=1)
+    model.model_keys(
+        {
+            "attention.sliding_window": config.count("sliding_window", 4096),
+            "attention.sliding_window_pattern": period,
+            "rope.freq_base_swa": near.positive(
+                "rope_theta", config.positive("rope_local_base_freq", 1e4)
+            ),
+        }
+    )
+    for _, ours, theirs in model.layers():
+        model.both_norms(ours, theirs, "post_attention_norm")
+        model.attention(ours, theirs, norm="norm")
+        model.norm(f"{ours}.ffn_norm", f"{theirs}.pre_feedforward_layernorm")
+        model.feed_forward(ours, f"{theirs}.mlp", config.count("intermediate_size"))
+        model.norm(f"{ours}.post_ffw_norm", f"{theirs}.post_feedforward_layernorm")
+    model.norm("output_norm", "model.norm")
+    return model
+
+
+_SHAPE = decoder_shape("gemma3_text", 26, 1152, 6912, 262_144, 4, 1, 256, sliding_window=512)
+
+FAMILY = Family(
+    write_plan,
+    map_weights,
+    model_types=("gemma3", "gemma3_text"),
+    shapes={"gemma-3-1b": _SHAPE},
+)

@@ -1,45 +1,47 @@
-"""Finds the architecture that a file names."""
+"""The model families. Each one's file is imported when it is first needed."""
 
-from collections.abc import Callable
+from importlib import import_module
 
-from atomic.models import (
-    gemma3,
-    gpt2,
-    granite,
-    lfm2,
-    llama,
-    mamba,
-    mamba2,
-    phi3,
-    qwen3,
-    qwen35,
-    rwkv7,
-)
-from atomic.models.atomic import write_plan
+from atomic.models.family import Family
 from atomic.plan.kv import KVOptions
 from atomic.plan.plan import Plan
+from atomic.platform.locks import importing
 from atomic.store.gguf import GGUF
 
-ARCHITECTURES: dict[str, Callable[[Plan], None]] = {
-    "atomic": write_plan,
-    "gemma3": gemma3.write_plan,
-    "gpt2": gpt2.write_plan,
-    "granite": granite.write_plan,
-    "granitehybrid": granite.write_plan,
-    "granitemoe": granite.write_plan,
-    "lfm2": lfm2.write_plan,
-    "lfm2moe": lfm2.write_plan,
-    "llama": llama.write_plan,
-    "mamba": mamba.write_plan,
-    "mamba2": mamba2.write_plan,
-    "phi3": phi3.write_plan,
-    "qwen2": llama.write_plan,
-    "qwen3": qwen3.write_plan,
-    "qwen35": qwen35.write_plan,
-    "qwen35moe": qwen35.write_plan,
-    "qwen3moe": qwen3.write_plan,
-    "rwkv7": rwkv7.write_plan,
+# Each family's file, and the values of a GGUF file's `general.architecture` that it runs.
+FAMILIES = {
+    "atomic": ["atomic"],
+    "gemma3": ["gemma3"],
+    "gpt2": ["gpt2"],
+    "granite": ["granite", "granitehybrid", "granitemoe"],
+    "lfm2": ["lfm2", "lfm2moe"],
+    "llama": ["llama"],
+    "mamba": ["mamba", "mamba2"],
+    "phi3": ["phi3"],
+    "qwen": ["qwen2", "qwen3", "qwen3moe"],
+    "qwen35": ["qwen35", "qwen35moe"],
+    "rwkv7": ["rwkv7"],
 }
+
+
+def _imported(name: str) -> Family:
+    with importing:
+        family: Family = import_module(f"atomic.models.{name}").FAMILY
+    return family
+
+
+def all_families() -> list[Family]:
+    return [_imported(name) for name in FAMILIES]
+
+
+def family_of(file: GGUF) -> Family:
+    names = {architecture: name for name, each in FAMILIES.items() for architecture in each}
+    if file.architecture not in names:
+        raise file.error(
+            f"architecture {file.architecture!r} is not supported; "
+            f"use a model of one of these: {', '.join(names)}"
+        )
+    return _imported(names[file.architecture])
 
 
 def plan_for(
@@ -52,14 +54,10 @@ def plan_for(
         raise file.error(
             "this is a vision or audio projector; name the text model's file beside it"
         )
-    if file.architecture not in ARCHITECTURES:
-        raise file.error(
-            f"architecture {file.architecture!r} is not supported; "
-            f"use a model of one of these: {', '.join(ARCHITECTURES)}"
-        )
+    family = family_of(file)
     if file.keys.get(f"{file.architecture}.attention.causal") is False:
         raise file.error("this is an encoder, which writes no text; use a chat or base model")
     plan = Plan(file, pack, kv)
-    ARCHITECTURES[file.architecture](plan)
+    family.write_plan(plan)
     plan.refuse_unused()
     return plan

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from atomic.convert.torch_glra import chunked, stepwise
+from atomic.models.pytorch.glra import chunked, stepwise
 
 LOGITS = {  # of forgetting
     "mixed": lambda z: 4 * z,

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from atomic.convert.checkpoint import Checkpoint
-from atomic.convert.weights import Floats, Stored
 from atomic.errors import ModelError
+from atomic.models.weights.config import Config
 
+Floats = NDArray[np.float32]
 Key = str | bool | int | float | list[str] | list[int] | list[float]
 Transform = Callable[[Floats], Floats]
 Read = Callable[[], Floats]
@@ -18,6 +20,31 @@ Read = Callable[[], Floats]
 # Multimodal checkpoints nest the language model beside parts that text does not need.
 _NESTED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _NOT_FOR_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    read: Read
+
+
+class Checkpoint(Protocol):
+    """A model as it was published. The converter finds and reads its files."""
+
+    name: str
+    folder: Path
+    config: Config
+    is_random: bool
+
+    @property
+    def weight_files(self) -> list[Path]: ...
+
+    @property
+    def tensors(self) -> dict[str, Stored]: ...
+
+    def read_json(self, name: str, required: bool = True) -> Config: ...
+
+    def stand_in(self, name: str, shape: tuple[int, ...]) -> Stored | None:
+        """Makes up a tensor that is not stored, if the checkpoint is random."""
 
 
 class Entry(NamedTuple):
@@ -28,13 +55,15 @@ class Entry(NamedTuple):
     least: str = ""  # "F32" or "F16": what a matrix that is not to be quantized is kept in
 
 
-class Recipe:
+class WeightMap:
     def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
         self.checkpoint = checkpoint
         self.architecture = architecture
         self.keys: dict[str, Key] = {}
         self.entries: list[Entry] = []
         self.padded_columns = False  # zero-pad every matrix to whole blocks
+        self.ignored: tuple[str, ...] = ()  # how the names of needless tensors end
+        self.vocabulary = 0
         self._taken: set[str] = set()
 
     @cached_property
@@ -118,7 +147,7 @@ class Recipe:
         self, table: str, shape: tuple[int, int], tied: bool, head: str = "lm_head.weight"
     ) -> None:
         """A tied checkpoint may hold its table under either name, or under both."""
-        tensors = self.tensors
+        tensors, self.vocabulary = self.tensors, shape[0]
         if tied and table not in tensors and head in tensors:
             table = head
         self.tensor("token_embd.weight", table, shape)
@@ -129,7 +158,7 @@ class Recipe:
         else:
             self.tensor("output.weight", head, shape)
 
-    def refuse_leftovers(self, ignoring: tuple[str, ...] = ()) -> None:
+    def refuse_leftovers(self) -> None:
         for source in self.tensors:
-            if source not in self._taken and not source.endswith(ignoring):
+            if source not in self._taken and not source.endswith(self.ignored):
                 raise self._error(f"tensor {source!r} has no place in this model")

@@ -1,33 +1,40 @@
-"""What the recipes for Hugging Face's decoders share. They follow llama.cpp's conventions."""
+"""What the weight maps of Hugging Face's decoders share. They follow llama.cpp's names."""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from atomic.convert import rope
-from atomic.convert.checkpoint import Checkpoint
-from atomic.convert.recipe import Recipe, Transform
-from atomic.convert.settings import Settings
-from atomic.convert.vocabulary import HuggingFaceTokenizer
+from atomic.models.weights import rope
+from atomic.models.weights.config import Config
+from atomic.models.weights.weight_map import Checkpoint, Transform, WeightMap
 from atomic.store import limits
 
 
-def text_config(checkpoint: Checkpoint, defaults: dict[str, Any]) -> Settings:
-    """The language model's settings. `defaults` are those of its class in transformers."""
-    outer = checkpoint.config
+def decoder_shape(model_type: str, *sizes: int, **more: object) -> dict[str, Any]:
+    """Returns a config.json for random weights, from as many as are given of these sizes."""
+    names = ["num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size"]
+    names += ["num_attention_heads", "num_key_value_heads", "head_dim"]
+    usual = {"tie_word_embeddings": True, "max_position_embeddings": 131_072}
+    return {"model_type": model_type, **usual, **dict(zip(names, sizes, strict=False)), **more}
+
+
+def _text_config(outer: Config, defaults: dict[str, Any]) -> Config:
+    """A null counts as absent, but for a sliding window, which it turns off."""
     given = outer.values | outer.section("text_config").values
-    return Settings(defaults | {k: v for k, v in given.items() if v is not None}, outer.path)
+    given = {k: v for k, v in given.items() if v is not None or k == "sliding_window"}
+    return Config(defaults | given, outer.path)
 
 
-class Decoder(Recipe):
+class Decoder(WeightMap):
     """Its methods take a layer's prefix in the file (`ours`) and in the checkpoint (`theirs`)."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: str, **defaults: object) -> None:
+        """`defaults` are those of the family's config class in transformers."""
         super().__init__(checkpoint, architecture)
-        usual = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
-        self.config = config = text_config(checkpoint, usual | defaults)
-        if (activation := config.get("hidden_act", str)) not in ("silu", "swish"):
-            raise config.error(f"activation {activation!r} is not supported; use a model with silu")
+        usual = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
+        self.config = config = _text_config(checkpoint.config, usual | defaults)
+        config.refuse_unless(hidden_act=defaults.get("hidden_act", ("silu", "swish")))
+        self.ignored = ("rotary_emb.inv_freq",)
         self.width, self.vocabulary = config.count("hidden_size"), config.count("vocab_size")
         self.layer_count = config.count("num_hidden_layers", most=limits.LAYERS)
         self.norm_transform: Transform | None = None
@@ -40,9 +47,10 @@ class Decoder(Recipe):
                 "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps"),
             }
         )
-        self._tokenizer = HuggingFaceTokenizer(checkpoint)  # refused before weights are fetched
 
-    def use_attention(self, layers: list[bool] | None = None, partial_rope: bool = False) -> None:
+    def use_attention(
+        self, layers: list[bool] | None = None, partial_rope: bool = False, long_rope: bool = False
+    ) -> None:
         """`layers` says which ones have it, where the file is to list them."""
         config = self.config
         self.heads = config.count("num_attention_heads")
@@ -58,7 +66,7 @@ class Decoder(Recipe):
                 "attention.value_length": self.head_dim,
             }
         )
-        rope.add_rope(self, config, self.head_dim, partial_rope)
+        rope.add_rope(self, config, self.head_dim, partial_rope, long_rope)
 
     def layers_of_type(self, *names: str) -> list[bool] | None:
         kinds = self.config.get("layer_types", list, [])
@@ -92,6 +100,7 @@ class Decoder(Recipe):
         norm: str = "",
         q_parts: int = 1,
         output: str = "o_proj",
+        qkv_bias: bool = False,
     ) -> None:
         """`norm` ends the names of the heads' norms; `paired` rotates neighbouring channels."""
         bias, size = self.config.get("attention_bias", bool, False), self.head_dim
@@ -102,8 +111,7 @@ class Decoder(Recipe):
         ):
             name, source = f"{ours}.attn_{letter}", f"{theirs}.self_attn.{letter}"
             order = partial(rope.pair_up, heads=count) if paired and letter != "v" else None
-            needs_bias = bias or self.architecture == "qwen2"
-            self.linear(name, f"{source}_proj", (count * size, self.width), needs_bias, order)
+            self.linear(name, f"{source}_proj", (count * size, self.width), bias or qkv_bias, order)
             if norm and letter != "v":
                 self.norm(f"{name}_norm", f"{source}_{norm}", size)
         shape = self.width, self.heads * size
@@ -135,11 +143,7 @@ class Decoder(Recipe):
         count = config.count(
             "num_experts" if "num_experts" in config.values else "num_local_experts"
         )
-        if not config.get("norm_topk_prob", bool, True):
-            raise config.error(
-                "experts whose weights do not add up to 1 are not supported; "
-                "use a model with norm_topk_prob"
-            )
+        config.refuse_unless(norm_topk_prob=True)
         self.model_keys(
             {"expert_count": count, "expert_used_count": config.count("num_experts_per_tok")}
         )
@@ -166,8 +170,3 @@ class Decoder(Recipe):
         for part, name, shape in self._parts(hidden, names):
             sources = [f"{experts}.{expert}.{name}.weight" for expert in range(count)]
             self.stack(f"{ours}.ffn_{part}_exps.weight", sources, (count, *shape))
-
-    def finished(self, *ignoring: str) -> Recipe:
-        self.refuse_leftovers(("rotary_emb.inv_freq", *ignoring))
-        self.keys |= self._tokenizer.keys(self.vocabulary)
-        return self

@@ -10,7 +10,7 @@ from atomic.store import files, limits
 T = TypeVar("T")
 
 
-class Settings:
+class Config:
     """A JSON object whose values are checked as they are read; null counts as absent."""
 
     def __init__(self, values: dict[str, Any], path: Path) -> None:
@@ -21,7 +21,7 @@ class Settings:
     def read(cls, path: Path) -> Self:
         if limits.has_too_many_values(data := files.read_model_part(path)):
             raise ModelError(f"{path} has over {limits.JSON_VALUES:,} values; repair or replace it")
-        text = files.decode_text(data, path, guess=False)
+        text = files.decode_text(data, path, "utf-8")
         try:
             values = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -55,6 +55,16 @@ class Settings:
         if not 0 < (value := self.get(key, float, default)) < 1e30:
             raise self.error(f"{key!r} is {value}; make it a positive number")
         return value
+
+    def refuse_unless(self, **supported: object) -> None:
+        """Refuses a key that is set to another value than this one, or one of this tuple."""
+        for key, values in supported.items():
+            values = values if isinstance(values, tuple) else (values,)
+            if (value := self.values.get(key)) is not None and value not in values:
+                raise self.error(
+                    f"{key} = {value!r:.40} is not supported; use a model "
+                    + ("without it" if values[0] is None else f"in which it is {values[0]!r}")
+                )
 
     def section(self, key: str) -> Self:
         """An object within this one; empty if absent."""

@@ -1,0 +1,1 @@
+"""PyTorch models of the families that transformers lacks. Running a model never imports them."""
