@@ -35,7 +35,9 @@ class TextStream:
         return False
 
     def _decoded(self, token: int) -> str:
-        if self._tokenizer.vocabulary.kinds[token] == Kind.CONTROL and token not in self._spoken:
+        # As an int: NumPy would swallow a Ctrl-C that came while it compared with an enum.
+        kind = self._tokenizer.vocabulary.kinds.item(token)
+        if kind == Kind.CONTROL and token not in self._spoken:
             return ""
         return self._decoder.decode(self._tokenizer.bytes_of(token))
 
