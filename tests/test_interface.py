@@ -30,7 +30,7 @@ LIBRARY_WORDS = words_in_code(LIBRARY) | set(re.findall(r"^#+ (\w+)", LIBRARY, r
 
 
 def documented_members(owner):
-    """Those shown as `owner.member`, in a cell about the owner, or first in a row under its heading."""
+    """Those shown as `owner.member`, in a cell about it, or first in a row under its heading."""
     found = re.findall(rf"\b{owner}\.(\w+)", LIBRARY, re.I)
     found += words_in_code(*re.findall(rf"\| a `{owner}`([^|]*)", LIBRARY))
     for section in re.findall(rf"^#+ [^\n]*\b{owner}\b(.*?)(?=^#+ |\Z)", LIBRARY, re.M | re.S):
@@ -54,7 +54,7 @@ def library_lines():
             yield from function_lines(f"atomic.{name}", value)
             continue
         yield f"atomic.{name}"
-        bases = (base.__name__ for base in value.__mro__[1:])
+        bases = (base.__name__ for base in value.__mro__[1:-1])
         yield from (f"atomic.{name} is {base}" for base in bases if base in LIBRARY_WORDS)
     with atomic.load(threads=1) as model:
         reply = model.chat(user("What is 1 plus 2?"), logprobs=0)
