@@ -17,6 +17,13 @@ REACHING = [
     "{{ ('{0.__class__.__base__}' | attr('format'))(messages) }}",
     "{{ (messages | map('upper')).gi_frame.f_back }}",
     "{{ messages.pop() }}",
+    "{{ dict.update(tool, a=1) }}",
+    "{{ ('{a}' * 9999).format_map({'a': big}) }}",
+    "{{ ('\t' * 9999).expandtabs(10**6) }}",
+    "{{ big['translate']({120: big}) }}",
+    "{{ (1).to_bytes(10**10) }}",
+    "{{ ('{0.big}' * 9999).format(n) }}",
+    "{{ ('{0[big]}' * 15).format(n) }}",
     "{{ lipsum(10**9) }}",
     "{% include 'pyproject.toml' %}",
     "{% from 'pyproject.toml' import x %}",
@@ -41,6 +48,8 @@ GROWING = [
     OFTEN % "{% set n.a = namespace(a=n.a, b=big ~ i) %}",
     OFTEN % "{% set n.a %}{{ n.a }}{{ n.a }}{% endset %}",
     OFTEN % "{{ big }}",
+    OFTEN % "{{ big ~ i }}",
+    OFTEN % "{% set a %}{{ big ~ i }}{% endset %}{% set n.a = namespace(a=n.a, b=a) %}",
     OFTEN % ("x" * 100000),
     "{% macro f(s) %}{{ f(s ~ '') ~ s[1:] }}{% endmacro %}{{ f(big ~ '𝔘') }}",
     "".join(f"{{% set a{i} = big[{i}:] %}}" for i in range(900)),
@@ -55,22 +64,23 @@ GROWING = [
     "{{ ('%(a)s' * 9999) % {'a': big} }}",
     "{{ '{:9999999999}'.format(1) }}",
     "{{ '{:{}}'.format(1, '9999999999') }}",
-    "{{ ('{0.big}' * 9999).format(n) }}",
-    "{{ ('{a}' * 9999).format_map({'a': big}) }}",
     "{{ big.replace('', big) }}",
     "{{ big | replace('x', big) }}",
     "{{ big.join(big) }}",
     "{{ big | map('upper') | join(big) }}",
     "{{ ([n] * 9999) | join(attribute='big') }}",
     "{{ range(99999) | map(attribute='a', default=big) | join }}",
+    "{{ ([n] * 50) | sort(attribute='big,' * 70 ~ 'a') }}",
     "{{ range(9999) | groupby('a', default=big) }}",
     "{{ {}.fromkeys(range(99999), big) }}",
     "{{ 'x'.ljust(10**10) }}",
     "{{ ['x'] | map('center', 10**10) | list }}",
-    "{{ ('\t' * 9999).expandtabs(10**6) }}",
-    "{{ big.translate({120: big}) }}",
-    "{{ (1).to_bytes(10**10) }}",
+    "{% set a %}" + "{{ big }}" * 99 + "{% endset %}{{ a | list }}",
+    "{% filter list %}" + "{{ big }}" * 99 + "{% endfilter %}",
+    "{% set f = namespace(__html_format__=big.join) %}{{ (('{:' ~ big ~ '}') | safe).format(f) }}",
+    OFTEN % "{% set n.a = namespace(a=n.a, b=big[:29999].split('x')) %}",
     "{{ ('x\n' * 99999) | indent(99999) }}",
+    "{{ (['x'] * 9999) | map('indent', big, true) | list }}",
     "{{ [1] | batch(10**10, 0) | list }}",
     "{{ [1] | slice(10**10) | list }}",
     "{{ 1 | round(10**9, 'ceil') }}",
@@ -85,14 +95,12 @@ ENDLESS = [
 ]
 
 RUN = """
-import json, time
-from atomic.chat import allowance
+import json
 from atomic.chat.sandbox import Template
-allowance._SECONDS = float(sys.argv[2])
 for source in json.loads(open(sys.argv[1]).read()):
     try:
-        given = {"messages": ["hi"], "strftime_now": time.strftime}
-        print(json.dumps(Template(source).render(given)[:99]))
+        given = {"messages": ["hi"], "tool": {}}
+        print(json.dumps(Template(source, float(sys.argv[2])).render(given)[:99]))
     except Exception as error:
         print(json.dumps(f"{type(error).__name__}: {error}"[:200]))
 """
@@ -101,14 +109,14 @@ for source in json.loads(open(sys.argv[1]).read()):
 @pytest.mark.parametrize(
     ("sources", "seconds", "causes"),
     [
-        (REACHING, 60, ("SecurityError", "UndefinedError", "Overdrawn: it is built from")),
-        (LOOPING, 0.1, "Overdrawn: it runs for more than"),
-        (GROWING, 60, "Overdrawn: it takes too much memory"),
+        (REACHING, 60, ("SecurityError", "UndefinedError", "OverBudget: it is built from")),
+        (LOOPING, 0.1, "OverBudget: it runs for more than"),
+        (GROWING, 60, "OverBudget: it takes too much memory"),
         (ENDLESS, 60, "RecursionError"),
         (
             ["x" * 2**18, "{{ a }}" * 30000, "".join(f"{{{{ a{i} }}}}" for i in range(1001))],
             60,
-            ("Overdrawn: it is longer", "Overdrawn: it has more"),
+            ("OverBudget: it is longer", "OverBudget: it has more"),
         ),
     ],
     ids=["reaching", "looping", "growing", "endless", "large"],
@@ -144,7 +152,7 @@ def test_honest_templates_render_as_in_jinja(source):
     assert Template(source).render({"messages": messages}) == plain.render(messages=messages)
 
 
-def test_the_allowance_grows_with_the_messages():
+def test_the_budget_grows_with_the_messages():
     text = "word " * 2_000_000
     template = Template("{% for m in messages %}{{ '<' + m | trim + '>' }}{% endfor %}")
     assert template.render({"messages": [text, text]}) == f"<{text.strip()}>" * 2

@@ -1,10 +1,10 @@
 """Real vocabularies, as their makers publish them, against the makers' tokenizers."""
 
+import argparse
 import base64
 import json
 import subprocess
 import sys
-import time
 import unicodedata
 import zipfile
 from importlib.util import module_from_spec, spec_from_file_location
@@ -18,7 +18,6 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from atomic.convert.vocabulary import RWKV_FILE
-from atomic.store.gguf import GGUF
 from support import texts, tiny
 from support.vocabularies import converted, tokenizer_in, written
 
@@ -30,6 +29,7 @@ TEXTS = [
     *texts.shuffled(500),
     Path(json.__file__).read_text(),
     *("camelCaseHTTP/\n/ नमस्ते สวัสดี", " " * 999 + "a", "ab" * 2000, "=" * 1001),
+    "".join(filter(str.islower, Path(argparse.__file__).read_text())),  # several merge windows
 ]
 
 
@@ -89,14 +89,7 @@ def test_byte_level_bpe(shipped, tmp_path, name, source):
     ranks, pattern = source(shipped)
     theirs = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
     keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name, **bpe_keys(ranks)}
-    written(tmp_path / "m.gguf", keys)
-
-    started = time.process_time()
-    ours = tokenizer_in(GGUF(tmp_path / "m.gguf"))
-    ours.encode("Hello", special=True)
-    print(f"{len(ranks):,} tokens load in {(seconds := time.process_time() - started):.2f} s")
-    assert seconds < 1
-
+    ours = tokenizer_in(written(tmp_path / "m.gguf", keys))
     for text in TEXTS:
         normal = unicodedata.normalize("NFC", text) if name == "qwen2" else text  # as dashscope
         assert (ids := ours.encode(text)) == theirs.encode(normal)

@@ -18,3 +18,9 @@ def load(path, template=tiny.CHATML, **options):
 
 def user(text):
     return {"role": "user", "content": text}
+
+
+def conversation(roles, content="Text {} here."):
+    """Returns a message for each of the letters s, d, u and a, with its index in its content."""
+    names = {name[0]: name for name in ("system", "developer", "user", "assistant")}
+    return [{"role": names[r], "content": content.format(n)} for n, r in enumerate(roles)]

@@ -5,6 +5,8 @@ from tokenizers import pre_tokenizers as pre
 import atomic
 from atomic.convert.conversion import convert
 from atomic.text.bpe import SPLITTINGS
+from atomic.text.cache import TokenCache
+from atomic.text.longest_match import spelled
 from support import checkpoints, texts, tiny
 
 SETUPS = {
@@ -62,3 +64,24 @@ def test_atomic_takes_special_tokens_then_the_longest_entry(tiny_file, text, pie
     ids = tokenizer.encode(text, special=True)
     assert ids == [tiny.ATOMIC_TOKENS.index(piece) for piece in pieces]
     assert tokenizer.decode(ids) == "".join(pieces)
+
+
+@pytest.mark.parametrize("room", [1 << 20, 600, 0])
+def test_the_cache_encodes_a_text_once_if_it_has_room(room):
+    encoded = []
+    cache = TokenCache(lambda text: encoded.append(text) or text.encode(), room)
+    assert next(cache.encode("turn 0")) == ord("t")  # a part is not mistaken for the whole
+    for turns in range(20):
+        for text in (f"turn {turn}" for turn in range(turns)):
+            assert bytes(cache.encode(text)) == text.encode()
+    assert (len(encoded[1:]) == len(set(encoded))) == (room == 1 << 20)
+
+
+@pytest.mark.parametrize("number", ["7", "12.5", "123456789012", "1234567890.12", "1.23456789012"])
+def test_digits_are_spelled_with_their_place(number):
+    places = [min(sum(map(str.isdigit, number[at + 1 :])), 7) for at in range(len(number))]
+    expected = "".join(
+        chr(0x100 + 10 * (place - 1) + int(digit)) if place and digit != "." else digit
+        for digit, place in zip(number, places, strict=True)
+    )
+    assert spelled(f"{number} " * 9000) == f"{expected} " * 9000

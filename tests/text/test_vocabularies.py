@@ -4,7 +4,8 @@ import io
 import json
 import random
 import re
-import time
+import tracemalloc
+import unicodedata
 
 import pytest
 import sentencepiece
@@ -12,15 +13,16 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, traine
 from tokenizers import pre_tokenizers as pre
 
 import atomic
-from atomic.chat import reasoning
 from atomic.chat.template import ChatFormat
 from atomic.convert.vocabulary import RWKV_FILE
+from atomic.store.gguf import GGUF
 from atomic.text.bpe import SPLITTINGS
 from atomic.text.tokenizer import any_of
 from support import texts
 from support.vocabularies import converted, keys_of, tokenizer_in, written
 
-SIZE = 700
+SIZE, JSON = 700, "tokenizer.json"
+TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 TEXTS = [*texts.SAMPLES, *texts.shuffled(150), "unseen ñ 𝔘", "camelCaseHTTP/\n/ नमस्ते"]
 WITH_TOKENS = ["<s>a b</s> c", "a \n<|end|> \n b<think>  c", " <s> <think></s>", "a\x1c<|end|>\x1c"]
 ADDED = [
@@ -186,17 +188,16 @@ def test_added_tokens_beside_tokenizer_model(pieces):
     }
     ours = converted(pieces, SIZE, added_tokens_decoder=added, legacy=False)
     assert ours.vocabulary.endings == {2, 650}
-    assert ours.vocabulary.is_silent(650) and not ours.vocabulary.is_silent(651)
+    assert ours.vocabulary.control["<end_of_turn>"] == 650
     assert ours.encode("<think>ñ", special=True) == [651, 3 + 0xC3, 3 + 0xB1]
 
 
-def test_a_continuation_keeps_its_space_and_a_reply_drops_it(pieces):
+def test_a_continuation_keeps_its_space_and_a_chat_is_told_to_drop_it(pieces):
     file = written(pieces / "m.gguf", keys_of(pieces, SIZE, chat_template="a"))
     ours = tokenizer_in(file)
     text = b"".join(map(ours.bytes_of, ours.encode("Hello 𝔘"))).decode()
     assert text == " Hello 𝔘"
-    splitter = reasoning.Splitter(False, ChatFormat(file, ours)._spaced)
-    assert reasoning.join(splitter.push("".join(text))).text == "Hello 𝔘"
+    assert ChatFormat(file, ours).prompt([{"role": "user", "content": "a"}]).spaced
 
 
 def test_phi_3_files_strip_after_their_tokens(pieces):
@@ -207,11 +208,62 @@ def test_phi_3_files_strip_after_their_tokens(pieces):
     assert untold.encode("<|user|>\na") == told.encode("<|user|>a") != told.encode("<|user|>\na")
 
 
-def test_a_long_word_takes_no_quadratic_time(pieces):
-    ours, started = converted(pieces, SIZE), time.process_time()
-    for text in ("ll" * 25_000, " " * 50_000):
-        assert ours.decode(ours.encode(text)) == text
-    assert time.process_time() - started < 5
+def test_a_word_longer_than_the_merge_window_has_the_same_ids(pieces, tmp_path_factory):
+    theirs = sentencepiece.SentencePieceProcessor(str(pieces / "tokenizer.model"))
+    (pairs := byte_level("gpt-2")).save(str((folder := tmp_path_factory.mktemp("pairs")) / JSON))
+    by_score, by_rank = converted(pieces, SIZE), converted(folder, SIZE)
+    letters = "".join(filter(str.isalpha, "".join(texts.shuffled(3000))))
+    assert len(letters) > 30_000
+    for text in (letters, "l" * 20_001, " " * 20_001):
+        assert by_score.encode(text) == theirs.encode(text)
+        assert by_rank.encode(text) == pairs.encode(text).ids
+
+
+@pytest.fixture(params=["gpt2", "llama", "rwkv", "atomic", "atomic-bytes"])
+def any_kind(request, tmp_path, tiny_file):
+    if request.param.startswith("atomic"):
+        keys = GGUF(tiny_file("atomic")).keys
+        tokens = {name: list(keys[name]) for name in (TOKENS, TYPES)}
+        tokens[TYPES] = [int(kind) for kind in tokens[TYPES]]
+        named = {"tokenizer.ggml.model": request.param, "tokenizer.ggml.unknown_token_id": 1}
+        return tokenizer_in(written(tmp_path / "m.gguf", tokens | named))
+    if request.param == "gpt2":
+        (theirs := byte_level("qwen2", "isolated")).normalizer = normalizers.NFC()
+        theirs.add_tokens(ADDED)
+        theirs.save(str(tmp_path / JSON))
+    else:
+        request.getfixturevalue("pieces" if request.param == "llama" else "world")
+    return converted(tmp_path, SIZE)
+
+
+@pytest.mark.parametrize("unit", ["ll", "1", "<think>"])
+def test_endless_text_is_refused_in_little_memory(any_kind, unit):
+    text = unit * (300_000 // len(unit))
+    any_kind.encode(unit, special=True)
+    tracemalloc.start()
+    try:
+        with pytest.raises(atomic.ContextError, match="over 200 tokens but the context holds 100"):
+            any_kind.encode_prompt(text, 100)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_prompt_has_its_bos_and_a_small_excess_is_left_to_the_caller(pieces):
+    ours = converted(pieces, SIZE)
+    ids = ours.encode("Hello</s>", special=True)
+    assert ids[-1] == 2 and ours.encode_prompt("Hello</s>", len(ids) - 1) == [1, *ids]
+
+
+def test_a_run_of_marks_is_normalized_in_pieces(tmp_path, monkeypatch):
+    (theirs := byte_level("qwen2", "isolated")).normalizer = normalizers.NFC()
+    theirs.save(str(tmp_path / JSON))
+    ours, lengths, normalize = converted(tmp_path, SIZE), [], unicodedata.normalize
+    monkeypatch.setattr(
+        unicodedata, "normalize", lambda form, s: lengths.append(len(s)) or normalize(form, s)
+    )
+    assert sorted(ours.decode(ours.encode(text := "\u0301\u0316" * 2000))) == sorted(text)
+    assert max(lengths) < 1000  # Python sorts them in quadratic time
 
 
 @pytest.mark.parametrize(

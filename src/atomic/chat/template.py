@@ -1,39 +1,56 @@
 """From messages to a prompt's tokens, through the file's chat template."""
 
-import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from atomic.chat.messages import (
+    LETTERS,
+    Message,
+    arranged,
+    checked_messages,
+    example_of,
+    marker,
+    markers_in,
+)
 from atomic.chat.reasoning import sections_of
 from atomic.errors import AtomicError, InputError, Notice
 from atomic.generation.prompt import Prompt
-from atomic.platform.locks import importing
+from atomic.generation.request import Messages
+from atomic.platform.locks import cached, importing
 from atomic.store.gguf import GGUF
 from atomic.text import rwkv
-from atomic.text.remembered import Remembered
-from atomic.text.tokenizer import Tokenizer, any_of, checked_text, within_reach
+from atomic.text.cache import TokenCache
+from atomic.text.tokenizer import Tokenizer, any_of, checked_text, split_at, within_reach
 
 if TYPE_CHECKING:
     from atomic.chat.sandbox import Template
 
+__all__ = ["ChatFormat", "Messages"]
+
 # Put inside each control token that a message spells, so that it is not read as one. Checked text
-# holds no surrogates, so it cannot hold this.
-_BREAK = "\udfff"
+# holds no surrogates, so it cannot hold this. A template that prints a dict escapes it.
+_BREAK, _ESCAPED_BREAK = "\udfff", r"\udfff"
 
 _PLAIN = "{{ messages | map(attribute='content') | join('\n') }}"
 _NAMED = {"rwkv-world": rwkv.CHAT_TEMPLATE}  # some files hold only a name
-_SHAPE = "messages must be a list such as [{'role': 'user', 'content': 'Hello'}]"
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_EXAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": _NO_PARAMETERS},
+}
 
 _MARKED_MESSAGES = 3  # the latest, and the first besides
+_MOST_PROBES = 256
 
-Messages = Sequence[Mapping[str, Any]]
 
-
-def _tails(text: str, messages: Messages) -> list[int]:
+def _tails(text: str, messages: list[Message]) -> list[int]:
+    """Returns the bytes of `text` after some messages, where the prefix cache takes checkpoints."""
     tails, end = [], len(text)
     for message in [*messages[:1], *messages[1:][-_MARKED_MESSAGES:]][::-1]:
-        content = (message.get("content") or "").strip()
+        content = message["content"].strip()
         if content and (start := text.rfind(content, 0, end)) >= 0:
             tails.append(len(text[start + len(content) :].encode()))
             end = start
@@ -44,14 +61,9 @@ def _refuse(reason: object) -> NoReturn:
     raise InputError(f"the chat template refuses these messages: {reason}")
 
 
-def _is_message(message: object) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
-
-
 class ChatFormat:
+    """A chat template, with the tokenizer that reads its text."""
+
     def __init__(
         self,
         file: GGUF,
@@ -60,49 +72,47 @@ class ChatFormat:
         longest: int | None = None,
     ) -> None:
         """`source` replaces the file's template. A prompt far over `longest` tokens is refused."""
-        self.longest = longest
         self.file = file
         self.tokenizer = tokenizer
+        self.longest = longest
         self._control = any_of(tokenizer.vocabulary.control)
-        self._recent = Remembered(tokenizer.method.encode)
+        self._cache = TokenCache(tokenizer.method.encode)
         self._is_the_files = source is None
         source = file.get("tokenizer.chat_template", str, "") if source is None else source
         self.source = _NAMED.get(source, source)
         self._spaced = tokenizer.prefix.at_start or isinstance(tokenizer.method, rwkv.World)
         self.sections = sections_of(self.source, tokenizer)
-        self._template: Template | None = None
+        self._probes: dict[tuple[str, str], bool] = {}
         if not self.source:
             warning = f"{file.path} has no chat template, so the text is continued plainly"
             warnings.warn(warning, Notice, stacklevel=2)
 
-    def _defused(self, value: object) -> object:
-        if isinstance(value, str):
-            text = checked_text(value, "a message")
-            return self._control.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
-        if isinstance(value, Mapping):
-            return {self._defused(key): self._defused(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._defused(item) for item in value]
-        return value
-
-    def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+    @cached
+    def _template(self) -> "Template":
         with importing:
             from atomic.chat.sandbox import Template
 
-        if not (
-            isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))
-        ):
-            raise InputError(_SHAPE)
+        return Template(self.source or _PLAIN)
+
+    def _defused(self, value: object, name: str) -> Any:
+        if isinstance(value, str):
+            text = checked_text(value, name).replace(_ESCAPED_BREAK, f"\\{_BREAK}udfff")
+            return self._control.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
+        if isinstance(value, Mapping):
+            return {self._defused(k, name): self._defused(v, name) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._defused(item, name) for item in value]
+        return value
+
+    def _run(self, messages: object, variables: Mapping[str, Any]) -> str:
         vocabulary = self.tokenizer.vocabulary
         named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown}
         given: dict[str, object] = {"add_generation_prompt": True, "tools": None, "documents": None}
-        given |= {"raise_exception": _refuse, "strftime_now": time.strftime}
         for name, token in named.items():
             given[f"{name}_token"] = "" if token is None else vocabulary.tokens[token]
+        given |= {**variables, "raise_exception": _refuse, "messages": messages}
         try:
-            given |= {name: self._defused(value) for name, value in variables.items()}
-            self._template = self._template or Template(self.source or _PLAIN)
-            return self._template.render(given | {"messages": self._defused(messages)})
+            return self._template.render(given).replace(_ESCAPED_BREAK, _BREAK)
         except AtomicError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -112,28 +122,70 @@ class ChatFormat:
                 f"its chat template failed ({error}); continue plain text with --raw or `generate`"
             ) from None
 
+    def _keeps(self, tools: object, shape: str) -> bool:
+        """Returns whether a conversation of this shape renders with all that was said in it."""
+        tools = [_EXAMPLE_TOOL] if tools else None if tools is None else []
+        if (kept := self._probes.get(key := (shape, repr(tools)))) is None:
+            said = {marker(index) for index, letter in enumerate(shape) if letter in "sua"}
+            try:
+                kept = said <= markers_in(self._run(example_of(shape), {"tools": tools}))
+            except AtomicError:
+                kept = False
+            if len(self._probes) >= _MOST_PROBES:
+                self._probes.clear()
+            self._probes[key] = kept
+        return kept
+
+    def _refuse_if_far_too_long(self, messages: list[Message]) -> None:
+        """Saves rendering megabytes. Replies are not counted, since templates cut out reasoning."""
+        if self.longest and sum(len(each["content"]) + 8 for each in messages) > 16 * self.longest:
+            texts = (each["content"] if each["role"] != "assistant" else "" for each in messages)
+            ids = (chain([0], self.tokenizer.encode_lazily(text.strip())) for text in texts)
+            within_reach(chain.from_iterable(ids), self.longest)
+
+    def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        """Returns the template's text, in which the messages' control tokens are broken up."""
+        checked = checked_messages(messages)
+        self._refuse_if_far_too_long(checked)
+        checked = [self._defused(each, f"messages[{n}]") for n, each in enumerate(checked)]
+        variables = {name: self._defused(value, name) for name, value in variables.items()}
+        keeps = partial(self._keeps, variables.get("tools"))
+        # A template may know other roles, such as `ipython`. Marked content shows whether it does.
+        others = [n for n, m in enumerate(checked) if m["role"] not in LETTERS and m["content"]]
+        if others:
+            marked = [*checked]
+            for index in others:
+                marked[index] = checked[index] | {"content": marker(index)}
+            shown = markers_in(self._run(arranged(marked, keeps), variables))
+            for index in (index for index in others if marker(index) not in shown):
+                raise InputError(
+                    f"the chat template leaves out messages[{index}], whose role is "
+                    f"{checked[index]['role']!r}; use one of {', '.join(LETTERS)}"
+                )
+        return self._run(arranged(checked, keeps), variables)
+
     def text(self, messages: Messages, go_on: bool) -> str:
-        """With `go_on`, it ends inside the last message and not at the start of a reply."""
+        """Returns the prompt's text. With `go_on`, it ends inside the last message."""
         text = self.render(messages, {"add_generation_prompt": not go_on}).replace(_BREAK, "")
         if not go_on:
             return text
-        said = (messages[-1].get("content") or "").lstrip()
+        said: str = checked_messages(messages[-1:])[0]["content"].lstrip()
         if (start := text.rfind(said.rstrip())) < 0:
             _refuse("it changes the last one, so that cannot be continued")
         return text[:start] + (said if text.startswith(said, start) else said.rstrip())
 
+    def _runs(self, text: str) -> Iterator[tuple[str, str]]:
+        for part, control in split_at(self._control, text):
+            for run, token in split_at(self.tokenizer.plain_pattern, part.replace(_BREAK, "")):
+                yield run, token or control
+
     def prompt(self, messages: Messages, **variables: Any) -> Prompt:
-        """`variables` are the template's own, such as `tools` and `enable_thinking`."""
-        text = self.render(messages, variables)
-        tokenizer, parts = self.tokenizer, []
-        for index, part in enumerate(self._control.split(text)):
-            parts += (
-                [part] if index % 2 else tokenizer.plain_pattern.split(part.replace(_BREAK, ""))
-            )
-        ids = within_reach(tokenizer.ids_of(parts, self._recent.encode), self.longest)
-        ids = tokenizer.vocabulary.with_bos(ids)
+        """Returns the prompt. `variables` are the template's own, such as `enable_thinking`."""
+        text, tokenizer = self.render(messages, variables), self.tokenizer
+        ids = within_reach(tokenizer.ids_of(self._runs(text), self._cache.encode), self.longest)
         tags = self.sections.reasoning
         thinking = bool(tags and text.rstrip().endswith(tags.opening))
+        tails = _tails(text.replace(_BREAK, ""), checked_messages(messages))
         return Prompt(
-            ids, thinking, self._spaced, _tails(text.replace(_BREAK, ""), messages), self.sections
+            tokenizer.vocabulary.with_bos(ids), thinking, self._spaced, tails, self.sections
         )

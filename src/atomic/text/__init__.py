@@ -1,1 +1,1 @@
-"""From text to token ids and back: tokenizers, chat templates and streams."""
+"""Tokenizers: from text to token ids and back."""

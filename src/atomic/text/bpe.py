@@ -1,19 +1,19 @@
 """Byte-level BPE, as in GPT-2.
 
-Written out here because building the `tokenizers` library's model from a vocabulary would take
-a quarter of the time to the first token.
+The `tokenizers` library encodes no faster, and takes over twice as long to load a vocabulary.
 """
 
 import unicodedata
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 import regex
 
 from atomic.store.gguf import GGUF
-from atomic.text.merging import REMEMBERED_WORDS, merged
+from atomic.text.merging import encode_words, merged
 from atomic.text.vocabulary import Vocabulary
 
 # Each matches any text from end to end.
@@ -50,6 +50,11 @@ class Splitting(NamedTuple):
     adds_bos: bool = False  # unless the file says
     nfc: bool = False  # accents are composed first, unless the file says
 
+    @property
+    def patterns(self) -> list[str]:
+        """Each cuts up the pieces of the one before."""
+        return [_DIGITS_PATTERN] * self.single_digits + [self.pattern or _GPT_2_PATTERN]
+
 
 # By the value of `tokenizer.ggml.pre`.
 SPLITTINGS = {
@@ -85,44 +90,54 @@ _AS_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
 _AS_SPELLED = {byte: spelled for spelled, byte in _AS_LATIN_1.items()}
 
 
+def _composed(text: str) -> str:
+    """Returns the NFC form. Python takes quadratic time over a run of marks, so runs are cut."""
+    runs = [text] if text.isascii() else regex.split(r"(\p{M}{256})", text)
+    return "".join(unicodedata.normalize("NFC", run) for run in runs)
+
+
+def splitting_of(file: GGUF) -> Splitting:
+    if (name := file.get("tokenizer.ggml.pre", str, "default")) not in _KNOWN:
+        raise file.error(
+            f"pre-tokenizer {name!r} is not supported; "
+            f"use a model with one of these: {', '.join(SPLITTINGS)}"
+        )
+    return _KNOWN[name]
+
+
 class BytePairs:
     def __init__(self, file: GGUF, rows: int) -> None:
-        name = file.get("tokenizer.ggml.pre", str, "default")
-        if name not in _KNOWN:
-            raise file.error(
-                f"pre-tokenizer {name!r} is not supported; "
-                f"use a model with one of these: {', '.join(SPLITTINGS)}"
-            )
         self._file = file
-        self._splitting = _KNOWN[name]
+        self._splitting = splitting_of(file)
         self._nfc = file.get(NFC_KEY, bool, self._splitting.nfc)
         self.vocabulary = Vocabulary(file, rows, self._splitting.adds_bos)
         tokens, merges = self.vocabulary.tokens, file.get("tokenizer.ggml.merges", list, [])
         self._ids = dict(zip(tokens, range(len(tokens)), strict=True))
         self._ranks = dict(zip(merges, range(len(merges)), strict=True))  # by "left right"
-        self._patterns = [_DIGITS_PATTERN] if self._splitting.single_digits else []
-        self._patterns.append(self._splitting.pattern or _GPT_2_PATTERN)
-
-    def _merged(self, word: str) -> list[int]:
-        ids = self._ids
-        word = word.encode().decode("latin-1").translate(_AS_SPELLED)
-        if self._splitting.whole_words and word in ids:
-            return [ids[word]]
         # As in `tokenizers`, a byte that has no token is dropped.
-        parts = merged([character for character in word if character in ids], self._ranks, " ")
-        try:
-            return [ids[part] for part in parts]
-        except KeyError:
-            raise self._file.damaged("its BPE merges do not fit its vocabulary") from None
+        spellings = (_AS_SPELLED.get(byte, byte) for byte in range(256))
+        self._spelling = [code if chr(code) in self._ids else None for code in spellings]
+
+    def _encode_word(self, word: str) -> Iterator[int]:
+        data = word.encode().decode("latin-1")
+        if self._splitting.whole_words and (whole := data.translate(_AS_SPELLED)) in self._ids:
+            yield self._ids[whole]
+            return
+        for part in merged(data.translate(self._spelling), self._ranks, " "):
+            if part not in self._ids:
+                raise self._file.damaged("its BPE merges do not fit its vocabulary")
+            yield self._ids[part]
 
     def encode(self, text: str) -> Iterator[int]:
-        words: Iterator[str] = iter([unicodedata.normalize("NFC", text) if self._nfc else text])
-        for pattern in self._patterns:
-            matches = chain.from_iterable(map(regex.compile(pattern).finditer, words))
-            words = (match[0] for match in matches)
-        return chain.from_iterable(map(lru_cache(REMEMBERED_WORDS)(self._merged), words))
+        words: Iterator[str] = iter([_composed(text) if self._nfc else text])
+        for pattern in self._splitting.patterns:
+            # By default, `regex` gives up the GIL for every word.
+            find = partial(regex.compile(pattern).finditer, concurrent=False)
+            words = map(itemgetter(0), chain.from_iterable(map(find, words)))
+        return encode_words(words, self._encode_word)
 
-    def bytes_of(self, token: str) -> bytes:
+    @staticmethod
+    def bytes_of(token: str) -> bytes:
         try:
             return token.translate(_AS_LATIN_1).encode("latin-1")
         except UnicodeEncodeError:

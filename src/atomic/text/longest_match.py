@@ -1,9 +1,9 @@
 """ATOMIC's tokenizer: the longest entry that fits.
 
-Upstream's matches characters, and has none past U+00FF. The byte-level one takes any text. It first
-spells each UTF-8 byte as the character of that number, and each digit that has more of its number
-to its right as U+0100 + 10 * (place - 1) + digit. Arithmetic is learnt much sooner from digits that
-carry their place.
+UnikAI Lab's original matches characters, and has none past U+00FF. The byte-level one takes any
+text. It first spells each UTF-8 byte as the character of that number, and each digit that has more
+of its number to its right as U+0100 + 10 * (place - 1) + digit. Arithmetic is learnt much sooner
+from digits that carry their place.
 """
 
 import re
@@ -19,20 +19,23 @@ _PLACES = 8  # digits further left than this share a spelling
 PLACED_DIGITS = "".join(map(chr, range(0x100, 0x100 + 10 * (_PLACES - 1))))
 _AS_DIGITS = {ord(placed): str(index % 10) for index, placed in enumerate(PLACED_DIGITS)}
 _NUMBER = re.compile(r"[0-9]+\.[0-9]+|[0-9]{2,}")
+_AS_FURTHEST = str.maketrans("0123456789", PLACED_DIGITS[-10:])
+_CHUNK = re.compile(r"(?s).{1,65536}[0-9.]*")  # cuts no number, and bounds what `sub` holds
 
 
 def _with_places(number: re.Match[str]) -> str:
     place, out = 0, []
-    for digit in reversed(number[0]):
+    for digit in reversed(number[0][-_PLACES:]):
         if digit != ".":
             digit = PLACED_DIGITS[10 * (place - 1) + int(digit)] if place else digit
             place = min(place + 1, _PLACES - 1)
         out.append(digit)
-    return "".join(reversed(out))
+    return number[0][:-_PLACES].translate(_AS_FURTHEST) + "".join(reversed(out))
 
 
 def spelled(text: str) -> str:
-    return _NUMBER.sub(_with_places, text.encode().decode("latin-1"))
+    chunks = _CHUNK.finditer(text.encode().decode("latin-1"))
+    return "".join(_NUMBER.sub(_with_places, chunk[0]) for chunk in chunks)
 
 
 class Matcher:

@@ -1,18 +1,42 @@
-"""The loop that byte-level BPE and SentencePiece share."""
+"""The BPE merge loop, which byte-level BPE and SentencePiece share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from heapq import heappop, heappush
 
-REMEMBERED_WORDS = 1 << 15  # within one text
+_CACHED_WORDS, _CACHED_LENGTH = 1 << 15, 32  # within one text
+
+# Merging takes 300 bytes a character, so a longer word goes through a sliding window. A cut sways
+# the tokens before it only along a chain of overlapping pairs whose ranks keep falling, and those
+# that end in the overlap are merged again in the next window.
+_WINDOW, _OVERLAP = 1 << 14, 1 << 11
 
 
-def merged(characters: Iterable[str], ranks: Mapping[str, float], gap: str) -> list[str]:
+def encode_words(words: Iterable[str], encode: Callable[[str], Iterable[int]]) -> Iterator[int]:
+    """Yields the ids of each word, and encodes a short word only once."""
+    cached = lru_cache(_CACHED_WORDS)(lambda word: tuple(encode(word)))
+    for word in words:
+        yield from cached(word) if len(word) <= _CACHED_LENGTH else encode(word)
+
+
+def merged(word: str, ranks: Mapping[str, float], gap: str) -> Iterator[str]:
     """Joins the pair of lowest rank, the leftmost among equals, until no pair has a rank.
 
     `ranks` spells a pair as left + `gap` + right.
     """
+    start = 0
+    while len(word) - start > _WINDOW:
+        settled = start + _WINDOW - _OVERLAP
+        for part in _merged(word[start : start + _WINDOW], ranks, gap):
+            yield part
+            if (start := start + len(part)) >= settled:
+                break
+    yield from _merged(word[start:], ranks, gap)
+
+
+def _merged(word: str, ranks: Mapping[str, float], gap: str) -> Iterator[str]:
     # A joined pair lives at its left index, and leaves "" at its right one.
-    parts = [*characters, ""]
+    parts = [*word, ""]
     before = list(range(-1, len(parts)))
     queue: list[tuple[float, int, int, str]] = []
 
@@ -31,4 +55,4 @@ def merged(characters: Iterable[str], ranks: Mapping[str, float], gap: str) -> l
             before[after] = left
             offer(before[left], left)
             offer(left, after)
-    return [part for part in parts if part]
+    return filter(None, parts)

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
-from itertools import chain, compress
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from atomic.store.gguf import GGUF
-from atomic.text.merging import REMEMBERED_WORDS, merged
+from atomic.text.merging import encode_words, merged
 from atomic.text.vocabulary import Kind, Vocabulary
 
 SPACE = "▁"
@@ -70,20 +69,18 @@ class SentencePiece:
         joining = re.escape("".join({SPACE, *re.findall(f"(?s).(?={SPACE})", inner)}))
         self._words = re.compile(f"(?s).(?:[^{SPACE}]++|(?<=[{joining}]){SPACE})*+")
 
-    def _merged(self, word: str) -> list[int]:
-        ids: list[int] = []
+    def _encode_word(self, word: str) -> Iterator[int]:
         for part in merged(word, self._ranks, ""):
             if part in self._ids:
-                ids.append(self._ids[part])
+                yield self._ids[part]
             elif all(byte in self._bytes for byte in part.encode()):
-                ids += [self._bytes[byte] for byte in part.encode()]
+                yield from (self._bytes[byte] for byte in part.encode())
             elif self.vocabulary.unknown is not None:
-                ids.append(self.vocabulary.unknown)
-        return ids
+                yield self.vocabulary.unknown
 
     def encode(self, text: str) -> Iterator[int]:
         words = (match[0] for match in self._words.finditer(text.replace(" ", SPACE)))
-        return chain.from_iterable(map(lru_cache(REMEMBERED_WORDS)(self._merged), words))
+        return encode_words(words, self._encode_word)
 
     def bytes_of(self, token: str) -> bytes:
         return token.replace(SPACE, " ").encode()

@@ -61,6 +61,15 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({_choices(sorted(set(texts)), depth=8) or '(?!)'})")
 
 
+def split_at(tokens: re.Pattern[str], text: str) -> Iterator[tuple[str, str]]:
+    """Yields each run of text with the token that follows it, which is "" for the last."""
+    start = 0
+    for token in tokens.finditer(text):
+        yield text[start : token.start()], token[0]
+        start = token.end()
+    yield text[start:], ""
+
+
 def checked_text(text: object, what: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"{what} must be a string, not {type(text).__name__}")
@@ -81,7 +90,7 @@ def within_reach(ids: Iterable[int], longest: int | None) -> list[int]:
     if len(taken := list(islice(ids, 2 * longest + 1))) > 2 * longest:
         raise ContextError(
             f"the prompt needs over {2 * longest:,} tokens but the context holds {longest:,}; "
-            "shorten it, or raise the context with -c or `context`"
+            "shorten it, or raise the context with -c (`context=` in Python)"
         )
     return taken
 
@@ -116,32 +125,30 @@ class Tokenizer:
     def encode_lazily(self, text: str, special: bool = False) -> Iterator[int]:
         """Yields the ids of `encode`, and tokenizes only as far as they are read."""
         pattern = self._special_pattern if special else self.plain_pattern
-        return self.ids_of(pattern.split(checked_text(text, "the text")), self.method.encode)
-
-    _stream = encode_lazily
+        return self.ids_of(split_at(pattern, checked_text(text, "the text")), self.method.encode)
 
     def continuation(self, text: str, special: bool = True) -> Iterator[int]:
         """The ids of text in the middle of a reply, where no space is added or dropped."""
         pattern = self._special_pattern if special else self.plain_pattern
-        for index, part in enumerate(pattern.split(text)):
-            if part:
-                yield from (
-                    [self.vocabulary.special[part]] if index % 2 else self.method.encode(part)
-                )
+        for run, token in split_at(pattern, text):
+            yield from self.method.encode(run)
+            if token:
+                yield self.vocabulary.special[token]
 
-    def ids_of(self, parts: list[str], encode: Callable[[str], Iterable[int]]) -> Iterator[int]:
-        """`parts` are text and special tokens in turn, with text at both ends."""
-        strips = self.vocabulary.strips
-        for index, part in enumerate(parts):
-            if index % 2:
-                yield self.vocabulary.special[part]
-                continue
-            if index > 0 and strips.get(parts[index - 1], 0) & Strip.RIGHT:
-                part = part.lstrip(_WHITE_SPACE)
-            if index + 1 < len(parts) and strips.get(parts[index + 1], 0) & Strip.LEFT:
-                part = part.rstrip(_WHITE_SPACE)
-            if part:
-                yield from encode(self.prefix.added(part, first=index == 0))
+    def ids_of(
+        self, runs: Iterable[tuple[str, str]], encode: Callable[[str], Iterable[int]]
+    ) -> Iterator[int]:
+        """Yields the ids of what `split_at` gives. `encode` takes the runs of text."""
+        strips, before = self.vocabulary.strips, ""
+        for run, token in runs:
+            if before and strips.get(before, 0) & Strip.RIGHT:
+                run = run.lstrip(_WHITE_SPACE)
+            if token and strips.get(token, 0) & Strip.LEFT:
+                run = run.rstrip(_WHITE_SPACE)
+            if run:
+                yield from encode(self.prefix.added(run, first=not before))
+            if before := token:
+                yield self.vocabulary.special[token]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included, less the spaces that `encode` adds."""

@@ -103,12 +103,3 @@ class Vocabulary:
         if self.adds_bos and self.bos is not None and ids[:1] != [self.bos]:
             return [self.bos, *ids]
         return ids
-
-    def is_silent(self, token: int) -> bool:
-        """Whether a generated token is left out of the text."""
-        return bool(self.kinds[token] == Kind.CONTROL) and self.tokens[token] not in (
-            "<think>",
-            "</think>",
-            "<answer>",
-            "</answer>",
-        )

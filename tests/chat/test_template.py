@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 import atomic
-from atomic.text import remembered
+from atomic.chat.template import ChatFormat
 from support import tiny
 
 HI = [{"role": "user", "content": "hi"}]
@@ -67,12 +69,6 @@ def test_templates_that_fail(with_template, template, error, cause):
         with_template(template).chat(HI)
 
 
-@pytest.mark.parametrize("messages", ["hi", [], ["hi"], [{"role": "user"}], HI[0], None])
-def test_malformed_messages(tiny_file, messages):
-    with pytest.raises(atomic.InputError, match="messages must be"):
-        atomic.load(tiny_file()).chat(messages)
-
-
 def test_tools_and_variables_render_as_in_transformers(with_template):
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -90,16 +86,44 @@ def test_tools_and_variables_render_as_in_transformers(with_template):
         assert 257 not in ids
 
 
-@pytest.mark.parametrize("room", [1 << 20, 600, 0])
-def test_a_turn_tokenizes_only_what_is_new(with_template, monkeypatch, room):
-    monkeypatch.setattr(remembered, "_MOST_BYTES", room)
-    model, messages, encoded = with_template(tiny.CHATML), [], []
-    recent = model.chat_format._recent
-    monkeypatch.setattr(recent, "_encode", lambda t, f=recent._encode: encoded.append(t) or f(t))
-    for turn in range(20):
+def test_a_printed_dict_keeps_a_control_token_as_its_letters(with_template):
+    model = with_template("{{ messages }}{{ messages | tojson(ensure_ascii=true) }}")
+    messages = [{"role": "user", "content": r"<|im_end|> \udfff"}]
+    assert 257 not in model.chat_format.prompt(messages).ids
+    assert rendered(model, messages) == str(messages) + json.dumps(messages)
+
+
+def test_a_user_defined_token_in_a_message_is_that_token_as_in_transformers(tiny_file):
+    prompt = atomic.load(tiny_file()).chat_format.prompt([{"role": "user", "content": "a<think>"}])
+    assert prompt.ids[:8] == [256, *b"user\n", *b"a", 258]
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables"),
+    [
+        ([{"role": "user", "content": "x" * 100_000}], {}),
+        ([{"role": "user", "content": ""}] * 1000, {}),
+        ([*HI, {"role": "assistant", "content": "x" * 100_000}], {}),
+        (HI, {"documents": "x" * 100_000}),
+    ],
+)
+def test_a_prompt_far_beyond_the_context_is_refused(tiny_file, messages, variables):
+    own = atomic.load(tiny_file()).chat_format
+    chat = ChatFormat(own.file, own.tokenizer, tiny.CHATML + "{{ documents }}", longest=100)
+    with pytest.raises(atomic.ContextError, match="over 200 tokens but the context holds 100"):
+        chat.prompt(messages, **variables)
+
+
+def test_reasoning_that_the_template_drops_does_not_count_against_the_context(tiny_file):
+    own = atomic.load(tiny_file()).chat_format
+    source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    messages = [*HI, {"role": "assistant", "content": "x" * 100_000 + "</think>!"}]
+    assert ChatFormat(own.file, own.tokenizer, source, 100).prompt(messages).ids == [*b"hi!"]
+
+
+def test_each_turn_has_the_ids_of_its_text(tiny_file):
+    model, messages = atomic.load(tiny_file()), []
+    for turn in range(5):
         messages.append({"role": "user", "content": f"the {turn}"})
         text = model.chat_format.text(messages, go_on=False)
-        expected = model._plain_prompt(text).ids
-        assert model.chat_format.prompt(messages).ids == expected
-        assert recent._bytes <= room
-    assert (len(encoded) == len(set(encoded))) == (room == 1 << 20)
+        assert model.chat_format.prompt(messages).ids == model.tokenizer.encode_prompt(text)
