@@ -12,10 +12,11 @@ from atomic.cli.loading import at_least
 from atomic.errors import InputError, needs_extra
 
 if TYPE_CHECKING:
-    from atomic.serve.service import Escalation, Named
+    from atomic.serve.models import Served
+    from atomic.serve.remote import Remote
 
-_NEEDED = ("fastapi", "uvicorn", "prometheus_client", "httpx2", "llguidance")
-_KEY, _UPSTREAM_KEY = "ATOMIC_API_KEY", "ATOMIC_ESCALATE_API_KEY"
+_NEEDED = ("starlette", "uvicorn", "prometheus_client", "httpx2")
+_KEY, _REMOTE_KEY = "ATOMIC_API_KEY", "ATOMIC_ESCALATE_API_KEY"
 
 
 def _items(text: str) -> list[str]:
@@ -74,47 +75,44 @@ def _keys(text: str | None, source: str) -> list[str]:
     return keys
 
 
-def _load(name: str | None, arguments: argparse.Namespace, alias: str | None = None) -> "Named":
-    from atomic.serve.completions import name_of
-    from atomic.serve.service import Named
+def _load(name: str | None, arguments: argparse.Namespace, alias: str | None = None) -> "Served":
+    from atomic.serve.models import Served, file_name
 
     model = loading.load_for_generation(name, arguments)
     model.chat_format  # noqa: B018 (a file with no tokenizer is refused now, not at each request)
+    model.scheduler.slots = arguments.parallel
     by_name = name is not None and not Path(name).expanduser().exists()  # on the hub, or Ollama's
-    return Named(model, alias or (name if name and by_name else name_of(model)))
+    return Served(model, alias or (name if name and by_name else file_name(model)))
 
 
-def _escalation(arguments: argparse.Namespace) -> "Escalation | None":
-    from atomic.serve.confidence import DEFAULT_THRESHOLD
-    from atomic.serve.service import Escalation
-    from atomic.serve.upstream import Upstream
+def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
+    from atomic.serve.remote import Remote
 
     if (target := arguments.escalate_to) is None:
         return None
-    threshold = DEFAULT_THRESHOLD if arguments.escalate_below is None else arguments.escalate_below
     if _is_url(target):
-        key = ",".join(_keys(os.environ.get(_UPSTREAM_KEY) or None, _UPSTREAM_KEY))
-        return Escalation(Upstream(target, arguments.escalate_model, key), threshold)
+        key = ",".join(_keys(os.environ.get(_REMOTE_KEY) or None, _REMOTE_KEY))
+        return Remote(target, arguments.escalate_model, key)
     small_models_own = dict.fromkeys(("draft", "chat_template_file", "ctx_size", "window"))
-    return Escalation(
-        _load(target, argparse.Namespace(**vars(arguments) | small_models_own)), threshold
-    )
+    return _load(target, argparse.Namespace(**vars(arguments) | small_models_own))
 
 
 def main(arguments: argparse.Namespace) -> None:
     _check(arguments)
     from atomic.serve.access import Access, is_loopback
+    from atomic.serve.confidence import DEFAULT_THRESHOLD
+    from atomic.serve.models import Models
     from atomic.serve.server import Server, listen, url_of
-    from atomic.serve.service import Limits, Service
 
     keys = _keys(arguments.api_key, "--api-key") or _keys(os.environ.get(_KEY), _KEY)
     origins = [origin.rstrip("/") for origin in arguments.cors_origins]
     access = Access(arguments.host, arguments.allowed_hosts, origins, keys)
     most_tokens = None if arguments.n_predict == -1 else arguments.n_predict
-    limits = Limits(arguments.parallel, arguments.max_queue, most_tokens)
+    threshold = DEFAULT_THRESHOLD if arguments.escalate_below is None else arguments.escalate_below
     with listen(arguments.host, arguments.port) as listener:
         served = _load(arguments.model, arguments, arguments.alias)
-        server = Server(Service(served, limits, _escalation(arguments)), access)
+        models = Models(served, most_tokens, _larger(arguments), threshold)
+        server = Server(models, access, arguments.max_queue)
         if not keys and not is_loopback(listener.getsockname()[0]):
             terminal.say("note: anyone who can reach this port may use it; set --api-key")
         terminal.say(f"serving {served.name} on {url_of(listener)}")

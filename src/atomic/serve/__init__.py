@@ -1,1 +1,1 @@
-"""The HTTP server and the batch runner."""
+"""The HTTP server. `protocol` holds all that an adapter in `protocols/` uses."""

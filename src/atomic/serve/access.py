@@ -1,5 +1,6 @@
 """Who may call: the Host, Origin and Authorization headers."""
 
+import hashlib
 import hmac
 import ipaddress
 import socket
@@ -56,9 +57,11 @@ class Access:
             message = "web pages may not call this server; add the origin with --cors-origins"
             raise Refusal(403, message, "origin_not_allowed")
 
-    def check_key(self, headers: Mapping[str, str]) -> None:
+    def owner(self, headers: Mapping[str, str]) -> str:
+        """Checks the API key, and returns a name for its holder; "" if the server has no keys."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = key.strip().encode() if scheme.lower() == "bearer" else b""
         if self.keys and not any(hmac.compare_digest(given, k.encode()) for k in self.keys):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise Refusal(401, message, "invalid_api_key")
+        return hashlib.sha256(given).hexdigest() if self.keys else ""

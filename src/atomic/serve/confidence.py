@@ -1,27 +1,27 @@
 """Whether a finished reply had better come from a larger model."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
-from atomic.chat import reasoning
-from atomic.generation.generation import Generation
+from atomic.chat.reasoning import DECLINED
+from atomic.generation.events import End, Event, Logprob
+from atomic.generation.reply import reply_of
 
-# In `python -m atomic.bench.scripts.confidence --validation`, it loses under a tenth of the right answers.
+# In `python -m bench.scripts.confidence --validation`, it loses under a tenth of the right answers.
 DEFAULT_THRESHOLD = 0.8
 
-Doubt = Literal["declined", "unsure"]
 
-
-def confidence(generation: Generation) -> float:
-    """The probability of the least likely token, the scratchpad's included.
+def confidence(events: Sequence[Event]) -> float:
+    """Returns the probability of the least likely token, the scratchpad's included.
 
     One slip spoils an answer, and an average would bury it under the many tokens that are certain.
     """
-    return math.exp(min((each.logprob for each in generation.scores), default=0))
+    return math.exp(min((e.logprob for e in events if isinstance(e, Logprob)), default=0))
 
 
-def doubt(generation: Generation, threshold: float) -> Doubt | None:
-    """Its pieces and scores must not have been taken."""
-    if reasoning.join(generation.pieces).text.strip() == reasoning.DECLINED:
+def doubt(events: Sequence[Event], threshold: float) -> Literal["declined", "unsure"] | None:
+    unanswered = any(isinstance(event, End) and event.cause == "no_answer" for event in events)
+    if unanswered or reply_of(events).text.strip() == DECLINED:
         return "declined"
-    return "unsure" if confidence(generation) < threshold else None
+    return "unsure" if confidence(events) < threshold else None

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors as HTTP statuses."""
 
 import logging
 import traceback
@@ -15,37 +15,39 @@ class Refusal(AtomicError):
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(message[:_LONGEST_MESSAGE])
         self.status, self.code, self.param = status, code, param
 
 
+def invalid(param: str, problem: str) -> Refusal:
+    return Refusal(400, f"{param}: {problem}", param=param)
+
+
 def not_offered(what: str, cure: str, param: str | None = None) -> Refusal:
-    return Refusal(501, f"this server does not offer {what}; {cure}", "not_implemented", param)
+    return Refusal(501, f"Atomic does not offer {what}; {cure}", "not_implemented", param)
 
 
-def reported(error: BaseException) -> Refusal:
-    """Logs where a bug struck, but not its message, which may quote a prompt."""
-    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-    logging.getLogger("atomic").error("internal error: %s at\n%s", name, frames)
-    return Refusal(500, f"an internal error ({name}) ended this request; see the server's log")
-
-
-def _as_refusal(error: AtomicError) -> Refusal:
+def refusal_of(error: Exception) -> Refusal:
+    """Gives any error a status. Logs where a bug struck, but not its words: they may be a prompt."""
     if isinstance(error, Refusal):
         return error
     if isinstance(error, ContextError):
         return Refusal(400, str(error), "context_length_exceeded")
     if isinstance(error, InputError):
         return Refusal(400, str(error))
-    return Refusal(503 if isinstance(error, StorageError) else 500, str(error))
+    if isinstance(error, AtomicError):
+        return Refusal(503 if isinstance(error, StorageError) else 500, str(error))
+    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("atomic").error("internal error: %s at\n%s", name, frames)
+    return Refusal(500, f"an internal error ({name}) ended this request; see the server's log")
 
 
-def status_and_body(error: AtomicError) -> tuple[int, dict[str, Any]]:
-    refusal = _as_refusal(error)
+def error_body(refusal: Refusal) -> dict[str, Any]:
+    """Returns OpenAI's shape, which is also that of protocols with none of their own."""
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    return refusal.status, {
+    return {
         "error": {
-            "message": str(refusal)[:_LONGEST_MESSAGE],
+            "message": str(refusal),
             "type": "rate_limit_error" if refusal.status == 429 else kind,
             "param": refusal.param,
             "code": refusal.code,

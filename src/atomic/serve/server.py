@@ -7,14 +7,17 @@ import socket
 import sys
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from atomic.errors import InputError
 from atomic.serve.access import Access
-from atomic.serve.routes import application
-from atomic.serve.service import Service
+from atomic.serve.app import App
+from atomic.serve.models import Models
+
+FAREWELL_SECONDS = 25  # for the accepted requests, after SIGTERM; Kubernetes kills at 30
 
 _IDLE_SECONDS = 75  # longer than clients keep a connection, so that it is they who close it
-_FAREWELL_SECONDS = 600  # for the running replies, after SIGTERM
 _SWITCH_SECONDS = 0.001  # the scheduler waits so long for the GIL while a prompt is tokenized
 
 
@@ -44,9 +47,14 @@ def _is_news(record: logging.LogRecord) -> bool:
 class Server(uvicorn.Server):
     """From the moment it is made, SIGTERM lets the running replies finish."""
 
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, models: Models, access: Access, waiting: int) -> None:
+        app: ASGIApp = App(models, access, waiting)
+        if access.origins:  # outside the app: a browser asks leave without the key
+            app = CORSMiddleware(
+                app, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+            )
         config = uvicorn.Config(
-            application(service, access),
+            app,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -55,18 +63,17 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=_FAREWELL_SECONDS,
+            timeout_graceful_shutdown=FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self._scheduler = service.scheduler
         logging.getLogger("uvicorn.error").addFilter(_is_news)
         # Uvicorn raises the signal again once it has stopped; this makes that a clean exit.
         signal.signal(signal.SIGTERM, self.handle_exit)
 
-    def run_on(self, listener: socket.socket) -> None:
-        async def serve() -> None:
-            with self._scheduler.started():
-                await self.serve([listener])
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        await asyncio.sleep(0.1)  # the requests that it has cancelled tell their clients why
 
+    def run_on(self, listener: socket.socket) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        asyncio.run(serve())
+        asyncio.run(self.serve([listener]))

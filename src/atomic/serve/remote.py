@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from urllib.parse import urlsplit
 
 import httpx2
 
 from atomic.errors import InputError
 from atomic.serve.access import is_loopback
-from atomic.serve.choices import Json
+from atomic.serve.body import Json
 from atomic.serve.failures import Refusal
 
 _TIMEOUT = httpx2.Timeout(600, connect=10)
 _ROUTE = "/chat/completions"
+_PRIVATE_USAGE = ("prompt_tokens", "completion_tokens", "total_tokens", "completion_tokens_details")
 
 
 def _failed(problem: str) -> Refusal:
@@ -35,7 +37,7 @@ async def _events(response: httpx2.Response) -> AsyncIterator[bytes]:
         raise _failed("broke off its stream")
 
 
-class Upstream:
+class Remote:
     """Gets the body alone: none of the client's headers, and so never the client's key."""
 
     def __init__(self, url: str, model: str | None, key: str | None) -> None:
@@ -56,28 +58,40 @@ class Upstream:
             trust_env=not is_loopback(parts.hostname),  # a proxy would take it off the machine
         )
 
-    def _signed(self, data: bytes, small: str) -> Json:
+    def _signed(self, data: bytes, small: str, private: bool) -> Json:
         try:
             event = json.loads(data)
         except ValueError:
             event = None
         if not isinstance(event, dict) or "choices" not in event:
             raise _failed("sent something other than a chat completion")
+        if private:  # to that server all our keys are one, so its cache hits would tell of others
+            event.pop("timings", None)
+            if isinstance(usage := event.get("usage"), dict):
+                event["usage"] = {key: usage[key] for key in _PRIVATE_USAGE if key in usage}
         # Some servers just echo the name in the request.
         named = event.get("model") not in (None, "", small)
         return event if named else event | {"model": self._address}
 
-    async def answer(self, body: Json, small: str) -> AsyncGenerator[Json]:
-        """The response or its chunks. `small` is the name of the model that did not answer."""
+    async def _items(self, body: Json, small: str, private: bool) -> AsyncGenerator[Json, None]:
         content = json.dumps(body | {"model": self._model or body.get("model") or small})
         try:
             async with self._client.stream("POST", self._url, content=content) as response:
                 if response.status_code != 200:
                     raise _failed(f"answered with status {response.status_code}")
                 if not body.get("stream"):
-                    yield self._signed(await response.aread(), small)
+                    yield self._signed(await response.aread(), small, private)
                     return
                 async for data in _events(response):
-                    yield self._signed(data, small)
+                    yield self._signed(data, small, private)
         except httpx2.HTTPError as error:
             raise _failed(f"did not answer ({type(error).__name__})") from None
+
+    async def answer(
+        self, body: Json, small: str, private: bool
+    ) -> Json | AsyncGenerator[Json, None]:
+        """Returns the response, or its chunks. `small` names the model that did not answer."""
+        if body.get("stream"):
+            return self._items(body, small, private)
+        async with aclosing(self._items(body, small, private)) as items:
+            return await anext(items)

@@ -1,0 +1,161 @@
+"""What an adapter works with: a `Protocol` holds its routes, and each handler gets a `Call`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from atomic.generation.events import Event, Failure, Logprob
+from atomic.generation.reply import Reply, reply_of
+from atomic.generation.request import Request
+from atomic.generation.scheduler import Job
+from atomic.serve.body import Body, Json, encoded
+from atomic.serve.confidence import doubt
+from atomic.serve.failures import Refusal, error_body
+from atomic.serve.models import Models, Served
+
+if TYPE_CHECKING:  # batch jobs use the adapters without the server's libraries
+    from atomic.serve.admission import Place, Queue
+    from atomic.serve.remote import Remote
+    from atomic.serve.metrics import Metrics
+
+_Result = TypeVar("_Result")
+
+Step = list[tuple[int, Event]]  # new events, each with the number of its reply
+
+
+class Replies(NamedTuple):
+    """The replies to some requests, numbered from 0. Reading them raises a failure."""
+
+    model: str  # the name of the one that answers
+    steps: AsyncIterator[Step]
+
+    async def all(self) -> Step:
+        return [event async for step in self.steps for event in step]
+
+
+async def _steps(job: Job) -> AsyncIterator[Step]:
+    while job.unfinished:
+        step = await job.atake()
+        for _, event in step:
+            if isinstance(event, Failure):
+                raise event.error
+        yield step
+
+
+async def _replayed(step: Step) -> AsyncIterator[Step]:
+    yield step
+
+
+@dataclass
+class Call:
+    """One HTTP request, checked and admitted. What it starts ends with it."""
+
+    body: Body  # empty for a GET
+    path: dict[str, str]  # the parameters in the route's path
+    owner: str  # stands for the API key
+    models: Models
+    metrics: "Metrics"
+    _queue: "Queue"
+    _place: "Place"
+    _jobs: ExitStack
+
+    @property
+    def served(self) -> Served:
+        return self.models.find(self.body.get("model", str))
+
+    async def run(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Calls `work` on a thread. For whatever takes longer with a longer body."""
+        return await self._queue.run(self._place, partial(work, *arguments))
+
+    async def _start(self, served: Served, *requests: Request, streamed: bool) -> Replies:
+        limit = self.models.token_limit
+        own = [replace(r, owner=f"{self.owner}/{r.owner}", token_limit=limit) for r in requests]
+        job = await self.run(partial(served.model.submit, *own, streamed=streamed))
+        return Replies(served.name, _steps(self._jobs.enter_context(job)))
+
+    def _may_escalate(self, request: Request, *others: Request) -> bool:
+        # The token ids of a bias would mean something else to another model.
+        return not (others or request.messages is None or request.options.get("logit_bias"))
+
+    async def _unless_in_doubt(self, request: Request) -> Replies | None:
+        """Waits for the whole replies, since a stream cannot be taken back."""
+        threshold, unasked = self.models.threshold, request.logprobs is None
+        scored = replace(request, logprobs=0) if unasked and threshold else request
+        replies = await self._start(self.served, scored, streamed=False)
+        events = await replies.all()
+        for number in range(request.n):
+            if reason := doubt([event for of, event in events if of == number], threshold):
+                self.metrics.escalations.labels(reason).inc()
+                return None
+        events = [pair for pair in events if not (unasked and isinstance(pair[1], Logprob))]
+        return Replies(replies.model, _replayed(events))
+
+    async def generate(self, *requests: Request, streamed: bool = False) -> Replies:
+        """Checks the requests and queues them. Unless `streamed`, steps come as replies end."""
+        served = self.served
+        if isinstance(larger := self.models.larger, Served) and self._may_escalate(*requests):
+            if replies := await self._unless_in_doubt(*requests):
+                return replies
+            served = larger
+        return await self._start(served, *requests, streamed=streamed)
+
+    async def generate_or_relay(self, *requests: Request, streamed: bool) -> "Replies | Remote":
+        """As `generate`, for a body in OpenAI's form: may return the server to relay it to."""
+        larger = self.models.larger
+        if larger and not isinstance(larger, Served) and self._may_escalate(*requests):
+            return await self._unless_in_doubt(*requests) or larger
+        return await self.generate(*requests, streamed=streamed)
+
+    async def reply(self, request: Request) -> Reply:
+        """Returns the whole reply to a request for one."""
+        return reply_of(event for _, event in await (await self.generate(request)).all())
+
+
+class Content(NamedTuple):
+    """A response that is not JSON, or is encoded already."""
+
+    data: bytes
+    media_type: str = "application/json"
+
+
+class Framing(NamedTuple):
+    """How a protocol writes a stream. An error in mid-stream is an item, and then the last."""
+
+    media_type: str
+    frame: Callable[[Json], bytes]
+    ending: bytes = b""
+
+
+SERVER_SENT_EVENTS = Framing(
+    "text/event-stream; charset=utf-8",
+    lambda item: b"data: %s\n\n" % encoded(item),
+    b"data: [DONE]\n\n",
+)
+
+Response = Json | Content | AsyncGenerator[Json, None]
+Handler = Callable[[Call], Awaitable[Response]]
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
+    public: bool  # needs no API key
+
+
+@dataclass
+class Protocol:
+    error_body: Callable[[Refusal], Json] = error_body
+    framing: Framing = SERVER_SENT_EVENTS
+    routes: list[Route] = field(default_factory=list)
+
+    def route(self, method: str, path: str, public: bool = False) -> Callable[[Handler], Handler]:
+        """Registers a handler. A POST goes through the queue, and has a JSON object as its body."""
+
+        def register(handler: Handler) -> Handler:
+            self.routes.append(Route(method, path, handler, public))
+            return handler
+
+        return register

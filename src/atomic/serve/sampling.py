@@ -1,0 +1,103 @@
+"""The sampling fields of OpenAI, llama.cpp, vLLM and Ollama: each is honoured, or refused by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from atomic.errors import InputError
+from atomic.generation.params import OPTIONS
+from atomic.serve.body import Body, Json
+from atomic.serve.failures import Refusal, invalid, not_offered
+
+_MOST_STOPS, _LONGEST_STOP = 32, 256
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}  # tokens of scratchpad
+
+FIELDS = {
+    *(field for name, option in OPTIONS.items() for field in option.fields or [name]),
+    *("response_format", "reasoning_effort"),
+}
+
+# Fields that would change the reply, with the values at which they do not. Those that only tune
+# one of these (`mirostat_tau`) or concern speed and bookkeeping (`cache_prompt`) are not listed.
+# fmt: off
+_LACKING: dict[str, list[Any]] = {
+    # llama.cpp
+    "grammar": [""], "lora": [[]], "ignore_eos": [False], "mirostat": [0], "typical_p": [1],
+    "tfs_z": [1], "dynatemp_range": [0], "dry_multiplier": [0], "xtc_probability": [0],
+    "top_n_sigma": [-1, 0], "adaptive_target": [-1], "min_keep": [0, 1], "n_indent": [0],
+    "n_cmpl": [1], "n_probs": [0], "post_sampling_probs": [False], "return_tokens": [False],
+    "response_fields": [[]], "t_max_predict_ms": [-1, 0], "preserved_tokens": [[]],
+    "reasoning_format": ["auto", "deepseek"], "reasoning_budget_tokens": [-1],
+    "reasoning_budget_message": [""],
+    "samplers": [["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc",
+                  "temperature"]],
+    # vLLM
+    "structured_outputs": [{}], "guided_json": [], "guided_regex": [], "guided_choice": [],
+    "guided_grammar": [], "structural_tag": [], "use_beam_search": [False], "min_tokens": [0],
+    "stop_token_ids": [[]], "include_stop_str_in_output": [False], "allowed_token_ids": [],
+    "bad_words": [[]], "logits_processors": [[]], "repetition_detection": [],
+    "watermarking": [False], "vllm_xargs": [{}], "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True], "truncate_prompt_tokens": [], "prompt_embeds": [],
+    "prompt_logprobs": [], "logprob_token_ids": [], "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False], "return_prompt_text": [False],
+    "include_reasoning": [True], "chat_template": [], "add_generation_prompt": [True],
+    "continue_final_message": [False],
+}
+# fmt: on
+
+
+def refuse_lacking(body: Body, harmless: Mapping[str, list[Any]]) -> None:
+    """Refuses each of these fields, unless it has one of its harmless values."""
+    for name, values in harmless.items():
+        if body.fields.get(name) not in (None, *values):
+            raise not_offered(f"`{name}`", "leave it out", name)
+
+
+def _spelt_as_option(name: str, value: Any) -> Any:
+    if name == "seed" and type(value) is int:
+        return value % 2**64  # OpenAI's are signed
+    if name == "stop" and isinstance(value, str | list):
+        stops = [stop for stop in ([value] if isinstance(value, str) else value) if stop != ""]
+        if len(stops) > _MOST_STOPS or any(len(str(stop)) > _LONGEST_STOP for stop in stops):
+            raise invalid(name, f"give at most {_MOST_STOPS} of {_LONGEST_STOP} characters")
+        return stops
+    if name == "logit_bias" and (isinstance(value, dict) or value == []):
+        if not all(key.isdecimal() and len(key) < 11 for key in value):
+            raise invalid(name, "its keys must be token ids, as /tokenize gives them")
+        return {int(token): value[token] for token in value}
+    return value
+
+
+def _schema(form: Body) -> Json | None:
+    form.require("type", str)
+    if (kind := form.choice("type", "text", "json_object", "json_schema")) == "text":
+        return None
+    schema = form.part("json_schema").get("schema", dict)
+    schema = form.get("schema", dict) if schema is None else schema  # llama.cpp's place for it
+    if schema is None and kind == "json_schema":
+        raise invalid("response_format", "put a JSON Schema in json_schema.schema")
+    return {"type": "object"} if schema is None else schema
+
+
+def options_in(body: Body) -> Json:
+    """Returns a `Request`'s options. One is None where the body asks for no limit or no schema."""
+    refuse_lacking(body, _LACKING)
+    options: Json = {}
+    effort = body.choice("reasoning_effort", *_EFFORTS)
+    if effort := effort or body.part("reasoning").choice("effort", *_EFFORTS):
+        options["think"] = False if effort == "none" else None
+        options["think_budget"] = _EFFORT_BUDGETS.get(effort)
+    for name, option in OPTIONS.items():
+        for field in reversed(option.fields or [name]):
+            if (value := body.fields.get(field)) == -1 and option.minus_one != -1:
+                options[name] = option.minus_one
+            elif value is not None:
+                try:
+                    options[name] = option.check(field, _spelt_as_option(name, value))
+                except InputError as error:
+                    raise Refusal(400, str(error), param=field) from None
+    if body.get("response_format", dict) is not None:
+        schema = _schema(body.part("response_format"))
+        if options.setdefault("json_schema", schema) != schema and schema is not None:
+            raise invalid("json_schema", "`response_format` gives another schema; leave one out")
+    return options
