@@ -1,6 +1,7 @@
 """Answer a file of prompts, or of OpenAI's batch requests."""
 
 import argparse
+import json
 import sys
 import time
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from atomic.store import files
 
 if TYPE_CHECKING:
     from atomic import Model
-    from atomic.batch.job import Answer, Job
+    from atomic.batch.job import Answer, BatchJob
     from atomic.batch.output import Output
     from atomic.batch.rows import Row
+    from atomic.store.names import Located
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 
@@ -32,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--ray",
         nargs="?",
-        const="local",
+        const="auto",
         metavar="ADDRESS",
-        help="run on Ray Data: a private Ray, or the cluster at HOST:PORT; -t is for each worker",
+        help="run on the Ray cluster at HOST:PORT, or the one that Ray finds; -t is for each worker",
     )
     sampling.add_arguments(parser)
 
@@ -43,22 +45,27 @@ def _with(arguments: argparse.Namespace, **changes: object) -> argparse.Namespac
     return argparse.Namespace(**vars(arguments) | changes)
 
 
-def _load(arguments: argparse.Namespace) -> tuple["Model", dict[str, Any]]:
-    """The model, and all about it that decides an answer."""
+def _load(
+    arguments: argparse.Namespace, origin: "Located | None" = None
+) -> tuple["Model", dict[str, Any]]:
+    """Returns the model, and all about it that decides an answer."""
     import hashlib
 
-    model = loading.load_for_generation(arguments.model, arguments)
+    model = loading.load_for_generation(arguments.model, arguments, parallel=arguments.parallel)
+    model.origin = origin = origin or model.origin
     identity = {"model": model.engine.plan.file.digest, "context": model.engine.context}
     identity |= {"kv": arguments.kv, "window": arguments.window}
     if arguments.chat_template_file is not None:
         identity["template"] = hashlib.sha256(model.chat_format.source.encode()).hexdigest()
+    if any(preset := [origin.system, origin.messages, origin.options]):
+        identity["Modelfile"] = hashlib.sha256(json.dumps(preset).encode()).hexdigest()
     return model, identity
 
 
 def _load_on_worker(
-    arguments: argparse.Namespace, expected: dict[str, Any], threads: int
+    arguments: argparse.Namespace, origin: "Located", expected: dict[str, Any], threads: int
 ) -> "Model":
-    model, identity = _load(_with(arguments, threads=threads))
+    model, identity = _load(_with(arguments, threads=threads), origin)
     if identity != expected:
         raise ModelError("the model or its template is another file; copy it to every node")
     return model
@@ -66,23 +73,23 @@ def _load_on_worker(
 
 @contextmanager
 def _on_ray(
-    arguments: argparse.Namespace, identity: dict[str, Any], job: "Job", rows: list["Row"]
+    arguments: argparse.Namespace,
+    origin: "Located",
+    identity: dict[str, Any],
+    job: "BatchJob",
+    rows: list["Row"],
 ) -> Iterator[Iterator["Answer"]]:
-    from atomic import platform
     from atomic.batch import ray_cluster
     from atomic.store import names
 
-    paths = {
-        key: str(names.locate(name).path.absolute())
-        for key in ("model", "draft")
-        if (name := getattr(arguments, key)) is not None
-    }
+    paths = {"model": str(origin.path.absolute())}
+    if arguments.draft is not None:
+        paths["draft"] = str(names.locate(arguments.draft).path.absolute())
     if arguments.chat_template_file is not None:
         paths["chat_template_file"] = str(files.as_path(arguments.chat_template_file).absolute())
-    load = partial(_load_on_worker, _with(arguments, **paths), identity)
-    with ray_cluster.connected(
-        arguments.ray, max(platform.default_threads(), arguments.threads or 1)
-    ):
+    on_worker = _with(arguments, ctx_size=arguments.ctx_size or origin.context, **paths)
+    load = partial(_load_on_worker, on_worker, origin, identity)
+    with ray_cluster.connected(arguments.ray):
         from atomic.batch import ray_job
 
         workers, threads = ray_job.workers_for(arguments.threads)
@@ -108,34 +115,36 @@ def _paths(arguments: argparse.Namespace) -> tuple[Path, Path]:
     source, target = files.as_path(arguments.input), files.as_path(arguments.output)
     if arguments.output == "-":
         raise InputError("the output must be a file, so that it can be resumed; name one with -o")
-    if source.exists() and target.exists() and source.samefile(target):
+    if files.same_file(source, target):
         raise InputError(f"{target} is the input itself; name another file with -o")
     return source, target
 
 
 def main(arguments: argparse.Namespace) -> None:
     from atomic.batch import ray_cluster
-    from atomic.batch.job import Job
+    from atomic.batch.job import BatchJob
     from atomic.batch.output import claimed
     from atomic.batch.rows import digest, read
 
     options = sampling.options_of(arguments)
     source, target = _paths(arguments)
-    rows = read(source)
-    job = Job(options, arguments.raw, arguments.parallel)
-    job.check_extras(rows)
+    rows = read(source, arguments.encoding)
+    job = BatchJob(options, arguments.raw, arguments.parallel)
     if on_ray := arguments.ray is not None:
-        ray_cluster.check(arguments.ray)
+        arguments.ray = ray_cluster.checked(arguments.ray)
     # Ray's driver only checks the model.
     model, identity = _load(_with(arguments, no_pack=True, threads=1) if on_ray else arguments)
     record = {"input": digest(rows), **identity, "raw": job.raw, **options}
+    for name in {"max_tokens", "seed"} - model.origin.options.keys():
+        if record.get(name) == -1:  # the same job as without the flag
+            del record[name]
     record = {key: value for key, value in record.items() if value is not None}
 
     with claimed(target, rows, record) as output:
         if output.done:
             terminal.say(f"{output.done:,} of {len(rows):,} rows were done before", terminal.DIM)
         if (left := rows[output.done :]) and on_ray:
-            with _on_ray(arguments, identity, job, left) as answers:
+            with _on_ray(arguments, model.origin, identity, job, left) as answers:
                 _write(answers, output, len(rows))
         else:
             _write(job.answers(model, left), output, len(rows))

@@ -78,9 +78,8 @@ def _keys(text: str | None, source: str) -> list[str]:
 def _load(name: str | None, arguments: argparse.Namespace, alias: str | None = None) -> "Served":
     from atomic.serve.models import Served, file_name
 
-    model = loading.load_for_generation(name, arguments)
+    model = loading.load_for_generation(name, arguments, parallel=arguments.parallel)
     model.chat_format  # noqa: B018 (a file with no tokenizer is refused now, not at each request)
-    model.scheduler.slots = arguments.parallel
     by_name = name is not None and not Path(name).expanduser().exists()  # on the hub, or Ollama's
     return Served(model, alias or (name if name and by_name else file_name(model)))
 

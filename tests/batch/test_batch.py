@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import atomic
 from atomic.cli import program
 from atomic.errors import StorageError
-from atomic.generation.generation import Generation
+from atomic.generation.sampling import Sampler
 from support import batches, commands, tiny
 from support.batches import FLAGS, mixed, read, request, write
 
@@ -104,14 +105,14 @@ def test_a_refused_row_harms_no_other(batch):
 
 
 def test_a_failure_in_one_choice_ends_its_row_alone(batch, monkeypatch):
-    draw = Generation._draw
+    make = Sampler.__init__
 
-    def failing(self, logits):
-        if self._settings.seed == 101:
+    def failing(self, params, *others):
+        if params.seed == 101:
             raise StorageError("no memory")
-        draw(self, logits)
+        make(self, params, *others)
 
-    monkeypatch.setattr(Generation, "_draw", failing)
+    monkeypatch.setattr(Sampler, "__init__", failing)
     write(IN, [request("a", "/v1/completions", prompt="a", n=3, seed=100), "b"])
     batch()
     assert read(OUT)[0]["response"]["status_code"] == 503
@@ -123,7 +124,7 @@ def test_a_bug_in_one_row_does_not_block_the_job(batch, monkeypatch, caplog, met
     def failing(*_):
         raise KeyError("a secret".upper())
 
-    monkeypatch.setattr(f"atomic.batch.requests.Request.{method}", failing)
+    monkeypatch.setattr(f"atomic.serve.protocols.openai.completions.Completion.{method}", failing)
     write(IN, [request("a"), "b"])
     said = batch()
     assert read(OUT)[0]["response"]["status_code"] == 500 and "text" in read(OUT)[1]
@@ -142,6 +143,7 @@ def test_a_bug_in_one_row_does_not_block_the_job(batch, monkeypatch, caplog, met
         ('{"messages": "a"}', "'messages' must be"),
         ('{"prompt": "a", "id": NaN}', "'id' must be"),
         ('{"prompt": "a", "top_p": 2}', "top_p must be"),
+        ('{"prompt": "a", "grammar": "root ::= x"}', "`grammar`"),
         (json.dumps(request("first")), "line 1 has the same 'custom_id'"),
         (json.dumps(request("a") | {"custom_id": 1}), "'custom_id'"),
         (json.dumps(request("a") | {"method": "GET"}), "'method'"),
@@ -186,7 +188,7 @@ def test_kills_lose_and_double_nothing_and_a_second_run_is_refused(batch, tiny_f
         process = batches.started(words, OUT, rows)
         try:
             process.send_signal(signal.SIGSTOP)
-            assert "another run is writing" in batch(status=2)
+            assert "another program is using" in batch(status=2)
         finally:
             process.kill()
         assert process.wait() == -signal.SIGKILL
@@ -250,14 +252,61 @@ def test_a_job_of_version_1_resumes_and_a_later_one_is_refused(batch):
     assert "upgrade Atomic" in batch(model=model, status=2)
 
 
-def test_only_openais_format_and_ray_need_extras(batch, monkeypatch):
-    for name in ("pydantic", "llguidance", "ray", "atomic.batch.requests"):
-        monkeypatch.setitem(sys.modules, name, None)
-    write(IN, [request("a")])
-    assert "atomic-slm[serve]" in batch(status=2)
+def test_only_ray_needs_an_extra(tiny_file, tmp_path):
+    schema = {"prompt": "a", "json_schema": {"const": 1}, "think": False}
+    source = write(tmp_path / IN, [request("a"), schema])
+    absent = ("pydantic", "starlette", "uvicorn", "prometheus_client", "ray")
+    code = f"import runpy, sys; sys.modules |= dict.fromkeys({absent}); "
+    code += "runpy.run_module('atomic.cli', run_name='__main__')"
+    words = [sys.executable, "-c", code, "batch", tiny_file(), source, "-o", tmp_path / OUT, *FLAGS]
+    for more, said in (([], "2 answered"), (["--ray"], "atomic-slm[ray]")):
+        done = subprocess.run([*map(str, words), *more], capture_output=True, text=True)
+        assert said in done.stderr
+    assert json.loads(read(tmp_path / OUT)[1]["text"]) == 1
+
+
+def test_no_ray_is_ever_started(batch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
     write(IN, ["a"])
-    assert "atomic-slm[ray]" in batch("--ray", status=2)
-    assert "1 answered" in batch()
+    assert "ray start --head" in batch("--ray", "local", status=2)
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    assert "ray start --head" in batch("--ray", status=2)
+
+
+def test_a_plain_row_takes_the_keywords_of_chat(batch, tiny_file):
+    switch = {"type": "object", "properties": {"on": {"const": True}}, "required": ["on"]}
+    tools = [{"type": "function", "function": {"name": "switch", "parameters": switch}}]
+    calling = {"tools": tools, "tool_choice": tools[0], "think": False, "max_tokens": 300}
+    biased = {"logit_bias": {"65": 100}, "n_predict": 2, "logprobs": 1, "mirostat": 0}
+    write(IN, [{"prompt": "a", "reasoning": "a column", **each} for each in (calling, biased)])
+    batch()
+    called, scored = read(OUT)
+    (call,) = called["tool_calls"]
+    assert (call["id"], json.loads(call["function"]["arguments"])) == ("call_1_0_0", {"on": True})
+    assert [entry["token"] for entry in scored["logprobs"]] == ["A", "A"]
+
+
+def test_a_request_with_a_field_that_is_not_offered_or_a_bad_prompt_harms_no_other(batch):
+    text = "/v1/completions"
+    rows = [request("a", text, prompt="a", grammar="x"), request("b", text, prompt=["a", ""])]
+    write(IN, [*rows, request("c", text, prompt="a", json_schema={"const": 1})])
+    batch()
+    lacking, empty, shaped = (row["response"]["body"] for row in read(OUT))
+    assert lacking["error"]["param"] == "grammar" and "empty" in empty["error"]["message"]
+    assert json.loads(shaped["choices"][0]["text"]) == 1
+
+
+def test_another_encoding_must_be_named(batch):
+    IN.write_text('{"id": "Işık", "prompt": "a"}', "cp1254")
+    assert "--encoding" in batch(status=2)
+    batch("--encoding", "cp1254")
+    assert read(OUT)[0]["id"] == "Işık"
+
+
+def test_minus_one_resumes_a_job_that_was_recorded_with_no_seed(batch):
+    write(IN, ["a"])
+    batch("-s", -1)
+    assert "seed" not in json.loads(RECORD.read_text())["job"]
 
 
 @pytest.mark.parametrize("address", ["", "model.gguf", "127.0.0.1:99999", "ray://127.0.0.1:1"])

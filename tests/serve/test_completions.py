@@ -10,7 +10,9 @@ import pytest
 import atomic
 from atomic.errors import AtomicError, ContextError
 from atomic.generation.grammar import Grammar
-from atomic.serve.completions import Completion
+from atomic.serve.body import Body
+from atomic.serve.protocols.openai.completions import BY_URL
+from atomic.serve.protocols.openai.requests import chat_request
 from support import tiny
 from support.server import CHAT, ENDLESS, TEXT, Server, error_of, streamed, user
 
@@ -191,11 +193,12 @@ def test_a_stop_string_does_not_break_a_required_call(server, stop):
 
 @pytest.mark.parametrize("route", [CHAT, TEXT])
 def test_choices_share_one_compiled_schema(model, monkeypatch, route):
-    compiled, original = [], Grammar._compiled
-    monkeypatch.setattr(Grammar, "_compiled", lambda *a: compiled.append(a) or original(*a))
+    compiled, original = [], Grammar.__init__
+    monkeypatch.setattr(Grammar, "__init__", lambda *a: compiled.append(a) or original(*a))
     wanted = {"type": "json_object"}
-    body = {"messages": user("Hi"), "prompt": "Hi", "n": 4, "response_format": wanted}
-    assert len(Completion(model, route, body).generations) == 4 and len(compiled) == 1
+    body = Body({"messages": user("Hi"), "prompt": "Hi", "n": 4, "response_format": wanted})
+    assert model.submit(*BY_URL[route](body, model.tokenizer).requests).count == 4
+    assert len(compiled) == 1
 
 
 MANY = [1] * 9000
@@ -216,27 +219,30 @@ def test_many_bad_items_take_little_memory(model, body):
     tracemalloc.start()
     try:
         with pytest.raises(AtomicError):
-            Completion(model, CHAT, {"messages": user("Hi")} | body)
+            model.submit(chat_request(Body({"messages": user("Hi")} | body)))
         assert tracemalloc.get_traced_memory()[1] < 2 << 20
     finally:
         tracemalloc.stop()
 
 
 def test_huge_tools_and_calls_are_refused_before_they_are_all_tokenized(model):
+    def submit(body):
+        model.submit(chat_request(Body(body)))
+
     text = "x " * 50_000
     entry = {"function": {"name": "f", "description": text, "arguments": json.dumps({"a": text})}}
     called = [{"role": "assistant", "tool_calls": [entry]}]
     for body in ({"messages": user("Hi"), "tools": [entry]}, {"messages": called}):
         with pytest.raises(ContextError, match="needs over"):
-            Completion(model, CHAT, body)
-    Completion(model, CHAT, {"messages": user("Hi"), "tools": [entry], "tool_choice": "none"})
+            submit(body)
+    submit({"messages": user("Hi"), "tools": [entry], "tool_choice": "none"})
     entry = {
         "function": {
             "name": "f",
             "arguments": '{"a": "' + r"\u0020\u0074\u0068\u0065" * 1700 + '"}',
         }
     }
-    Completion(model, CHAT, {"messages": [{"role": "assistant", "tool_calls": [entry]}]})
+    submit({"messages": [{"role": "assistant", "tool_calls": [entry]}]})
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -31,9 +32,13 @@ def wait_until(condition):
 
 
 class Server:
-    def __init__(self, *words, env=None):
+    def __init__(self, *words, env=None, prelude=None):
+        """`prelude` is Python code to run in the server's process first."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = commands.command("atomic", "serve", "--port", 0, "-t", 1, *words)
+        if prelude:
+            run = "import runpy; runpy.run_module('atomic.cli', run_name='__main__')"
+            command[:1] = sys.executable, "-c", f"{prelude}\n{run}"
         inherited = {name: value for name, value in os.environ.items() if "API_KEY" not in name}
         self.process = subprocess.Popen(
             command, stdout=self._log, stderr=self._log, env=inherited | (env or {})

@@ -2,130 +2,137 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from atomic.batch.rows import Row
-from atomic.chat import reasoning
-from atomic.errors import AtomicError, InputError, needs_extra
-from atomic.generation.batch import Batch
-from atomic.generation.generation import Generation
-from atomic.generation.sampling import Options
+from atomic.errors import InputError
+from atomic.generation.events import End, Failure
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Request
 from atomic.model import Model
-from atomic.serve.choices import finish_reason
-from atomic.serve.failures import reported, status_and_body
+from atomic.serve.body import Body
+from atomic.serve.failures import error_body, refusal_of
+from atomic.serve.models import file_name
+from atomic.serve.protocol import Step
+from atomic.serve.protocols.openai.completions import BY_URL, Completion, answer_logprobs
 
 _BATCHES_AHEAD = 32  # of a slow row; their answers wait in memory, and a kill loses them
 
 Answer = dict[str, Any]
 
 
-class _Work(Protocol):
-    generations: list[Generation]
-
-    def response(self) -> Answer: ...
-
-
-class _Plain:
-    def __init__(self, model: Model, row: Row, defaults: Options, raw: bool) -> None:
-        settings, prompt = model._settings(defaults | row.options), row.fields.get("prompt")
-        if prompt is None:
-            generation = model._answer(row.fields["messages"], settings)
-        elif raw:
-            generation = model._continue(prompt, settings)
-        elif prompt.strip():
-            generation = model._answer([{"role": "user", "content": prompt}], settings)
-        else:
-            raise InputError("the prompt is empty; give it some text")
-        self.generations = [generation]
-
-    def response(self) -> Answer:
-        (generation,) = self.generations
-        whole, figures = reasoning.join(generation.pieces), generation.statistics
-        return {
-            "text": whole.text,
-            "reasoning": whole.reasoning,
-            "finish_reason": finish_reason(generation),
-            "usage": {"prompt_tokens": figures.prompt_tokens, "completion_tokens": figures.tokens},
-        }
-
-
-def _answer(row: Row, outcome: Answer | Exception) -> Answer:
-    """Even a bug is an answer, or every resumed run would end at the same row."""
-    if isinstance(outcome, Exception) and not isinstance(outcome, AtomicError):
-        outcome = reported(outcome)
-    status, body = status_and_body(outcome) if isinstance(outcome, AtomicError) else (200, outcome)
-    if not row.is_request:
-        return body
-    response = {"status_code": status, "request_id": f"req_{row.number}", "body": body}
-    return {"response": response, "error": None}
-
-
 @dataclass
 class _Task:
+    """A row under way. Its answer holds nothing that depends on chance, the clock or other rows."""
+
     row: Row
-    work: _Work | None = None
+    completion: Completion | None = None  # for a row in OpenAI's format
+    numbers: list[int] = field(default_factory=list)  # of its replies in the job
+    events: Step = field(default_factory=list)
     answer: Answer | None = None
 
-    def end(self, error: AtomicError | None, batch: Batch) -> None:
-        """Follows the end of one of its generations."""
-        if not self.work or not (error or all(each.ending for each in self.work.generations)):
-            return
-        for generation in self.work.generations:
-            batch.cancel(generation)
+    def _name_calls(self, message: dict[str, Any], choice: int) -> None:
+        for index, call in enumerate(message.get("tool_calls", ())):
+            call["id"] = f"call_{self.row.number}_{choice}_{index}"
+
+    def _plain(self) -> Answer:
+        reply = reply_of(event for _, event in self.events)
+        assert reply.usage
+        answer: Answer = {
+            "text": reply.text,
+            "reasoning": reply.reasoning,
+            "finish_reason": reply.finish_reason,
+            "usage": {k: getattr(reply.usage, k) for k in ("prompt_tokens", "completion_tokens")},
+        }
+        if reply.tool_calls:
+            answer["tool_calls"] = reply.message["tool_calls"]
+            self._name_calls(answer, 0)
+        if "logprobs" in self.row.fields:
+            answer["logprobs"] = answer_logprobs(reply.logprobs)
+        return answer
+
+    def _response(self, completion: Completion, model: str) -> Answer:
+        response = completion.response(model, self.events)
+        response |= {"id": f"{response['id'].partition('-')[0]}-{self.row.number}", "created": 0}
+        del response["usage"]["prompt_tokens_details"]
+        for choice in response["choices"]:
+            self._name_calls(choice.get("message", {}), choice["index"])
+        return response
+
+    def _end(self, status: int, body: Answer) -> None:
+        response = {"status_code": status, "request_id": f"req_{self.row.number}", "body": body}
+        self.answer = {"response": response, "error": None} if self.row.is_request else body
+        self.completion, self.events = None, []
+
+    def fail(self, error: Exception) -> None:
+        """Even a bug is an answer, or every resumed run would end at the same row."""
+        refusal = refusal_of(error)
+        self._end(refusal.status, error_body(refusal))
+
+    def finish(self, model: str) -> None:
         try:
-            self.answer = _answer(self.row, error or self.work.response())
-        except Exception as refusal:
-            self.answer = _answer(self.row, refusal)
-        self.work = None
+            for _, event in self.events:
+                if isinstance(event, Failure):
+                    raise event.error
+            self._end(
+                200, self._response(self.completion, model) if self.completion else self._plain()
+            )
+        except Exception as error:
+            self.fail(error)
 
 
 @dataclass(frozen=True)
-class Job:
-    defaults: Options  # for what a row leaves out
+class BatchJob:
+    defaults: dict[str, Any]  # options for what a row leaves out
     raw: bool
     parallel: int
 
-    def check_extras(self, rows: list[Row]) -> None:
-        """Or a missing package would be written down as the answer to every row."""
-        needed = self.defaults.get("json_schema") is not None or any(
-            row.is_request or "json_schema" in row.fields for row in rows
-        )
-        if needed and not all(map(find_spec, ("pydantic", "llguidance"))):
-            raise InputError(needs_extra("OpenAI's format or a JSON schema", "serve"))
-
-    def _start(self, model: Model, row: Row) -> _Task:
-        try:
-            if row.is_request:
-                from atomic.batch.requests import Request
-
-                return _Task(row, Request(model, row, self.defaults))
-            return _Task(row, _Plain(model, row, self.defaults, self.raw))
-        except Exception as error:
-            return _Task(row, answer=_answer(row, error))
+    def _requests(self, model: Model, task: _Task) -> list[Request]:
+        if task.row.is_request:
+            fields = task.row.fields
+            task.completion = BY_URL[fields["url"]](Body(fields["body"]), model.tokenizer)
+            return task.completion.requests
+        request = task.row.request()
+        if not isinstance(prompt := request.prompt, str):
+            return [request]
+        if self.raw and not (request.tools or request.chat_template_kwargs):
+            return [request]
+        if self.raw:
+            raise InputError("with --raw, tools and template variables need 'messages'; give those")
+        if not prompt.strip():
+            raise InputError("the prompt is empty; give it some text")
+        return [replace(request, prompt=None, messages=[{"role": "user", "content": prompt}])]
 
     def answers(self, model: Model, rows: Iterable[Row]) -> Iterator[Answer]:
-        """In the order of the rows, each as soon as those before it have ended."""
-        batch, waiting = Batch(model.engine), iter(rows)
-        tasks: deque[_Task] = deque()
-        owners: dict[Generation, _Task] = {}
-        while True:
-            room = (
-                len(batch.running) < self.parallel and len(tasks) < _BATCHES_AHEAD * self.parallel
-            )
-            if tasks and (answer := tasks[0].answer):
-                tasks.popleft()
-                yield answer
-            elif room and (row := next(waiting, None)):
-                tasks.append(task := self._start(model, row))
-                for generation in task.work.generations if task.work else ():
-                    owners[generation] = task
-                    batch.add(generation)
-            elif tasks:
-                # Failures first, since a row whose choices have all ended is answered at once.
-                for generation, error in sorted(batch.step().items(), key=lambda p: not p[1]):
-                    owners[generation].end(error, batch)
-                owners = {generation: owners[generation] for generation in batch.running}
-            else:
-                return
+        """Yields them in the order of the rows, each as soon as those before it have ended."""
+        waiting, tasks, running = iter(rows), deque[_Task](), dict[int, _Task]()
+        with model.submit() as job:
+            while True:
+                room = (
+                    job.unfinished < self.parallel and len(tasks) < _BATCHES_AHEAD * self.parallel
+                )
+                if tasks and (answer := tasks[0].answer):
+                    tasks.popleft()
+                    yield answer
+                elif room and (row := next(waiting, None)):
+                    tasks.append(task := _Task(row))
+                    try:
+                        for request in self._requests(model, task):
+                            options = {**self.defaults, **request.options}
+                            task.numbers += job.add(replace(request, options=options))
+                        running |= dict.fromkeys(task.numbers, task)
+                    except Exception as error:
+                        task.fail(error)
+                elif not tasks:
+                    return
+                else:
+                    for number, event in job.take():
+                        if number not in running:  # a later prompt of its row was refused
+                            continue
+                        task = running[number]
+                        task.events.append((number - task.numbers[0], event))
+                        if isinstance(event, End | Failure):
+                            del running[number]
+                            if running.keys().isdisjoint(task.numbers):
+                                task.finish(file_name(model))

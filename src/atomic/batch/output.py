@@ -13,7 +13,6 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from atomic import platform
 from atomic.batch.rows import Row
 from atomic.errors import InputError, StorageError
 from atomic.store import files
@@ -33,7 +32,7 @@ def _recorded_job(path: Path) -> dict[str, Any] | None:
     if not os.path.lexists(path):
         return None
     with suppress(ValueError, TypeError, KeyError, RecursionError):
-        record = json.loads(files.read_text(path, guess=False))
+        record = json.loads(files.read_text(path, "utf-8"))
         if record["format"] == _FORMAT:
             if record["version"] <= _VERSION:
                 return dict(record["job"])
@@ -111,15 +110,14 @@ class Output:
 @contextmanager
 def claimed(path: Path, rows: list[Row], job: dict[str, Any]) -> Iterator[Output]:
     """Starts or resumes the output, and keeps other runs away. `job` decides the answers."""
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not an ordinary file; name another with -o")
-        file = FileIO(path, "a+")
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror}; name another with -o") from None
-    with file:
-        if not platform.try_lock(file.fileno()):
-            raise InputError(f"another run is writing {path}; wait, or name another")
-        output = Output(path, file, rows)
-        output.begin(json.loads(json.dumps(job)))
-        yield output
+    with files.locked(path):
+        try:
+            file = FileIO(path, "a+")
+        except OSError as error:
+            raise StorageError(
+                f"cannot write {path}: {error.strerror}; name another with -o"
+            ) from None
+        with file:
+            output = Output(path, file, rows)
+            output.begin(json.loads(json.dumps(job)))
+            yield output

@@ -11,7 +11,7 @@ import ray.data
 from ray.exceptions import RayError
 
 from atomic import Model
-from atomic.batch.job import Answer, Job
+from atomic.batch.job import Answer, BatchJob
 from atomic.batch.rows import Row
 from atomic.errors import AtomicError, InputError, StorageError
 
@@ -21,7 +21,7 @@ Loader = Callable[[int], Model]  # of a number of threads
 
 
 class _Worker:
-    def __init__(self, job: Job, load: Loader, threads: int) -> None:
+    def __init__(self, job: BatchJob, load: Loader, threads: int) -> None:
         self._job, self._load, self._threads = job, load, threads
         self._model: Model | None = None
 
@@ -56,7 +56,7 @@ def _configure() -> None:
 
 
 def answers(
-    job: Job, rows: list[Row], load: Loader, workers: int, threads: int
+    job: BatchJob, rows: list[Row], load: Loader, workers: int, threads: int
 ) -> Iterator[Answer]:
     """In the order of the rows."""
     _configure()

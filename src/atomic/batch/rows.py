@@ -5,15 +5,19 @@ import json
 import math
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from atomic.errors import InputError, Notice
-from atomic.generation.sampling import Options, SamplingParams
+from atomic.generation.request import MOST_LOGPROBS, Request
+from atomic.serve.body import Body
+from atomic.serve.failures import Refusal
+from atomic.serve.protocols.openai.completions import BY_URL
+from atomic.serve.sampling import FIELDS, options_in
 from atomic.store import files, jsonl
 
-_URLS = ("/v1/chat/completions", "/v1/completions")
 _REQUEST_KEYS = {"custom_id", "method", "url", "body"}
-_PLAIN_KEYS = {"id", "prompt", "messages", *Options.__annotations__}
+_CHAT_KEYS = {"tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "logprobs"}
+_PLAIN_KEYS = {"id", "prompt", "messages", *_CHAT_KEYS, *FIELDS}
 
 
 class Row(NamedTuple):
@@ -32,9 +36,19 @@ class Row(NamedTuple):
             return {"id": f"batch_req_{self.number}", "custom_id": self.fields["custom_id"]}
         return {"id": self.fields.get("id", self.number)}
 
-    @property
-    def options(self) -> Options:
-        return cast(Options, {k: v for k, v in self.fields.items() if k in Options.__annotations__})
+    def request(self) -> Request:
+        """Returns what a plain row asks, with its prompt as it stands."""
+        body = Body(self.fields)
+        return Request(
+            messages=self.fields.get("messages"),
+            prompt=self.fields.get("prompt"),
+            options=options_in(body),
+            tools=body.get("tools", list),
+            tool_choice=self.fields.get("tool_choice"),
+            parallel_tool_calls=body.get("parallel_tool_calls", bool, True),
+            chat_template_kwargs=body.get("chat_template_kwargs", dict),
+            logprobs=body.count("logprobs", 0, MOST_LOGPROBS),
+        )
 
 
 def _request(fields: dict[str, Any]) -> dict[str, Any]:
@@ -42,8 +56,8 @@ def _request(fields: dict[str, Any]) -> dict[str, Any]:
         raise InputError("'custom_id' is missing or not text; give each request its own string")
     if str(fields.get("method", "POST")).upper() != "POST":
         raise InputError("'method' must be POST")
-    if fields.get("url") not in _URLS:
-        raise InputError(f"'url' must be {' or '.join(_URLS)}")
+    if str(fields.get("url")) not in BY_URL:
+        raise InputError(f"'url' must be {' or '.join(BY_URL)}")
     if not isinstance(fields.get("body"), dict):
         raise InputError("'body' is missing or not an object; put the request in it")
     return {key: fields[key] for key in ("custom_id", "url", "body")}
@@ -59,14 +73,9 @@ def _plain(fields: dict[str, Any]) -> dict[str, Any]:
         raise InputError("""'messages' must be a list of {"role": ..., "content": ...}""")
     if type(fields.get("id", 0)) not in (str, int):
         raise InputError("'id' must be a string or a whole number")
-    kept = {key: value for key, value in fields.items() if key in _PLAIN_KEYS}
-    if isinstance(biases := kept.get("logit_bias"), dict):  # JSON's keys are strings
-        kept["logit_bias"] = {
-            int(token) if token.isdecimal() and len(token) < 20 else token: bias
-            for token, bias in biases.items()
-        }
-    SamplingParams.of(Row(0, kept).options)
-    return kept
+    # A data set's "reasoning" is a column, and not Ollama's field.
+    Row(0, fields | {"reasoning": None}).request()
+    return {key: value for key, value in fields.items() if key in _PLAIN_KEYS}
 
 
 def _fields_of(value: object) -> dict[str, Any]:
@@ -77,11 +86,11 @@ def _fields_of(value: object) -> dict[str, Any]:
     return {key: item for key, item in jsonl.lower_keys(value).items() if item is not None}
 
 
-def read(path: Path) -> list[Row]:
+def read(path: Path, encoding: str | None) -> list[Row]:
     rows: list[Row] = []
     ignored: set[str] = set()
     lines_by_id: dict[str, int] = {}
-    text = files.read_text(path, most=math.inf)
+    text = files.read_text(path, encoding, most=math.inf)
     for line, value in jsonl.values(text, path, json.JSONDecoder()):
         try:
             fields = _fields_of(value)
@@ -97,7 +106,7 @@ def read(path: Path) -> list[Row]:
             else:
                 ignored |= fields.keys() - _PLAIN_KEYS
                 fields = _plain(fields)
-        except InputError as error:
+        except (InputError, Refusal) as error:
             raise InputError(f"{path}, line {line}: {error}") from None
         rows.append(Row(len(rows) + 1, fields))
     if not rows:

@@ -17,8 +17,8 @@ from atomic.serve.models import Models, Served
 
 if TYPE_CHECKING:  # batch jobs use the adapters without the server's libraries
     from atomic.serve.admission import Place, Queue
-    from atomic.serve.remote import Remote
     from atomic.serve.metrics import Metrics
+    from atomic.serve.remote import Remote
 
 _Result = TypeVar("_Result")
 

@@ -54,7 +54,7 @@ def refuse_lacking(body: Body, harmless: Mapping[str, list[Any]]) -> None:
 
 
 def _spelt_as_option(name: str, value: Any) -> Any:
-    if name == "seed" and type(value) is int:
+    if name == "seed" and type(value) is int and value != -1:
         return value % 2**64  # OpenAI's are signed
     if name == "stop" and isinstance(value, str | list):
         stops = [stop for stop in ([value] if isinstance(value, str) else value) if stop != ""]
@@ -80,18 +80,19 @@ def _schema(form: Body) -> Json | None:
 
 
 def options_in(body: Body) -> Json:
-    """Returns a `Request`'s options. One is None where the body asks for no limit or no schema."""
+    """Returns a `Request`'s options. One is None where the body turns it off."""
     refuse_lacking(body, _LACKING)
     options: Json = {}
     effort = body.choice("reasoning_effort", *_EFFORTS)
     if effort := effort or body.part("reasoning").choice("effort", *_EFFORTS):
         options["think"] = False if effort == "none" else None
         options["think_budget"] = _EFFORT_BUDGETS.get(effort)
+    if (think := body.part("chat_template_kwargs").get("enable_thinking", bool)) is not None:
+        options["think"] = think and effort != "none"
     for name, option in OPTIONS.items():
         for field in reversed(option.fields or [name]):
-            if (value := body.fields.get(field)) == -1 and option.minus_one != -1:
-                options[name] = option.minus_one
-            elif value is not None:
+            if (value := body.fields.get(field)) is not None:
+                value = option.minus_one if value == -1 else value
                 try:
                     options[name] = option.check(field, _spelt_as_option(name, value))
                 except InputError as error:

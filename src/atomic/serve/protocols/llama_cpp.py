@@ -20,7 +20,9 @@ def _piece(data: bytes) -> str | list[int]:
 def _tokenized(body: Body, tokenizer: Tokenizer) -> Content:
     text, with_pieces = body.require("content", str), body.get("with_pieces", bool)
     if with_pieces and len(text) > _LONGEST_IN_PIECES:
-        raise body.invalid("content", f"with pieces, send at most {_LONGEST_IN_PIECES:,} characters")
+        raise body.invalid(
+            "content", f"with pieces, send at most {_LONGEST_IN_PIECES:,} characters"
+        )
     ids = tokenizer.encode(text, special=body.get("parse_special", bool, True))
     if body.get("add_special", bool):
         ids = tokenizer.vocabulary.with_bos(ids)

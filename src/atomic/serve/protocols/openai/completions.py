@@ -192,3 +192,9 @@ class ChatCompletion(Completion):
         yield from (piece(delta, entries if delta is deltas[-1] else []) for delta in deltas)
         if index in self._ends:
             yield piece({}, [], last=True)
+
+
+BY_URL: dict[str, type[Completion]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+}
