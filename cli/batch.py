@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="auto",
         metavar="ADDRESS",
-        help="run on the Ray cluster at HOST:PORT, or the one that Ray finds; -t is for each worker",
+        help="run on the Ray at HOST:PORT, or the one that is found; -t is for each worker",
     )
     sampling.add_arguments(parser)
 

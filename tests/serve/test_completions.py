@@ -142,7 +142,8 @@ def test_the_scratchpad_can_be_capped_or_turned_off(tmp_path):
         assert thought(reasoning_effort="none") == ""
         assert thought(chat_template_kwargs={"enable_thinking": False}) == ""
         chunks = server.chat("Hi", stream=True, extra_body={"thinking_budget_tokens": 5}, **letter)
-        assert streamed(chunks, "reasoning_content") == "aaaaa" and len(streamed(chunks)) > 150
+        assert streamed(chunks, "reasoning_content") == "aaaaa" and streamed(chunks) == ""
+        assert chunks[-1].choices[0].finish_reason == "length"  # this model needs all its thoughts
 
 
 UNTHINKING = {"seed": 0, "reasoning_effort": "none"}  # a random model never closes <think>

@@ -28,7 +28,7 @@ def not_offered(what: str, cure: str, param: str | None = None) -> Refusal:
 
 
 def refusal_of(error: Exception) -> Refusal:
-    """Gives any error a status. Logs where a bug struck, but not its words: they may be a prompt."""
+    """Gives any error a status. Logs where a bug struck, but not its words: they may be private."""
     if isinstance(error, Refusal):
         return error
     if isinstance(error, ContextError):

@@ -1,4 +1,4 @@
-"""The sampling fields of OpenAI, llama.cpp, vLLM and Ollama: each is honoured, or refused by name."""
+"""The sampling fields of OpenAI, llama.cpp, vLLM and Ollama: honoured, or refused by name."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -34,7 +34,7 @@ def answer_logprobs(events: Iterable[Event]) -> list[Json]:
 
 
 class Completion(ABC):
-    """Translates one body. Submit its `requests`, and give their events to `response` or `chunks`."""
+    """Translates one body. Submit its `requests`; their events go to `response` or `chunks`."""
 
     requests: list[Request]
     _names: tuple[str, str, str]  # the start of the id, and the `object` of a response and a chunk
