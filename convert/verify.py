@@ -3,6 +3,7 @@
 import numpy as np
 
 from atomic.convert.divergence import Divergence
+from atomic.errors import ModelError
 from atomic.model import Model
 from atomic.models.family import Reference
 from atomic.models.weights.weight_map import Checkpoint
@@ -26,8 +27,15 @@ shape it, and put it in a hot oven for about 40 minutes.
 """
 
 
+def has_tokenizer(model: Model) -> bool:
+    try:
+        return model.tokenizer is not None
+    except ModelError:
+        return False
+
+
 def sample_ids(model: Model) -> list[int]:
-    if model._tokenizer:
+    if has_tokenizer(model):
         ids = model.tokenizer.vocabulary.with_bos(model.tokenizer.encode(_TEXT))
     else:
         ids = np.random.default_rng(0).integers(model.engine.plan.vocabulary, size=_TOKENS).tolist()

@@ -198,7 +198,7 @@ def _check(model: Model, output: Path, request: Request) -> None:
         raise InputError(f"{output} is an input of this run; choose another name with -o")
     if request.rotate:
         rotation.check(file)
-    if isinstance(request.text, Path) and not model._tokenizer:
+    if isinstance(request.text, Path) and not verify.has_tokenizer(model):
         raise file.error("it has no tokenizer to read a text with; use --calibrate self")
     if model.engine.longest < 2 and (request.text or not request.mix):
         raise file.error("its context is too short to calibrate in; give --type alone")

@@ -11,6 +11,7 @@ import numpy as np
 from atomic._kernels import native
 from atomic.convert.quantize.request import LEAST_CHUNKS
 from atomic.convert.quantize.streams import Text
+from atomic.convert.verify import has_tokenizer
 from atomic.errors import InputError
 from atomic.model import Model
 from atomic.runtime.engine import Feed
@@ -38,7 +39,7 @@ def _split(chunks: list[Text]) -> Texts:
 
 
 def _start_and_length(model: Model) -> tuple[Text, int]:
-    start = model.tokenizer.vocabulary.with_bos([]) if model._tokenizer else []
+    start = model.tokenizer.vocabulary.with_bos([]) if has_tokenizer(model) else []
     return start, min(native.MAX_ROWS, model.engine.longest)
 
 

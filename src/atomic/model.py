@@ -275,7 +275,7 @@ class Model:
 
 
 def _draft_for(engine: Engine, tokenizer: Tokenizer | None, file: GGUF, pack: bool) -> Engine:
-    plan = plan_that_fits(file, pack, engine.context, KVOptions(engine.plan.kv.type))
+    plan = plan_that_fits(file, pack, KVOptions(engine.plan.kv.type))
     ours, theirs = (
         t and t.vocabulary.tokens for t in (tokenizer, tokenizer_of(file, plan.vocabulary))
     )
@@ -332,7 +332,7 @@ def load(
     origin = locate(BUNDLED if path is None else path)
     context = context or origin.context
     file = GGUF(origin.path)
-    plan = plan_that_fits(file, pack, context, KVOptions(kv, window))
+    plan = plan_that_fits(file, pack, KVOptions(kv, window))
     tokenizer = tokenizer_of(file, plan.vocabulary)
     engine = Engine(plan, Workers(threads), context_of(plan, context))
     small = None if draft is None else _draft_for(engine, tokenizer, GGUF(locate(draft).path), pack)

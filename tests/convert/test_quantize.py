@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import atomic
+from atomic.convert.conversion import convert, convert_and_quantize
 from atomic.convert.quantize import rotation, scaling
 from atomic.convert.quantize.job import quantize
 from atomic.convert.quantize.mixes import MIXES
@@ -59,10 +60,11 @@ def text(tmp_path_factory):
 
 
 def test_a_model_run_in_parts_gives_the_same_bits(stepper):
-    stream = Stream(stepper, TEXTS)
+    texts = [text[: stepper.plan.short_context] for text in TEXTS]
+    stream = Stream(stepper, texts)
     for index in range(len(stepper.flow.steps)):
         stream.advance(index)
-    for text, found in zip(TEXTS, stream.logits({}), strict=True):
+    for text, found in zip(texts, stream.logits({}), strict=True):
         assert (found == logits(stepper.file.path, text)).all()
 
 
@@ -98,6 +100,18 @@ def test_a_norm_with_a_bias_and_no_weight_is_rotated_or_refused(tied, tmp_path):
         assert quantize(source, tmp_path / "m", Request("f16", rotate=True)).divergence.kl < 1e-5
 
 
+def test_a_checkpoint_goes_straight_to_a_mix_and_a_second_rounding_is_noted(tmp_path):
+    checkpoints.llama_folder(folder := tmp_path / "checkpoint")
+    a, b, f16 = (tmp_path / name for name in ("a", "b", "f16"))
+    divergence, _ = convert_and_quantize(str(folder), a, Request("q5_0"), True, lambda *_: None)
+    convert(str(folder), f16, "f16")
+    quantize(f16, b, Request("q5_0"))
+    assert a.read_bytes() == b.read_bytes() and 0 < divergence.kl < 0.1
+    assert not list(tmp_path.glob(".*"))
+    with pytest.warns(UserWarning, match="quantized already"):
+        quantize(a, b, Request("q4_0"))
+
+
 def test_routers_stay_floats(tiny_file, tmp_path):
     quantize(tiny_file("qwen35moe", "f32"), tmp_path / "m", Request("q4_0"))
     routers = [t for name, t in GGUF(tmp_path / "m").tensors.items() if "ffn_gate_inp" in name]
@@ -116,7 +130,7 @@ def test_the_least_size_that_a_refusal_names_is_reached(tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", families.slow_but(EVERY_FAMILY, "atomic", "qwen35moe", "gpt2"))
 def test_every_family_calibrates(family, tiny_file, tmp_path, monkeypatch):
     monkeypatch.setattr("atomic.convert.quantize.texts._start_and_length", lambda _: ([], 96))
     source, plain, calibrated = tiny_file(family, "f32"), tmp_path / "plain", tmp_path / "ours"
@@ -129,7 +143,9 @@ def test_every_family_calibrates(family, tiny_file, tmp_path, monkeypatch):
     assert errors[1] < errors[0]
 
 
-@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize(
+    "mix", families.slow_but(MIXES, "bf16", "q4_k_m", "q3_k_m", "iq4_xs", "q2_k")
+)
 def test_every_mix_keeps_the_keys(mix, wide, tmp_path):
     report = quantize(wide, tmp_path / "m.gguf", Request(mix))
     before, after = gguf.GGUFReader(wide), gguf.GGUFReader(tmp_path / "m.gguf")
@@ -147,7 +163,7 @@ def test_every_mix_keeps_the_keys(mix, wide, tmp_path):
         assert errors.std() <= 2 ** (1.3 - bits) * old.data.std(dtype="f")
 
 
-@pytest.mark.parametrize("mix", ["q2_k", "q4_0"])
+@pytest.mark.parametrize("mix", families.slow_but(["q2_k", "q4_0"], "q4_0"))
 def test_calibration_helps_and_threads_change_no_bit(mix, wide, text, tmp_path):
     quantize(wide, tmp_path / "plain.gguf", Request(mix))
     for threads in (1, 3):
@@ -174,6 +190,7 @@ def test_a_size_is_filled_by_sensitivity(wide, text, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["m.gguf"]
 
 
+@pytest.mark.slow
 def test_the_bundled_model_is_requantized_with_a_warning(tmp_path):
     source = atomic.model.BUNDLED
     done = commands.run("quantize", source, "-o", tmp_path / "m.gguf", "--bits", 5, "--chunks", 8)
@@ -183,6 +200,7 @@ def test_the_bundled_model_is_requantized_with_a_warning(tmp_path):
     assert commands.output("run", tmp_path / "m.gguf", "-p", question) == "180 km\n"
 
 
+@pytest.mark.slow
 def test_convert_goes_straight_to_a_mix(tmp_path):
     checkpoints.llama_folder(folder := tmp_path / "checkpoint", hidden_size=256)
     shown = commands.output(

@@ -8,7 +8,7 @@ import torch
 
 import atomic
 from atomic.convert.conversion import convert
-from support import checkpoints, tiny
+from support import checkpoints, families, tiny
 from support.checkpoints import PRESETS, SMALL, kl, logits_of
 
 # At the first token an ATOMIC head gives the sign of q·k, and magnifies rounding where that is
@@ -23,7 +23,7 @@ def converted(folder, kind, ids=IDS):
     return logits
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", families.slow_but(PRESETS, "nano", "micro"))
 def test_every_atomic_preset(preset, tmp_path):
     model = checkpoints.atomic_folder(tmp_path, PRESETS[preset]).double()
     expected = logits_of(model, IDS)

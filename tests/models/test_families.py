@@ -32,6 +32,7 @@ def test_logits_equal_the_references(reference, isa):
     assert checkpoints.kl(reference.logits, logits_of(reference.gguf)) < 1e-5
 
 
+@pytest.mark.slow
 def test_every_tensor_matters(reference, tmp_path):
     """So the comparison above would notice any one that was dropped or taken for another."""
     original = reference.gguf.read_bytes()

@@ -67,7 +67,7 @@ def test_ctrl_c_in_the_second_prefill_leaves_the_session_whole(path, monkeypatch
         assert (session.feed([IDS[end - 1]]) == model.session().feed(IDS[:end])).all()
 
 
-@pytest.mark.parametrize("kept", [SHORT, SHORT + 1])
+@pytest.mark.parametrize("kept", [30, SHORT, SHORT + 1])
 def test_a_long_text_is_rewound_saved_and_restored(path, kept, tmp_path):
     model = atomic.load(path, threads=1)
     session = model.session()
@@ -87,6 +87,15 @@ def test_the_prefix_cache_and_speculation_change_no_reply(path):
             assert "".join(model.generate(prompt, **options)) == "".join(
                 plain.generate(prompt, **options)
             )
+
+
+def test_a_prompt_reuses_only_the_kv_cache_of_its_own_kind(path):
+    model = atomic.load(path, threads=1)
+
+    def cached(repeats):
+        return model.generate_batch(["xy" * repeats], max_tokens=1)[0].usage.cached_tokens
+
+    assert [cached(repeats) for repeats in (20, 45, 25, 50)] == [0, 0, 40, 90]
 
 
 def test_draft_tokens_stop_short_of_the_change(path):

@@ -3,6 +3,7 @@
 import warnings
 
 import gguf
+import pytest
 
 from atomic.convert.conversion import convert
 from atomic.convert.random_weights import RandomCheckpoint
@@ -123,6 +124,11 @@ CONFIGS = {
     ),
     "phi3": decoder("phi3", original_max_position_embeddings=32, rope_parameters=LONG_ROPE),
 }
+
+
+def slow_but(every, *quick):
+    """Parameters, of which only the `quick` ones run outside `make check-full`."""
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in every]
 
 
 def write_talking(path, family, template=tiny.CHATML, **changes):

@@ -44,9 +44,7 @@ def family_of(file: GGUF) -> Family:
     return _imported(names[file.architecture])
 
 
-def plan_for(
-    file: GGUF, pack: bool, context: int | None = None, kv: KVOptions | None = None
-) -> Plan:
+def plan_for(file: GGUF, pack: bool, kv: KVOptions | None = None) -> Plan:
     kind = file.get("general.type", str, "model")
     if kind == "adapter":
         raise file.error("this is a LoRA adapter, not a model; use a file with it merged in")

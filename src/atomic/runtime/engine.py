@@ -33,8 +33,8 @@ _PACK_BYTES = 16 << 20  # of the file in memory at once while packing
 # Python sees Ctrl-C only between calls into C, so batches are cut to take about this long.
 # Where the cuts fall does not change the bits.
 _BATCH_SECONDS = 0.4
-_FIRST_GUESS = 20e9  # multiply-adds a second on one thread
-_FIRST_GUESS_SCALAR = 0.5e9
+_INITIAL_SPEED = 20e9  # multiply-adds a second on one thread
+_INITIAL_SPEED_SCALAR = 0.5e9
 _ATTENTION_COST = 3  # of a float multiply-add, in integer ones
 _ROW_MULTIPLE = 12  # whole tiles on every instruction set
 
@@ -120,7 +120,7 @@ class Engine:
         self._pack()
         plan.file.check_unchanged()
         self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
-        one_thread = _FIRST_GUESS_SCALAR if self.isa.name == "scalar" else _FIRST_GUESS
+        one_thread = _INITIAL_SPEED_SCALAR if self.isa.name == "scalar" else _INITIAL_SPEED
         self._speed = one_thread * min(threads, 4)
 
     def runner_of(self, steps: list[Step]) -> native.Runner:

@@ -12,13 +12,13 @@ from atomic.store.gguf import GGUF
 _HEADROOM = 200 << 20  # bytes, for the tokenizer and the first sessions
 
 
-def plan_that_fits(file: GGUF, pack: bool, context: int | None, kv: KVOptions) -> Plan:
+def plan_that_fits(file: GGUF, pack: bool, kv: KVOptions) -> Plan:
     """Returns the plan, with unpacked weights if memory is short for packed ones."""
-    plan, room = plan_for(file, pack, context, kv), platform.available_memory()
+    plan, room = plan_for(file, pack, kv), platform.available_memory()
     if (needed := plan.arena.size + _HEADROOM) <= room or plan.arena.size < _HEADROOM:
         return plan
     problem = f"{file.path} needs {needed / 1e6:,.0f} MB of memory and {room / 1e6:,.0f} MB is free"
-    mapped = plan_for(file, False, context, kv) if pack else plan
+    mapped = plan_for(file, False, kv) if pack else plan
     if mapped.arena.size > room:
         raise StorageError(f"{problem}; free some, or use a smaller model")
     if pack:
