@@ -1,12 +1,16 @@
+import functools
 import json
+from decimal import Decimal
+from random import Random
 
 import jsonschema
 import pytest
 
 from atomic.chat.tools import CallDelta, formats, prepare
 from atomic.errors import InputError
-from support import constraints, tiny
-from support.constraints import CONTROL, USER_DEFINED, allows
+from atomic.generation.params import SamplingParams
+from support import constraints, schemas, tiny
+from support.constraints import CONTROL, USER_DEFINED, allows, parsed, random_reply
 
 
 def template(call="", result="{{ m.content }}", check=""):
@@ -32,7 +36,7 @@ STRICT = tiny.CHATML.replace(
     "<|im_start|>", refusing("m.role != ['user', 'assistant'][loop.index0 % 2]") + "<|im_start|>", 1
 )
 # By name: the format, a template, and a reply that calls note(text=TEXT, loud=True), then ping().
-TEXT = 'a "b" \\ é}\n</tool_call>), ['
+TEXT = 'a "b" \\ é}\n</tool_call>), [ </think> y'
 JSON = json.dumps({"text": TEXT, "loud": True}, ensure_ascii=False)
 HERMES_REPLY = (
     f'<tool_call>\n{{"name": "note", "arguments": {JSON}}}\n</tool_call>\n'
@@ -47,7 +51,7 @@ FAMILIES = {
     ),
     "xml": (
         formats.XML,
-        template("<tool_call><function={{ f.name }}><parameter=>" + ARGUMENTS),
+        template("<tool_call><function={{ f.name }}>\n<parameter=>" + ARGUMENTS),
         f"<tool_call>\n<function=note>\n<parameter=text>\n{TEXT}\n</parameter>\n"
         "<parameter=loud>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
         "<tool_call>\n<function=ping>\n</function>\n</tool_call>",
@@ -75,6 +79,11 @@ FAMILIES = {
         formats.MISTRAL_ARGS,
         template("[TOOL_CALLS]{{ f.name }}[ARGS]" + ARGUMENTS),
         f"[TOOL_CALLS]note[ARGS]{JSON}[TOOL_CALLS]ping[ARGS]{{}}",
+    ),
+    "mistral-ids": (
+        formats.MISTRAL_IDS,
+        template("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]" + ARGUMENTS),
+        f"[TOOL_CALLS]note[CALL_ID]a1B2c3D4e[ARGS]{JSON}[TOOL_CALLS]ping[ARGS]{{}}",
     ),
     "lfm2": (
         formats.LFM2,
@@ -139,9 +148,10 @@ BOUNDED = {
 
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
+    @functools.cache
     def load(family, kind=CONTROL):
         form, source, _ = FAMILIES[family]
-        blueprint = constraints.blueprint(source, list(form.tokens) if kind else [], kind)
+        blueprint = constraints.blueprint(source, [*form.tokens, "</think>"] if kind else [], kind)
         return constraints.load(blueprint, tmp_path_factory.mktemp("tools"))
 
     return load
@@ -158,22 +168,14 @@ def model(model_of, name):
 
 
 def use_of(model, tools=TOOLS, choice="auto", parallel=True, messages=QUESTION, **options):
-    return prepare(model.chat_format, messages, model._settings(options), tools, choice, parallel)
+    return prepare(
+        model.chat_format, messages, SamplingParams({}, **options), tools, choice, parallel
+    )
 
 
-def parsed(use, pieces):
-    """The text, and each call's name and arguments."""
-    parser, text, calls = use.parser(), "", []
-    for part in [part for piece in pieces for part in parser.push(piece)] + parser.finish():
-        assert part
-        if not isinstance(part, CallDelta):
-            text += part
-            continue
-        if part.name is not None:
-            calls.append([part.name, ""])
-        assert part.index == len(calls) - 1
-        calls[-1][1] += part.arguments
-    return text, [(name, json.loads(arguments)) for name, arguments in calls]
+def any_reply(model, use, random):
+    """Returns a random reply, less what a chat takes off its start."""
+    return random_reply(model, use.constraint(), random).removeprefix("<think>").lstrip()
 
 
 def read(model, use, reply):
@@ -190,7 +192,6 @@ def test_calls_are_read_under_every_cutting(model, name):
     form, _, reply = FAMILIES[name]
     calls = [("note", {"text": TEXT, "loud": True}), ("ping", {})][: 2 if form.separator else 1]
     use = use_of(model)
-    assert use._format is form
     assert read(model, use, reply) == ("", calls)
     assert read(model, use_of(model, choice="required"), reply) == ("", calls)
     if not form.bare:
@@ -229,7 +230,7 @@ def test_what_each_choice_forbids(model, name):
 
 def test_none_offers_and_yields_no_call(model, name):
     use, reply = use_of(model, choice="none"), FAMILIES[name][2]
-    assert use.prompt == model._chat_prompt(QUESTION, model._settings({}))
+    assert use.prompt == model.chat_format.prompt(QUESTION)
     assert use.constraint() is None
     assert parsed(use, reply) == (reply, [])
 
@@ -245,21 +246,106 @@ def test_a_plain_answer_follows_its_schema(model, name):
 
 
 @pytest.mark.parametrize("kind", [CONTROL, USER_DEFINED, None])
-def test_random_models_make_valid_calls(model_of, name, kind):
-    model = model_of(name, kind)
+def test_random_replies_are_valid_calls(model_of, name, kind):
+    model, random = model_of(name, kind), Random(f"{name} {kind}")
     tools = [tool(key, schema, strict=True) for key, schema in BOUNDED.items()]
-    choices = ["required", *({"type": "function", "function": {"name": n}} for n in BOUNDED)]
-    for choice in choices:
+    for choice in ["required", *map(tool, BOUNDED)]:
         use = use_of(model, tools, choice)
-        for seed in range(3):
-            settings = model._settings({"seed": seed, "temperature": 3, "logit_bias": {258: -100}})
-            generation = model._generation(use.prompt, settings, use.constraint())
-            text, calls = parsed(use, [piece.text for piece in generation])
-            assert (text, generation.ending) == ("", "turn")
-            assert calls
-            assert choice == "required" or [n for n, _ in calls] == [choice["function"]["name"]]
-            for key, arguments in calls:
-                jsonschema.validate(arguments, BOUNDED[key] | {"additionalProperties": False})
+        text, calls = parsed(use, any_reply(model, use, random))
+        assert not text
+        assert calls
+        assert choice == "required" or [n for n, _ in calls] == [choice["function"]["name"]]
+        for key, arguments in calls:
+            jsonschema.validate(arguments, BOUNDED[key] | {"additionalProperties": False})
+
+
+def call_of(family, arguments, random):
+    """Returns a call of `f`, with each value in JSON's or Python's spelling."""
+    if family == "hermes":
+        return f'<tool_call>\n{{"name": "f", "arguments": {schemas.spelled(random, arguments)}}}\n</tool_call>'
+    values = {
+        key: value
+        if family == "xml" and isinstance(value, str)
+        else random.choice([repr(value), ascii(value), schemas.spelled(random, value)])
+        for key, value in arguments.items()
+    }
+    if family == "lfm2":
+        return python_call(", ".join(f"{key}={value}" for key, value in values.items()))
+    return xml_call("".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items()))
+
+
+def python_call(arguments):
+    return f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"
+
+
+def xml_call(parameters):
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+def test_random_arguments_come_back_and_none_is_invalid(model_of, family, seeds):
+    model = model_of(family)
+    for random in map(Random, seeds):
+        schema, arguments = schemas.record(random)
+        use = use_of(model, [tool("f", schema, strict=True)], tool("f"))
+        reply = call_of(family, arguments, random)
+        assert allows(model, use.constraint(), reply), (schema, reply)
+        assert parsed(use, reply) == parsed(use, [reply]) == ("", [("f", arguments)])
+        reply = any_reply(model, use, random)
+        [(_, any_arguments)] = parsed(use, reply, Decimal)[1]
+        schemas.validate(any_arguments, schema)
+
+
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+def test_arguments_come_in_any_order_and_each_once(model_of, family):
+    model = model_of(family)
+    use = use_of(model, [tool("f", taking(["path"], path=SHORT, offset=SMALL, limit=SMALL))])
+    arguments = {"limit": 5, "path": "a", "offset": 9}
+    reply = call_of(family, arguments, Random(0))
+    assert read(model, use, reply) == ("", [("f", arguments)])
+    assert not allows(model, use.constraint(), reply.replace("offset", "limit"))
+    assert not allows(model, use.constraint(), call_of(family, {"limit": 5}, Random(0)))
+    free = use_of(model, [tool("f", {"type": "object"})])
+    assert read(model, free, reply) == ("", [("f", arguments)])
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(model_of, mode):
+    model, (note, _, ping) = model_of("hermes"), HERMES_REPLY.partition("\n<tool_call>")
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [tool("ping")]}}
+    use = use_of(model, choice=choice)
+    assert use.prompt == use_of(model).prompt
+    assert read(model, use, f"<tool_call>{ping}\n<tool_call>{ping}")[1] == [("ping", {})] * 2
+    assert not allows(model, use.constraint(), note)
+    assert allows(model, use.constraint(), "Hello") == (mode == "auto") != use.required
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("null", {}),
+        (None, {}),
+        (" ", {}),
+        ({"text": "a"}, {"text": "a"}),
+        ('{"text": "cut sh', {"arguments": '{"text": "cut sh'}),
+        ("[1]", {"arguments": "[1]"}),
+        pytest.param("[" * 9000, {"arguments": "[" * 9000}, id="deep"),
+    ],
+)
+def test_any_earlier_arguments_are_taken(model_of, given, shown):
+    model = model_of("hermes")
+    use = use_of(model, messages=[*QUESTION, called(("a", "note", given))])
+    assert f'"arguments": {json.dumps(shown)}}}' in model.tokenizer.decode(use.prompt.ids)
+
+
+def test_a_file_may_keep_its_template_for_tools_apart(tmp_path):
+    blueprint = constraints.blueprint()
+    blueprint.keys["tokenizer.chat_template.tool_use"] = "APART" + FAMILIES["xml"][1]
+    model = constraints.load(blueprint, tmp_path)
+    assert read(model, use_of(model), FAMILIES["xml"][2])[1]
+    uses = use_of(model), use_of(model, [], messages=HISTORY), use_of(model, choice="none")
+    assert ["APART" in model.tokenizer.decode(u.prompt.ids) for u in uses] == [True, True, False]
 
 
 @pytest.mark.parametrize("tools", [TOOLS, []])
@@ -299,23 +385,63 @@ def test_llamas_calls_need_no_marker_but_come_first(model_of):
         ({"type": "array"}, '["</parameter>"]\n', ["</parameter>"]),
         ({"description": "anything"}, "[1]\n", [1]),
         ({}, "NaN\n", "NaN"),
+        ({}, '"a"\n', '"a"'),
+        ({"type": "string", "format": "date"}, "2024-01-31\n", "2024-01-31"),
+        ({"type": "string", "format": "colour", "x-hint": 1}, "red\n", "red"),
+        ({"type": "string", "pattern": "^(?!x).*$"}, "up\n", "up"),
+        ({"type": ["string", "null"], "enum": ["down", "up", None]}, "up\n", "up"),
+        ({"oneOf": [{"const": "down"}, {"const": "up"}]}, "up\n", "up"),
+        ({"allOf": [{"$ref": "#/$defs/way"}]}, "up\n", "up"),
+        ({"type": ["string", "integer"]}, "12\n", 12),
+        ({"type": ["string", "integer"]}, "1.5\n", "1.5"),
+        ({"type": ["string", "integer"], "minimum": 20}, "12\n", "12"),
+        ({"type": ["string", "integer"], "minLength": 3}, "12\n", 12),
+        ({"type": ["string", "array"]}, "[WIP] a\n", "[WIP] a"),
+        ({"type": ["string", "array"], "maxLength": 3}, "['a', True]\n", ["a", True]),
     ],
 )
 def test_xml_values_take_their_type_from_the_schema(model_of, schema, spelled, value):
     model = model_of("xml")
-    reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{spelled}</parameter>\n{formats.XML.tail}"
-    use = use_of(model, [tool("f", taking(x=schema))])
+    reply = xml_call(f"<parameter=x>\n{spelled}</parameter>\n")
+    use = use_of(
+        model, [tool("f", taking(x=schema) | {"$defs": {"way": {"enum": ["down", "up"]}}})]
+    )
     assert read(model, use, reply) == ("", [("f", {"x": value})])
 
 
-def test_python_strings_may_have_single_quotes(model_of):
+def test_an_xml_value_takes_its_type_from_the_alternative_that_lists_it(model_of):
+    model = model_of("xml")
+    use = use_of(model, [tool("f", {"anyOf": [taking(x=SHORT), taking(y=SMALL)]})])
+    assert read(model, use, xml_call("<parameter=x>\n12\n</parameter>\n"))[1] == [
+        ("f", {"x": "12"})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spelled", "value"),
+    [
+        (repr(TEXT + "'"), TEXT + "'"),
+        ("['x', 'y']", ["x", "y"]),
+        ("{\"k\": True, 'j': [None,],},", {"k": True, "j": [None]}),
+        ("'two\nlines'", "two\nlines"),
+        ("'it's the dogs' bowl'", "it's the dogs' bowl"),
+        ("'''f('a', 'b')'''", "f('a', 'b')"),
+        (r"'\xe9\u00e9\U0001f600\ud83d\ude00'", "éé😀😀"),
+        (r"'C:\users\d'", "C:\\users\\d"),
+        ("''", ""),
+    ],
+)
+def test_python_literals(model_of, spelled, value):
     model = model_of("lfm2")
-    reply = f"<|tool_call_start|>[note(text={TEXT + chr(39)!r})]<|tool_call_end|>"
-    assert read(model, use_of(model), reply) == ("", [("note", {"text": TEXT + "'"})])
+    use = use_of(model, [tool("f", taking(x={}))])
+    assert read(model, use, python_call(f"x={spelled}")) == ("", [("f", {"x": value})])
 
 
-def test_a_tool_may_have_many_parameters(model):
-    assert use_of(model, [tool("f", taking(**{f"p{n}": {"type": "null"} for n in range(1000)}))])
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+def test_a_tool_may_have_many_parameters(model_of, family):
+    model, arguments = model_of(family), {"p999": None, "p0": None, "p500": None}
+    use = use_of(model, [tool("f", taking(**{f"p{n}": {"type": "null"} for n in range(1000)}))])
+    assert allows(model, use.constraint(), call_of(family, arguments, Random(0)))
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model):
@@ -333,22 +459,23 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model):
         ({"tools": ["ping"]}, "must look like"),
         ({"tools": [{"type": "web_search"}]}, "must look like"),
         ({"tools": [tool('a"b')]}, "needs a name"),
-        ({"tools": [tool("f"), tool("f")]}, "two tools"),
+        ({"tools": [tool("f"), tool("f")]}, r"tools\[1\] is the second"),
         ({"tools": [tool("f", {"type": "array"})]}, "of type"),
         ({"tools": [tool("f", description=1)]}, "description"),
-        ({"tools": [tool("f", taking(x={"type": "text"}))]}, "Invalid type"),
-        ({"tools": [tool("f", taking(x=1))]}, "schema"),
-        ({"tools": [tool("f", {"properties": [], "required": [[]]})]}, "schema"),
+        ({"tools": [*TOOLS, tool("f", taking(x={"type": "text"}))]}, r"tools\[2\].*no type"),
+        ({"tools": [tool("f", taking(x=1))]}, r"tools\[0\].*neither"),
+        ({"tools": [tool("f", {"properties": [], "required": [[]]})]}, "required"),
         ({"choice": "any"}, "tool_choice must"),
         ({"choice": tool("missing")}, "not in tools"),
         ({"tools": [], "choice": "required"}, "no tools"),
         ({"messages": []}, "empty"),
-        ({"messages": [*QUESTION, called(("a", "ping", "{"))]}, "JSON object"),
-        ({"messages": [*QUESTION, called(("a", "ping", "[" * 10**5))]}, "JSON object"),
+        ({"choice": {"type": "allowed_tools"}}, "allowed_tools in tool_choice"),
+        ({"messages": [*QUESTION, called(("a", "ping", 1))]}, r"messages\[1\].tool_calls\[0\]"),
         ({"messages": [*QUESTION, HISTORY[-1]]}, "tool_call_id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_requests(model, request_, cause):
+def test_bad_requests(model_of, request_, cause):
+    model = model_of("xml")
     with pytest.raises(InputError, match=cause):
         use_of(model, **request_)

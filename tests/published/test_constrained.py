@@ -6,7 +6,6 @@ import jsonschema
 import pytest
 
 import atomic
-from atomic.chat.tools import prepare
 
 pytestmark = pytest.mark.published
 
@@ -32,7 +31,6 @@ TASKS = {
     )
     | {"$defs": {"being": record(name=WORD)}},
 }
-SEEDS = 20  # for each task
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +38,11 @@ def model(smollm2):
     return atomic.load(smollm2("135M").file("q8_0"))
 
 
-def test_a_hundred_replies_follow_their_schemas(model):
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)])
+def test_replies_follow_their_schemas(model, seeds):
     for question, schema in TASKS.items():
         messages = [{"role": "user", "content": f"{question} Answer in JSON."}]
-        for seed in range(SEEDS):
+        for seed in seeds:
             reply = model.chat(messages, json_schema=schema, seed=seed, max_tokens=300)
             jsonschema.validate(json.loads(reply.text), schema)
 
@@ -51,9 +50,15 @@ def test_a_hundred_replies_follow_their_schemas(model):
 def test_a_required_call_takes_its_argument_from_the_question(model):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": record(city=WORD)}}]
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
-    settings = model._settings({"temperature": 0, "max_tokens": 100})
-    use = prepare(model.chat_format, messages, settings, tools, "required", False)
-    parser, pieces = use.parser(), model._generation(use.prompt, settings, use.constraint())
-    deltas = [delta for piece in pieces for delta in parser.push(piece.text)]
-    assert deltas[0].name == "weather"
-    assert json.loads("".join(delta.arguments for delta in deltas)) == {"city": "Paris"}
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 100}
+    [call] = model.chat(messages, tools=tools, temperature=0, **options).tool_calls
+    assert (call.name, call.arguments) == ("weather", {"city": "Paris"})
+
+
+@pytest.mark.slow
+def test_escapes_are_copied_unharmed(smollm2):
+    model = atomic.load(smollm2("360M").file("q8_0"))
+    for text in (r'{"city": "Z\u00fcrich"}', r'{"path": "a\/b"}'):
+        messages = [{"role": "user", "content": f"Copy this JSON exactly: {text}"}]
+        reply = model.chat(messages, json_schema={"type": "object"}, temperature=0, max_tokens=40)
+        assert json.loads(reply.text) == json.loads(text)

@@ -1,11 +1,17 @@
 """Tiny models with chosen tokens and templates, and what their constraints allow."""
 
+import json
+import weakref
+
 import numpy as np
 
 import atomic
+from atomic.chat.tools import CallDelta
 from support import tiny
 
 CONTROL, USER_DEFINED = 3, 4
+
+_PIECES = weakref.WeakKeyDictionary()
 
 
 def blueprint(template=tiny.CHATML, tokens=(), kind=CONTROL):
@@ -27,19 +33,62 @@ def allowed(model, constraint):
     return set(np.flatnonzero(logits == 0).tolist())
 
 
+def _pieces(tokenizer):
+    """Returns the tokens and their bytes, by the first byte, the longest first."""
+    if tokenizer in _PIECES:
+        return _PIECES[tokenizer]
+    vocabulary, starting = tokenizer.vocabulary, _PIECES.setdefault(tokenizer, {})
+    pieces = [(t, tokenizer.bytes_of(t)) for t in set(range(vocabulary.rows)) - vocabulary.endings]
+    for token, piece in sorted(pieces, key=lambda each: -len(each[1])):
+        starting.setdefault(piece[:1], []).append((token, piece))
+    return starting
+
+
 def allows(model, constraint, text):
-    """Whether `text` could be a whole reply. Some spelling of it is enough."""
-    tokenizer = model.tokenizer
-    vocabulary, rest = tokenizer.vocabulary, text.encode()
+    """Whether `text` could be a whole reply. Some tokenization of it is enough."""
+    vocabulary, rest = model.tokenizer.vocabulary, text.encode()
     while rest:
-        options = [
-            token
-            for token in allowed(model, constraint) - vocabulary.endings
-            if rest.startswith(tokenizer.bytes_of(token))
-        ]
-        if not options:
+        constraint.restrict(logits := np.zeros(vocabulary.rows, np.float32))
+        pieces = _pieces(model.tokenizer)[rest[:1]]
+        if not (options := [(t, p) for t, p in pieces if not logits[t] and rest.startswith(p)]):
             return False
-        token = max(options, key=lambda each: len(tokenizer.bytes_of(each)))
-        constraint.accept(token)
-        rest = rest[len(tokenizer.bytes_of(token)) :]
+        constraint.accept(options[0][0])
+        rest = rest.removeprefix(options[0][1])
     return vocabulary.endings <= allowed(model, constraint)
+
+
+def random_reply(model, constraint, random):
+    """Returns any whole reply that the constraint allows. It leans to what ends a value."""
+    tokenizer, text = model.tokenizer, b""
+    ends = {*tokenizer.encode("\"'])}<,\n"), *tokenizer.vocabulary.endings}
+    while True:
+        options = allowed(model, constraint)
+        if text.endswith(b"<") and ord("/") in options:
+            for token in tokenizer.encode("/parameter>"):
+                if token in allowed(model, constraint):
+                    constraint.accept(token)
+                    text += tokenizer.bytes_of(token)
+            options = allowed(model, constraint)
+        token = random.choice(sorted((random.random() < 0.3 and options & ends) or options))
+        if token in tokenizer.vocabulary.endings:
+            return text.decode()
+        constraint.accept(token)
+        text += tokenizer.bytes_of(token)
+        assert len(text) < 50_000, "the reply does not end"
+
+
+def parsed(use, pieces, parse_float=float):
+    """Returns a reply's text, and each call's name and arguments."""
+    parser, text, calls = use.parser(), "", []
+    for part in [part for piece in pieces for part in parser.push(piece)] + parser.finish():
+        assert part
+        if not isinstance(part, CallDelta):
+            text += part
+            continue
+        if part.name is not None:
+            calls.append([part.name, ""])
+        assert part.index == len(calls) - 1
+        calls[-1][1] += part.arguments
+    return text, [
+        (name, json.loads(arguments, parse_float=parse_float)) for name, arguments in calls
+    ]

@@ -3,14 +3,15 @@
 import re
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic.chat.reasoning import END_OF_THOUGHT, TAGS
-from atomic.errors import AtomicError, InputError, ModelError, needs_extra
-from atomic.generation.generation import Constraint
+from atomic.errors import AtomicError, InputError, ModelError
+from atomic.generation.constraint import Constraint
+from atomic.generation.grammar_rules import Rules, Values, blaming, matcher_of
 from atomic.generation.prompt import Prompt
 from atomic.generation.schema import Schema, checked_schema
 from atomic.platform.locks import Locks, importing
@@ -19,20 +20,24 @@ from atomic.text.tokenizer import Tokenizer, any_of
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-ANSWER_SCHEMA = "the JSON schema"
+ANSWER_SCHEMA = "json_schema"
+CACHED_GRAMMARS = 8  # the latest are kept, since a batch repeats one many times
 
-_WHITE_SPACE = r" |\n[ \t]{0,40}"  # once between two parts of a value, so that nothing loops on it
 _BLANKS = 3  # tokens of white space beside a tag
 
 
-def json_rule(schema: Schema, what: str, **options: object) -> str:
-    """In llguidance's Lark, with its `options` in place of any that the schema brings."""
-    return "%json " + checked_schema({**schema, "x-guidance": options}, what)
-
-
 def answer_grammar(schema: Schema, prompt: Prompt) -> str:
-    rule = json_rule(schema, ANSWER_SCHEMA, whitespace_pattern=_WHITE_SPACE)
-    return "start: " + '" "? ' * prompt.spaced + rule
+    """Returns the grammar, in llguidance's Lark, of a reply that is one value of the schema."""
+    return _answer_grammar(checked_schema(schema, ANSWER_SCHEMA), prompt.spaced)
+
+
+@lru_cache(CACHED_GRAMMARS)
+def _answer_grammar(schema: str, spaced: bool) -> str:
+    with blaming(ANSWER_SCHEMA):
+        values = Values(Rules(), schema, strict=True)
+        if not (value := values.value([values.root])):
+            raise ValueError("no value fits it")
+    return values.rules.lark('" "? ' * spaced + value)
 
 
 class _Tokens:
@@ -41,20 +46,16 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, spoken: frozenset[int]) -> None:
-        try:
-            with importing:
-                import llguidance
-        except ImportError:
-            raise AtomicError(needs_extra("constrained output", "serve")) from None
+        with importing:
+            import llguidance
 
         vocabulary = tokenizer.vocabulary
         self.endings = [t for t in range(vocabulary.rows) if t in vocabulary.endings]
         if not self.endings:
             raise ModelError("no token ends this model's turn, so no grammar can; use another")
         self.eos_token_id = self.endings[0]
-        self.tags = {tag: vocabulary.special[tag] for tag in TAGS & vocabulary.special.keys()}
         self.tokens = [tokenizer.bytes_of(token) for token in range(vocabulary.rows)]
-        for token in {*vocabulary.control.values(), *self.endings, *self.tags.values()} - spoken:
+        for token in {*vocabulary.control.values(), *self.endings} - spoken:
             self.tokens[token] = b"\xff[%d]" % token  # no text holds this byte
         self.blanks = [
             token
@@ -64,6 +65,7 @@ class _Tokens:
         self._tokenizer = weakref.proxy(tokenizer)
         self._spoken = any_of(vocabulary.tokens[token] for token in spoken)
         self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+        self.matchers: dict[str, LLMatcher] = {}  # by grammar, the latest last
 
     def __call__(self, text: str) -> list[int]:
         """The tokens of text that a grammar leaves no choice about."""
@@ -72,7 +74,7 @@ class _Tokens:
             ids += self._tokenizer.continuation(part, special=bool(index % 2))
         if b"".join(self.tokens[token] for token in ids) == text.encode():
             return ids
-        return self.compiled.greedy_tokenize(text)  # it was normalized, or spells a tag
+        return self.compiled.greedy_tokenize(text)  # it was normalized
 
 
 _known: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], _Tokens]]
@@ -94,12 +96,7 @@ def _allowed(matcher: "LLMatcher", tokens: _Tokens) -> NDArray[np.bool_]:
 
 
 def _reason(matcher: "LLMatcher") -> str:
-    line = matcher.get_error().partition("\n")[0]
-    line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*", "", line)
-    if "regex parse error" in line:
-        return "a pattern is malformed, or looks ahead or behind"
-    if "does not fetch" in line:
-        return "a $ref points outside it, and nothing is fetched"
+    line = re.sub(r"^(at \d+\(\d+\): )+", "", matcher.get_error().partition("\n")[0])
     return "".join(filter(str.isprintable, line[:200])) or "no value fits it"
 
 
@@ -125,23 +122,37 @@ class Grammar:
         self._matchers = [self._compiled(lark, what) for what, lark in options.items()]
 
     def _compiled(self, lark: str, what: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokens.compiled, lark, log_level=0, limits=limits)
-        if not _allowed(matcher, self._tokens).any() or matcher.is_error():
-            raise InputError(f"{what} cannot be used ({_reason(matcher)}); correct that part")
+        cache = self._tokens.matchers
+        if not (matcher := cache.get(lark)):
+            matcher = matcher_of(lark, self._tokens.compiled)
+            if not _allowed(matcher, self._tokens).any() or matcher.is_error():
+                raise InputError(f"{what} cannot be used ({_reason(matcher)}); simplify it")
+        with _building.here:
+            cache.pop(lark, None)
+            cache[lark] = matcher
+            if len(cache) > CACHED_GRAMMARS:
+                del cache[next(iter(cache))]
         return matcher
 
     def constraint(self, prompt: Prompt) -> Constraint:
+        """Returns a fresh one, for one reply."""
+        reasoning, answer = prompt.sections
         end = b"".join(map(self._tokenizer.bytes_of, prompt.ids[-16:])).rstrip()
-        thought = bool(prompt.thinking) or end.endswith(END_OF_THOUGHT.encode())
-        matchers = [matcher.deep_copy() for matcher in self._matchers]
-        return _Constraint(matchers, self._tokens, self._spoken, prompt, thought)
+        if prompt.thinking or (reasoning and end.endswith(reasoning.closing.encode())):
+            reasoning = None
+        tags = reasoning and reasoning.opening, *(answer or (None, None))
+        special = {} if prompt.thinking is None else self._tokenizer.vocabulary.special
+        return _Constraint(
+            [matcher.deep_copy() for matcher in self._matchers],
+            self._tokens,
+            self._spoken,
+            [special.get(tag or "") for tag in tags],
+            prompt.spaced or bool(prompt.thinking),
+        )
 
 
 class _Constraint:
-    """Around the grammar's text, allows what `Splitter` takes out again, each part optional:
+    """Around the grammar's text, allows the tags that a chat takes out again, each part optional:
 
         blanks <think>…</think> blanks <answer> blanks TEXT blanks </answer>
 
@@ -154,25 +165,26 @@ class _Constraint:
         matchers: list["LLMatcher"],
         tokens: _Tokens,
         spoken: frozenset[int],
-        prompt: Prompt,
-        thought: bool,
+        tags: list[int | None],
+        spaced: bool,
     ) -> None:
+        """`tags` are the tokens, if any, that open the scratchpad and open and close the answer."""
         self.spoken = spoken
         self._matchers, self._tokens = matchers, tokens
-        self._openings = [] if prompt.thinking is None else ["<think>", "<answer>"][thought:]
-        self._blanks = _BLANKS * (prompt.spaced or bool(prompt.thinking))
-        self._started = self._tagged = self._finished = False
+        self._openings, self._answer, self._end = tags[:2], tags[1], tags[2]
+        self._closing: int | None = None  # once the answer has been opened
+        self._blanks = _BLANKS * spaced
+        self._started = self._finished = False
 
     def _around(self) -> list[int]:
-        """The tokens that may come next and are no part of the text."""
+        """Returns the tokens that may come next and are no part of the text."""
         if not self._started:
             tags = self._openings
-        elif self._tagged and any(matcher.is_accepting() for matcher in self._matchers):
-            tags = ["</answer>"]
+        elif self._closing is not None and any(each.is_accepting() for each in self._matchers):
+            tags = [self._closing]
         else:
             return []
-        known, blanks = self._tokens.tags, self._tokens.blanks if self._blanks else []
-        return [known[tag] for tag in tags if tag in known] + blanks
+        return [tag for tag in tags if tag is not None] + self._tokens.blanks * bool(self._blanks)
 
     def restrict(self, logits: NDArray[np.float32]) -> None:
         allowed = np.zeros(len(logits), np.bool_)
@@ -181,12 +193,15 @@ class _Constraint:
             allowed |= _allowed(matcher, self._tokens)
             if matcher.is_error() or not allowed.any():
                 raise _failure(matcher)
+        if self._closing is not None:  # the one tag that is not plain text within the answer
+            allowed[self._closing] = False
         allowed[self._around()] = True
         np.putmask(logits, ~allowed, -np.inf)
 
     def accept(self, token: int) -> None:
         around = token in self._around()
-        matchers = [] if self._finished or (around and not self._started) else self._matchers
+        outside = self._finished or (around and (not self._started or token == self._closing))
+        matchers = [] if outside else self._matchers
         if fitting := [each for each in matchers if each.try_consume_tokens([token])]:
             self._matchers = [each for each in fitting if each.get_captures()] or fitting
             self._started, self._blanks = True, _BLANKS
@@ -197,10 +212,6 @@ class _Constraint:
         if token in self._tokens.blanks:
             self._blanks -= 1
         else:
-            self._tagged = token == self._tokens.tags.get("<answer>")
-            self._openings = [] if self._tagged else ["<answer>"]
+            self._closing = self._end if token == self._answer else None
+            self._openings = [] if token == self._answer else [self._answer]
             self._blanks = _BLANKS
-
-
-def json_constraint(tokenizer: Tokenizer, schema: Schema, prompt: Prompt) -> Constraint:
-    return Grammar(tokenizer, {ANSWER_SCHEMA: answer_grammar(schema, prompt)}).constraint(prompt)

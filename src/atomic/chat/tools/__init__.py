@@ -10,10 +10,10 @@ from atomic.chat.tools.parser import CallDelta, Parser
 from atomic.chat.tools.replies import reply_grammar
 from atomic.chat.tools.request import Tool, checked_history, checked_tools, chosen
 from atomic.chat.tools.template import template_of
-from atomic.generation.generation import Constraint
+from atomic.generation.constraint import Constraint
 from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
+from atomic.generation.params import SamplingParams
 from atomic.generation.prompt import Prompt
-from atomic.generation.sampling import SamplingParams
 
 __all__ = ["CallDelta", "Parser", "ToolUse", "prepare"]
 
@@ -39,7 +39,7 @@ class ToolUse:
 def prepare(
     chat: ChatFormat,
     messages: Messages,
-    settings: SamplingParams,
+    params: SamplingParams,
     tools: object,
     tool_choice: object,
     parallel: bool,
@@ -47,20 +47,21 @@ def prepare(
 ) -> ToolUse:
     """Checks a request in OpenAI's terms, with or without tools."""
     offered, history = checked_tools(tools), checked_history(messages)
-    allowed, required = chosen(offered, tool_choice)
-    template = template_of(chat)
-    if settings.think is not None:
-        template_variables["enable_thinking"] = settings.think
-    prompt = template.prompt(history, offered if allowed else [], template_variables)
+    allowed, required, several = chosen(offered, tool_choice)
+    shown = offered if allowed else []
+    has_called = any("tool_calls" in message for message in history)
+    template = template_of(chat, uses_tools=bool(shown) or has_called)
+    if params.think is not None:
+        template_variables["enable_thinking"] = params.think
+    prompt = template.prompt(history, shown, template_variables)
 
-    form, schema, options = template.format, settings.json_schema, {}
+    form, schema, options = template.format, params.json_schema, {}
     if schema is not None and not required:
         options[ANSWER_SCHEMA] = answer_grammar(schema, prompt)
     free_text = schema is None and not required
-    tempted = free_text and any("tool_calls" in message for message in history)
-    markers = form.tokens if allowed or tempted else ()
+    markers = form.tokens if allowed or (free_text and has_called) else ()
     if markers:
-        several = parallel and isinstance(tool_choice, str | None)
-        options["a tool's schema"] = reply_grammar(form, allowed, free_text, several)
-    grammar = Grammar(chat.tokenizer, options, markers) if options else None
+        options["tools"] = reply_grammar(form, tuple(allowed), free_text, several and parallel)
+    tags = [tag for section in prompt.sections if section for tag in section]
+    grammar = Grammar(chat.tokenizer, options, [*markers, *tags]) if options else None
     return ToolUse(prompt, required, grammar, form, allowed, schema is not None)

@@ -1,9 +1,14 @@
 """How each family spells its calls."""
 
 import json
+import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+END_OF_PARAMETER = "</parameter>"
+
+_ID = "/[A-Za-z0-9]{9}/"  # Mistral's, which the parser drops
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,8 @@ class Format:
 
     marker opening CALL separator CALL … closing
     CALL = before_name NAME after_name ARGUMENTS tail
+
+    XML and Python arguments include their own end: `</function>` or `)`.
     """
 
     marker: str
@@ -21,6 +28,9 @@ class Format:
     separator: str | None = None  # None allows one call only
     opening: str = ""
     closing: str = ""
+    on_own_lines: bool = False  # line ends may follow a call
+    id_after_name: str = ""  # in Lark, as the next
+    id_after_arguments: str = ""
     arguments: Literal["json", "xml", "python"] = "json"
     tokens: Sequence[str] = ()  # parts of the above that may be control tokens
     bare: Sequence[str] = ()  # other ways to begin a call; if any, calls come only first in a reply
@@ -39,11 +49,15 @@ class Format:
             + self.tail
             for each in functions
         ]
-        return self.opening + (self.separator or "").join(calls) + self.closing
+        return (
+            self.opening
+            + ("\n" * self.on_own_lines + (self.separator or "")).join(calls)
+            + self.closing
+        )
 
     def _spelled_arguments(self, arguments: Mapping[str, Any]) -> str:
         if self.arguments == "python":
-            return ", ".join(f"{key}={_python(value)}" for key, value in arguments.items())
+            return ", ".join(f"{key}={_python(value)}" for key, value in arguments.items()) + ")"
         return json.dumps(arguments, ensure_ascii=False)
 
 
@@ -56,15 +70,17 @@ HERMES = Format(
     before_name='\n{"name": "',
     after_name='", "arguments": ',
     tail="}\n</tool_call>",
-    separator="\n<tool_call>",
+    separator="<tool_call>",
+    on_own_lines=True,
     tokens=("<tool_call>", "</tool_call>"),
 )
 XML = Format(
     marker="<tool_call>",
     before_name="\n<function=",
     after_name=">\n",
-    tail="</function>\n</tool_call>",
-    separator="\n<tool_call>",
+    tail="\n</tool_call>",
+    separator="<tool_call>",
+    on_own_lines=True,
     arguments="xml",
     tokens=HERMES.tokens,
 )
@@ -88,6 +104,7 @@ MISTRAL_LIST = Format(
     tail="}",
     separator=", ",
     closing="]",
+    id_after_arguments=rf'(", \"id\": \"" {_ID} "\"")?',
     tokens=("[TOOL_CALLS]",),
 )
 MISTRAL_SPACED = replace(MISTRAL_LIST, opening=" [")
@@ -98,32 +115,30 @@ MISTRAL_ARGS = Format(
     separator="[TOOL_CALLS]",
     tokens=("[TOOL_CALLS]", "[ARGS]"),
 )
+MISTRAL_IDS = replace(
+    MISTRAL_ARGS,
+    id_after_name=f'("[CALL_ID]" {_ID})?',
+    tokens=(*MISTRAL_ARGS.tokens, "[CALL_ID]"),
+)
 LFM2 = Format(
     marker="<|tool_call_start|>",
     opening="[",
     before_name="",
     after_name="(",
-    tail=")",
     separator=", ",
     closing="]<|tool_call_end|>",
     arguments="python",
     tokens=("<|tool_call_start|>", "<|tool_call_end|>"),
 )
 
-# The first whose signs are all in a template is its format.
-_SIGNS = [
-    (XML, ["<tool_call>", "<function=", "<parameter="]),
-    (HERMES, ["<tool_call>", '"arguments']),
-    (MISTRAL_ARGS, ["[TOOL_CALLS]", "[ARGS]"]),
-    (MISTRAL_SPACED, ["[TOOL_CALLS] ["]),
-    (MISTRAL_LIST, ["[TOOL_CALLS]"]),
-    (LLAMA, ["<|start_header_id|>", "ipython", '"parameters": ']),
-    (LFM2, [LFM2.marker]),
-]
 
-
-def format_of(source: str, special_tokens: Container[str]) -> Format | None:
-    for form, signs in _SIGNS:
-        if all(sign in source for sign in signs):
+def format_of(written: str, name: str, special_tokens: Container[str]) -> Format | None:
+    """Returns the format of the call of `name` in a conversation that a template has written."""
+    if f"{MISTRAL_IDS.marker}{name}[CALL_ID]" in written:
+        return MISTRAL_IDS
+    for form in (XML, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_SPACED, MISTRAL_LIST, LFM2):
+        heads = [re.escape(start + name + form.after_name.rstrip()) for start in form.starts()]
+        pattern = "|".join(heads).replace("\\\n", r"\s*")
+        if re.search(pattern, written) and (form is not LLAMA or "<|start_header_id|>" in written):
             return form
     return LFM2 if LFM2.marker in special_tokens else None  # most of its templates write no calls

@@ -5,15 +5,25 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeVar
 
-from atomic.chat.tools.formats import Format
-from atomic.chat.tools.parameters import PYTHON_CONSTANTS, Parameter, parameters_of
-from atomic.chat.tools.request import Tool
+from atomic.chat.tools.formats import END_OF_PARAMETER, Format
+from atomic.chat.tools.replies import xml_parameter
+from atomic.chat.tools.request import NAME, Tool
+from atomic.generation.grammar_rules import accepts
+from atomic.generation.grammar_terminals import SHORT_ESCAPES
 from atomic.generation.stops import undecided_from
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # pauses whenever it needs more text
 
-_ENDS_OF_TEXT = ("\n</parameter>", "</parameter>")
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_LITERAL_STARTS = (*"[{-0123456789", *_CONSTANTS, *_CONSTANTS.values())
+_ENDS_OF_TEXT = ("\n" + END_OF_PARAMETER, END_OF_PARAMETER)
+_ESCAPES = SHORT_ESCAPES | {"'": "'"}
+_NUMBERED = re.compile(
+    r"\\(u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|u(?i:(?!d[89a-f])[0-9a-f]{4})"
+    r"|x(?i:[0-9a-f]{2})|U(?i:(?!0000d[89a-f])00(0[0-9a-f]|10)[0-9a-f]{4}))"
+)
+_UNFINISHED = re.compile(r"\\([uxU][0-9a-fA-F\\u]{0,9})?")
 
 
 class CallDelta(NamedTuple):
@@ -24,15 +34,6 @@ class CallDelta(NamedTuple):
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _as_json(text: str) -> str:
-    """Text of no declared type: the value that it spells, or else a string."""
-    try:
-        value = json.loads(PYTHON_CONSTANTS.get(text, text))
-        return json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        return _quoted(text)
 
 
 class Parser:
@@ -82,8 +83,16 @@ class Parser:
         at, end = min(found)
         return self._take(at + len(end))[:at]
 
+    def _run(self, pattern: str) -> Reading[str]:
+        """Takes what the pattern matches, if anything, once a character after it has come."""
+        while (count := len(found[0]) if (found := re.match(pattern, self._held)) else 0) == len(
+            self._held
+        ):
+            yield
+        return self._take(count)
+
     def _comes(self, *options: str) -> Reading[bool]:
-        """Whether one of them is next."""
+        """Returns whether one of them is next."""
         while not self._held.startswith(options):
             if not any(option.startswith(self._held) for option in options):
                 return False
@@ -93,7 +102,8 @@ class Parser:
     def _reply(self, first_only: bool) -> Reading[None]:
         form = self._format
         if first_only or not self._tools:
-            heads = [s + name + form.after_name for s in form.starts() for name in self._tools]
+            after = form.after_name if form.bare else ""
+            heads = [start + name + after for start in form.starts() for name in self._tools]
             if not (yield from self._comes(*heads)):
                 while True:
                     self._say(len(self._held))
@@ -112,79 +122,93 @@ class Parser:
 
     def _call(self) -> Reading[bool]:
         form = self._format
-        if not (tool := self._tools.get((yield from self._until(form.after_name)))):
+        if not (tool := self._tools.get((yield from self._run(NAME)))):
             return False
+        yield from self._until(form.after_name)
         self._index += 1
         self._parts.append(CallDelta(self._index, tool.name, ""))
         if form.arguments == "json":
-            yield from self._json()
+            yield from self._literal()
         else:
-            yield from self._pairs({each.name: each for each in parameters_of(tool)})
+            self._argue("{")
+            yield from self._xml_pairs(tool) if form.arguments == "xml" else self._python_pairs()
+            self._argue("}")
         yield from self._until(form.tail)
         return True
 
-    def _pairs(self, parameters: dict[str, Parameter]) -> Reading[None]:
-        xml, comma = self._format.arguments == "xml", ""
-        self._argue("{")
-        while not (yield from self._comes(self._format.tail)):
-            yield from self._until("<parameter=" if xml else comma)
-            name = yield from self._until(">\n" if xml else "=")
-            self._argue(f"{comma}{_quoted(name)}: ")
-            yield from self._xml_value(parameters[name]) if xml else self._python_value()
+    def _python_pairs(self) -> Reading[None]:
+        comma = ""
+        while True:
+            yield from self._run(r"[\s,]*")
+            if self._held[0] == ")":
+                return
+            self._argue(f"{comma}{_quoted((yield from self._until('=')).strip())}: ")
+            yield from self._run(" *")
+            yield from self._literal(loose=True)
             comma = ", "
-        self._argue("}")
 
-    def _xml_value(self, parameter: Parameter) -> Reading[None]:
-        nulls = [word + end for word in ("null", "None") for end in _ENDS_OF_TEXT]
-        if parameter.untyped:
-            self._argue(_as_json((yield from self._until(*_ENDS_OF_TEXT))))
-        elif not parameter.texts or (parameter.constants and (yield from self._comes(*nulls))):
-            yield from self._json()
+    def _xml_pairs(self, tool: Tool) -> Reading[None]:
+        comma = ""
+        while (yield from self._comes("<parameter=")):
+            name = (yield from self._until(">\n")).removeprefix("<parameter=")
+            self._argue(f"{comma}{_quoted(name)}: ")
+            yield from self._xml_value(tool, name)
+            yield from self._run("\n*")
+            comma = ", "
+
+    def _xml_value(self, tool: Tool, name: str) -> Reading[None]:
+        """Passes on the other value that bare text spells, if the schema takes it, or a string."""
+        takes_text, reserved, others = xml_parameter(tool, name)
+        is_literal = not takes_text or (yield from self._comes(*reserved))
+        if not is_literal and others and (yield from self._comes(*_LITERAL_STARTS)):
+            text = yield from self._until(*_ENDS_OF_TEXT)
+            self._held = text + _ENDS_OF_TEXT[0] + self._held
+            is_literal = accepts(others, text)
+        if is_literal:
+            yield from self._literal()
             yield from self._until(*_ENDS_OF_TEXT)
         else:
             self._argue('"')
             self._in_string((yield from self._until(*_ENDS_OF_TEXT, passing=self._in_string)))
             self._argue('"')
-        yield from self._until("\n")
 
-    def _python_value(self) -> Reading[None]:
-        if not (yield from self._comes("'")):
-            yield from self._json()
-            return
-        self._take(1)
-        self._argue('"')
-        while not (yield from self._comes("'")):
-            if self._held[0] != "\\":
-                self._in_string(self._take(1))
-                continue
-            while len(self._held) < 2:
-                yield
-            escape = self._take(2)
-            self._argue("'" if escape == "\\'" else escape)  # JSON has the others
-        self._take(1)
-        self._argue('"')
-
-    def _json(self) -> Reading[None]:
-        """Passes on one value."""
-        if not (yield from self._comes("{", "[", '"')):
-            while not (end := re.search(r"[,)<\n]", self._held)):
-                yield
-            word = self._take(end.start())
-            self._argue(PYTHON_CONSTANTS.get(word, word))
-            return
-        depth, quoted, escaped = 0, False, False
+    def _literal(self, loose: bool = False) -> Reading[None]:
+        """Passes on one value of JSON's or Python's, as JSON."""
+        depth = 0
         while True:
-            for at, character in enumerate(self._held):
-                if escaped:
-                    escaped = False
-                elif character == '"':
-                    quoted = not quoted
-                elif quoted:
-                    escaped = character == "\\"
-                else:
-                    depth += (character in "{[") - (character in "}]")
-                if not depth and not quoted:
-                    self._argue(self._take(at + 1))
-                    return
-            self._argue(self._take(len(self._held)))
-            yield
+            if (yield from self._comes('"', "'")):
+                yield from self._string(loose and not depth)
+            elif self._held[0] in "[]{}":
+                depth += 1 if self._held[0] in "[{" else -1
+                self._argue(self._take(1))
+            elif gap := (yield from self._run(r"[\s,:]*")):
+                self._argue(gap * (self._held[0] not in "]}"))  # Python may end a list with a comma
+            else:
+                word = yield from self._run(r"(?s:.)[\w.+-]*")
+                self._argue(_CONSTANTS.get(word, word))
+            if depth <= 0:
+                return
+
+    def _string(self, loose: bool) -> Reading[None]:
+        """Passes on a quoted string. A `loose` one ends only before `,` or `)`."""
+        triple = loose and (yield from self._comes('"""', "'''"))
+        quote = self._take(3 if triple else 1)
+        ends = (quote + ",", quote + ")") if loose and not triple else (quote,)
+        self._argue('"')
+        while not (yield from self._comes(*ends)):
+            if self._held[0] != "\\":
+                self._in_string(
+                    self._take(len(re.split(r"(?<=.)[\\'\"]", self._held, maxsplit=1)[0]))
+                )
+            elif found := _NUMBERED.match(self._held):
+                code = self._take(found.end())
+                self._in_string(
+                    json.loads(f'"{code}"') if code[1] == "u" else chr(int(code[2:], 16))
+                )
+            elif _UNFINISHED.fullmatch(self._held):
+                yield
+            else:
+                escape = self._take(2)
+                self._in_string(_ESCAPES.get(escape[1], escape))
+        self._take(len(quote))
+        self._argue('"')

@@ -1,126 +1,132 @@
 """The grammar of a reply that may call tools, in llguidance's Lark."""
 
-import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
-from atomic.chat.tools.formats import Format
-from atomic.chat.tools.parameters import Parameter, choices_of, closed, parameters_of
+from atomic.chat.tools.formats import END_OF_PARAMETER, Format
 from atomic.chat.tools.request import Tool
-from atomic.errors import InputError
-from atomic.generation.grammar import json_rule
-from atomic.generation.schema import Schema
+from atomic.generation.grammar import CACHED_GRAMMARS
+from atomic.generation.grammar_rules import PYTHON, SPACE, Options, Pairs, Rules, Values, blaming
+from atomic.generation.grammar_terminals import ANY, BARE, Quoting, Text, either, lacking, literal
+from atomic.generation.schema import Shape
 
 MAX_CALLS = 32  # in one reply
 
-_MAX_GRAMMAR = 4_000_000  # characters
-_ANY = "/(?s:.*)/"
-_END = "</parameter>"
+_NAME = r"[^=<>(),\s]([^=<>(),\n]*[^=<>(),\s])?"  # of a parameter that is written without quotes
+_PLAIN = {"type", "properties", "required", "title", "description", "$schema"}
+_LINE_ENDS = r"/\n{0,2}/"
+_ARGUMENT_QUOTINGS = [
+    *(quoting._replace(loose=True) for quoting in PYTHON),
+    *(Quoting(quoting.quote * 3, python=True) for quoting in PYTHON),
+]
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+def _shapes(values: Values) -> list[Shape]:
+    """Returns the ways to fill in a tool's arguments. Empty `properties` allow none."""
+    root = values.root
+    none = root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN
+    return list(values.shapes([root, {"additionalProperties": False}] if none else [root]))
 
 
-def _either(options: Iterable[str]) -> str:
-    return f"({' | '.join(options)})"
+def _bare_key(before: str, after: str, text: Text) -> str:
+    for name in text.choices or ():
+        if not re.fullmatch(_NAME, name):
+            raise ValueError(f"this model cannot write the name {name!r}; leave out = < > ( ) ,")
+    return f"{before} ({text.spelled(BARE)}{f' & /{_NAME}/' * (not text.choices)}) {after}"
 
 
-def _lacking(text: str) -> str:
-    return f"~({_ANY} {_literal(text)} {_ANY})"
+def _reserved(options: Options) -> set[str]:
+    """Returns the brackets that no bare string may begin with, lest the lexer take it for one."""
+    free = any(
+        text._replace(least=0) == Text(patterns=[]) and text.least <= 2 for text in options.texts
+    )
+    return set() if free else options.brackets
 
 
-def _lengths(text: Schema) -> str:
-    return f"{{{text.get('minLength', 0)},{text.get('maxLength', '')}}}"
+def _xml_value(values: Values, schemas: list[Any]) -> str | None:
+    """Returns the rule for a value and its closing tag. A string has no quotes or escapes."""
+    options, rules, end = values.options(schemas), values.rules, literal(END_OF_PARAMETER)
+    terminals = [f'{scalar} "\\n"? {end}' for scalar in options.scalars]
+    if options.texts:
+        limits = [either(text.spelled(BARE) for text in options.texts), lacking(END_OF_PARAMETER)]
+        limits += [f'~("{bracket}" {ANY})' for bracket in sorted(_reserved(options))]
+        text = rules.terminal(" & ".join(limits))
+        terminals.append(f'({text} "\\n" | {text} & ~({ANY} "\\n")) {end}')
+    choices = [rules.terminal(either(terminals))] if terminals else []
+    choices += [f'{rule} "\\n"? {end}' for rule in options.rules]
+    return rules.add(f'{either(choices)} "\\n"') if choices else None
 
 
-def _bare_text(text: Schema) -> str:
-    """A string without quotes, up to the end of its XML parameter."""
-    if choices := choices_of(text):
-        return _either(_literal(f"{choice}\n{_END}") for choice in choices)
-    line_end = '"\\n"' if text.get("minLength") else '"\\n"?'
-    return f"(/(?s:.{_lengths(text)})/ & {_lacking(_END)}) {line_end} {_literal(_END)}"
+def _python_value(values: Values, schemas: list[Any]) -> str | None:
+    body = values.written(values.options(schemas), _ARGUMENT_QUOTINGS)
+    return body and values.rules.add(body)
 
 
-def _single_quoted(text: Schema) -> list[str]:
-    """A string as Python prefers it, and some of LFM2's templates too."""
-    if choices := choices_of(text):
-        return [_literal(f"'{each}'") for each in choices if repr(each) == f"'{each}'"]
-    return [rf"""/'([^'\\\x00-\x1f]|\\['"\\nrt]){_lengths(text)}'/"""]
+class XmlParameter(NamedTuple):
+    """What the parser must know to give a bare value its type."""
+
+    takes_text: bool
+    reserved: set[str]  # brackets that always begin an array or an object
+    others: str | None  # the grammar of its values that are not strings
 
 
-class _Rules:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self._size = 0
-
-    def add(self, body: str, kind: str = "rule", options: str = "") -> str:
-        """Returns its name. A `kind` in capitals is matched as one regular expression."""
-        self._size += len(body)
-        if self._size > _MAX_GRAMMAR:
-            raise InputError("the tools' schemas are too large together; offer fewer or smaller")
-        name = f"{kind}_{len(self.lines)}"
-        self.lines.append(f"{name}{options}: {body}")
-        return name
-
-    def json(self, schema: Schema, tool: Tool) -> str:
-        spacing = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        what = f"the schema of {tool.name}"
-        return self.add(json_rule(schema, what, lenient=not tool.strict, **spacing))
-
-    def _value(self, parameter: Parameter, tool: Tool) -> str:
-        return _either([self.json(parameter.schema, tool), *map(_literal, parameter.constants)])
-
-    def _xml_value(self, parameter: Parameter, tool: Tool) -> str:
-        if not (texts := [{}] if parameter.untyped else parameter.texts):
-            return self._value(parameter, tool) + " " + _literal(f"\n{_END}")
-        nulls = [{"enum": ["null", "None"]}] * ("None" in parameter.constants)
-        return self.add(_either(map(_bare_text, [*texts, *nulls])), "TEXT")
-
-    def xml(self, tool: Tool) -> str:
-        parts = []
-        for each in parameters_of(tool):
-            key = _literal(f"<parameter={each.name}>\n")
-            parts.append(f'({key} {self._xml_value(each, tool)} "\\n"){"?" * (not each.required)}')
-        return " ".join(parts)
-
-    def python(self, tool: Tool) -> str:
-        # From the last parameter back: `first` has no comma before it, and `later` has.
-        first = later = ""
-        for each in reversed(parameters_of(tool)):
-            quoted = [option for text in each.texts for option in _single_quoted(text)]
-            value = _either([self._value(each, tool), *quoted])
-            pair = self.add(f"{_literal(each.name + '=')} {value}")
-            if each.required:
-                first, later = self.add(f"{pair} {later}"), self.add(f'", " {pair} {later}')
-            else:
-                first = self.add(f"{pair} {later} | {first}" if first else f"{pair}?")
-                later = self.add(f'(", " {pair})? {later}')
-        return first
-
-    def call(self, form: Format, tool: Tool) -> str:
-        """From its name on."""
-        if form.arguments == "json":
-            arguments = self.json(closed(tool), tool)
-        else:
-            arguments = self.xml(tool) if form.arguments == "xml" else self.python(tool)
-        name = self.add(_literal(tool.name + form.after_name), options="[capture]")
-        return f"{name} {arguments} {_literal(form.tail)}"
+def xml_parameter(tool: Tool, name: str) -> XmlParameter:
+    values = Values(Rules(), tool.schema, tool.strict, python=True)
+    shapes = _shapes(values)
+    listing = [s for s in shapes if any(name in each for each in s.all("properties", dict))]
+    options = values.options(
+        [{"anyOf": [{"allOf": values.member(s, name)} for s in listing or shapes]}]
+    )
+    others = values.written(options._replace(texts=[]))
+    return XmlParameter(
+        bool(options.texts), _reserved(options), others and values.rules.lark(others)
+    )
 
 
+def _arguments(rules: Rules, form: Format, tool: Tool) -> str:
+    values = Values(rules, tool.schema, tool.strict, python=form.arguments != "json")
+    opening, pairs = rules.terminal(f'"{{" {SPACE}'), values.pairs()
+    if form.arguments == "xml":
+        key = partial(_bare_key, '"<parameter="', r'">\n"')
+        opening, pairs = "", Pairs(key, partial(_xml_value, values), r'"\n"?', '"</function>"')
+    elif form.arguments == "python":
+        key, value = partial(_bare_key, "", "/ ?= ?/"), partial(_python_value, values)
+        comma = rules.terminal(f'"," {SPACE}')  # with no space before it, to end a loose string
+        opening, pairs = "", Pairs(key, value, comma, rules.terminal(f'{comma}? ")"'))
+    if not (ways := [rule for shape in _shapes(values) if (rule := values.members(shape, pairs))]):
+        raise ValueError("no arguments fit it")
+    return f"{opening} {either(ways)}"
+
+
+def _call(rules: Rules, form: Format, tool: Tool) -> str:
+    """Returns the rule for a call from its name on."""
+    with blaming(tool.place):
+        arguments = _arguments(rules, form, tool)
+    head = f"{literal(tool.name)} {form.id_after_name} {literal(form.after_name)}"
+    head += f" {SPACE}" * (form.arguments == "python")
+    name = rules.add(rules.terminal(head), options="[capture]")
+    return f"{name} {arguments} {form.id_after_arguments} {literal(form.tail)}"
+
+
+@lru_cache(CACHED_GRAMMARS)
 def reply_grammar(form: Format, tools: Sequence[Tool], free_text: bool, several: bool) -> str:
     """With `free_text` the calls are optional, and any text without a call may stand first."""
-    rules, options = _Rules(), []
-    starts = _either(map(_literal, form.starts()))
+    rules, options = Rules(), []
+    starts = either(map(literal, form.starts()))
     if free_text:
-        no_call = f"~({starts} {_ANY})" if form.bare else _lacking(form.marker)
-        options.append(rules.add(f"{_ANY} & {no_call}", "TEXT"))
+        no_call = f"~({starts} {ANY})" if form.bare else lacking(form.marker)
+        options.append(rules.terminal(f"{ANY} & {no_call}"))
     if tools:
-        call = rules.add(" | ".join(rules.call(form, tool) for tool in tools))
+        call = rules.add(" | ".join(_call(rules, form, tool) for tool in tools))
         if free_text and not form.bare:
-            starts = rules.add(f"{_ANY} {_literal(form.marker)}", options="[lazy]")
-            starts += " " + _literal(form.opening + form.before_name)
-        more = ""
+            starts = rules.add(f"{ANY} {literal(form.marker)}", options="[lazy]")
+            starts += " " + literal(form.opening + form.before_name)
+        more, gap = "", _LINE_ENDS if form.on_own_lines else ""
         if several and form.separator:
-            more = f"({_literal(form.separator + form.before_name)} {call}){{0,{MAX_CALLS - 1}}}"
-        options.append(f"{starts} {call} {more} {_literal(form.closing)}")
-    return "\n".join([f"start: {' | '.join(options)}", *rules.lines])
+            separator = rules.terminal(f"{gap} {literal(form.separator + form.before_name)}")
+            more = f"({separator} {call}){{0,{MAX_CALLS - 1}}}"
+        closing = r"/\n{1,2}/?" if form.on_own_lines else literal(form.closing)
+        options.append(f"{starts} {call} {more} {closing}")
+    return rules.lark(" | ".join(options))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from atomic.chat.template import Messages
 from atomic.errors import InputError
-from atomic.generation.schema import Schema, checked_json, checked_schema
+from atomic.generation.schema import checked_json, checked_schema
 from atomic.text.tokenizer import checked_text
 
 MAX_TOOLS = 128
+NAME = r"[A-Za-z0-9_.:-]{1,128}"
 
-_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _FUNCTION = '{"type": "function", "function": {"name": ...}}'
 
 Message = dict[str, Any]
@@ -21,14 +21,15 @@ Message = dict[str, Any]
 class Tool(NamedTuple):
     name: str
     description: str
-    parameters: Schema
+    schema: str  # of its parameters, as JSON
     strict: bool  # a keyword that no grammar can enforce is refused, rather than passed over
+    place: str  # what an error calls it
 
     @property
     def listing(self) -> dict[str, Any]:
         """As templates take it."""
-        shown = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": shown}
+        shown = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": shown | {"parameters": json.loads(self.schema)}}
 
 
 def _function(entry: object, where: str) -> Mapping[str, Any]:
@@ -36,7 +37,7 @@ def _function(entry: object, where: str) -> Mapping[str, Any]:
     function = entry.get("function") if typed and isinstance(entry, Mapping) else None
     if not isinstance(function, Mapping):
         raise InputError(f"{where} must look like {_FUNCTION}")
-    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
+    if not isinstance(name := function.get("name"), str) or not re.fullmatch(NAME, name):
         raise InputError(f"{where} needs a name of 1 to 128 letters, digits and _ - . :")
     return function
 
@@ -48,9 +49,9 @@ def _tool(entry: object, where: str) -> Tool:
         parameters = {"type": "object", "properties": {}}
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise InputError(f'the parameters of {where} must be a JSON Schema of type "object"')
-    checked_schema(parameters, f"the schema of {where}")
+    schema = checked_schema(parameters, f"the schema of {where}")
     description = checked_text(function.get("description") or "", f"the description of {where}")
-    return Tool(function["name"], description, parameters, bool(function.get("strict")))
+    return Tool(function["name"], description, schema, bool(function.get("strict")), where)
 
 
 def checked_tools(tools: object) -> list[Tool]:
@@ -62,34 +63,51 @@ def checked_tools(tools: object) -> list[Tool]:
     for index, entry in enumerate(tools):
         tool = _tool(entry, f"tools[{index}]")
         if checked.setdefault(tool.name, tool) is not tool:
-            raise InputError(f"two tools are named {tool.name!r}; rename one")
+            raise InputError(f"tools[{index}] is the second named {tool.name!r}; rename one")
     return list(checked.values())
 
 
-def chosen(tools: Sequence[Tool], choice: object) -> tuple[Sequence[Tool], bool]:
-    """The tools that may be called, and whether one must be."""
-    if choice in ("auto", "none", None):
-        return [] if choice == "none" else tools, False
-    if choice == "required":
-        if not tools:
-            raise InputError('tool_choice is "required" but there are no tools; give some')
-        return tools, True
-    if not isinstance(choice, Mapping):
+def chosen(tools: Sequence[Tool], choice: Any) -> tuple[Sequence[Tool], bool, bool]:
+    """Returns the tools that may be called, whether one must be, and whether several may be."""
+    mode, entries, several = choice, None, True
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        given = given if isinstance(given := choice.get("allowed_tools"), Mapping) else {}
+        mode, entries = given.get("mode"), given.get("tools")
+        if mode not in ("auto", "required") or not isinstance(entries, list | tuple):
+            raise InputError(
+                'allowed_tools in tool_choice must look like {"mode": "auto" or "required", '
+                f'"tools": [{_FUNCTION}]}}'
+            )
+    elif isinstance(choice, Mapping):
+        mode, entries, several = "required", [choice], False
+    elif choice not in ("auto", "none", "required", None):
         raise InputError(f'tool_choice must be "auto", "none", "required" or {_FUNCTION}')
-    name = _function(choice, "tool_choice")["name"]
-    if not (named := [tool for tool in tools if tool.name == name]):
-        raise InputError(f"tool_choice names {name!r}, which is not in tools; add it")
-    return named, True
+    if entries is not None:
+        names = {_function(entry, "tool_choice")["name"] for entry in entries}
+        if missing := names - {tool.name for tool in tools}:
+            raise InputError(f"tool_choice names {min(missing)!r}, which is not in tools; add it")
+        tools = [tool for tool in tools if tool.name in names]
+    if mode == "required" and not tools:
+        raise InputError('tool_choice is "required" but there are no tools; give some')
+    return [] if mode == "none" else tools, mode == "required", several
 
 
-def _arguments(text: object, where: str) -> dict[str, Any]:
-    try:
-        arguments = json.loads(text or "{}") if isinstance(text, str | None) else text
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise InputError(f"the arguments of {where} must be a JSON object, as a string")
-    checked_json(arguments, f"the value of {where}")
+def _arguments(given: object, where: str) -> dict[str, Any]:
+    """Returns an earlier call's arguments as an object, which is all that templates take.
+
+    Other text, such as a call that was cut short, is kept as the value of `arguments`.
+    """
+    if isinstance(given, str):
+        try:
+            value = json.loads(given.strip() or "null")
+            if isinstance(value, dict | None):
+                return _arguments(value, where)
+        except (ValueError, RecursionError):
+            pass
+        given = {"arguments": given}
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"the arguments of {where} must be a dict, or JSON in a string")
+    arguments: dict[str, Any] = json.loads(checked_json(given or {}, f"the value of {where}"))
     return arguments
 
 

@@ -100,22 +100,26 @@ class Template:
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
-        own = format_of(chat.source, chat.tokenizer.vocabulary.special)
-        listing = [Tool(_PROBE, "", {"type": "object", "properties": {}}, False).listing]
-        self._takes_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION])
-        self._writes_calls = self._shows(checked_history(_ROUND_TRIP))
-        self._knows_tools = self._shows([_QUESTION], tools=listing) and (
-            own is LFM2 or (own is not None and self._writes_calls)
+        listing = [Tool(_PROBE, "", '{"type": "object", "properties": {}}', False, "").listing]
+        self._no_tools: list[object] | None = None if self._rendered([_QUESTION]) else []
+        self._takes_system = _PROBE in self._rendered(
+            [{"role": "system", "content": _PROBE}, _QUESTION], self._no_tools
         )
+        written = self._rendered(checked_history(_ROUND_TRIP), self._no_tools)
+        own = format_of(written, _PROBE, chat.tokenizer.vocabulary.special)
+        self._writes_calls = _PROBE in written
+        self._knows_tools = own and _PROBE in self._rendered([_QUESTION], listing)
         self.format = own if own and self._knows_tools else HERMES
         if self.format is LFM2 and not self._writes_calls:
-            self._chat = ChatFormat(chat.file, chat.tokenizer, _WRITE_CALLS + chat.source)
+            self._chat = ChatFormat(
+                chat.file, chat.tokenizer, _WRITE_CALLS + chat.source, chat.longest
+            )
 
-    def _shows(self, messages: list[Message], **variables: Any) -> bool:
+    def _rendered(self, messages: list[Message], tools: object = None) -> str:
         try:
-            return _PROBE in self._chat.render(messages, variables)
+            return self._chat.render(messages, {"tools": tools})
         except AtomicError:
-            return False
+            return ""
 
     def prompt(
         self, history: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
@@ -133,7 +137,7 @@ class Template:
             history = _call_by_call(history)
         if not self._takes_system:
             history = _without_system(history)
-        return self._chat.prompt(history, **{**variables, "tools": listings or None})
+        return self._chat.prompt(history, **{**variables, "tools": listings or self._no_tools})
 
     @staticmethod
     def _calls_within_markers(message: Message) -> str:
@@ -141,10 +145,18 @@ class Template:
         return LFM2.spelled(functions).removesuffix(LFM2.tokens[-1]) if functions else ""
 
 
-_templates: WeakKeyDictionary[ChatFormat, Template] = WeakKeyDictionary()
+_templates: WeakKeyDictionary[ChatFormat, dict[bool, Template]] = WeakKeyDictionary()
 
 
-def template_of(chat: ChatFormat) -> Template:
-    if chat not in _templates:
-        _templates[chat] = Template(copy(chat))
-    return _templates[chat]
+def template_of(chat: ChatFormat, uses_tools: bool) -> Template:
+    """Returns the model's template, or the one for tools where its file keeps that apart."""
+    known = _templates.setdefault(chat, {})
+    if uses_tools not in known:
+        own, apart = (
+            chat.file.get(f"tokenizer.chat_template{n}", str, "") for n in ("", ".tool_use")
+        )
+        if uses_tools and apart and chat.source == own:
+            known[uses_tools] = Template(ChatFormat(chat.file, chat.tokenizer, apart, chat.longest))
+        else:
+            known[uses_tools] = Template(copy(chat))
+    return known[uses_tools]
