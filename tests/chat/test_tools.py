@@ -262,7 +262,8 @@ def test_random_replies_are_valid_calls(model_of, name, kind):
 def call_of(family, arguments, random):
     """Returns a call of `f`, with each value in JSON's or Python's spelling."""
     if family == "hermes":
-        return f'<tool_call>\n{{"name": "f", "arguments": {schemas.spelled(random, arguments)}}}\n</tool_call>'
+        spelled = schemas.spelled(random, arguments)
+        return f'<tool_call>\n{{"name": "f", "arguments": {spelled}}}\n</tool_call>'
     values = {
         key: value
         if family == "xml" and isinstance(value, str)
@@ -468,7 +469,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model):
         ({"choice": "any"}, "tool_choice must"),
         ({"choice": tool("missing")}, "not in tools"),
         ({"tools": [], "choice": "required"}, "no tools"),
-        ({"messages": []}, "empty"),
+        ({"messages": []}, "messages"),
         ({"choice": {"type": "allowed_tools"}}, "allowed_tools in tool_choice"),
         ({"messages": [*QUESTION, called(("a", "ping", 1))]}, r"messages\[1\].tool_calls\[0\]"),
         ({"messages": [*QUESTION, HISTORY[-1]]}, "tool_call_id"),

@@ -195,13 +195,16 @@ def test_random_models_follow_the_schema(talking_file):
         jsonschema.validate(json.loads(reply), SCHEMA)
 
 
+def thinker():
+    """Returns a model whose prompt opens the scratchpad."""
+    return constraints.blueprint(tiny.CHATML + "<think>", ["</think>"], USER_DEFINED)
+
+
 def test_a_scratchpad_that_is_cut_short_is_followed_by_json(tmp_path):
-    model = constraints.load(tiny.atomic(), tmp_path)
-    for seed in range(8):
-        options = {"think_budget": 4, "seed": seed, "logit_bias": {3: -100, 6: seed}}
-        jsonschema.validate(
-            json.loads(model.chat(QUESTION, json_schema=SCHEMA, **options).text), SCHEMA
-        )
+    model = constraints.load(thinker(), tmp_path)
+    for seed in range(4):
+        reply = model.chat(QUESTION, json_schema=SCHEMA, think_budget=4, seed=seed)
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
 
 
 def test_a_model_may_open_its_own_scratchpad(tmp_path):
@@ -336,8 +339,6 @@ def test_the_vocabulary_and_grammars_are_kept_and_freed_with_their_model(tmp_pat
 
 
 def test_the_turn_cannot_end_in_the_scratchpad(tmp_path):
-    blueprint = tiny.scripted(tiny.atomic(), [8 + ord("\n"), 3])
-    model = atomic.load(blueprint.write(tmp_path / "m.gguf"), threads=1)
-    messages, options = [{"role": "user", "content": "a"}], {"think_budget": 4, "seed": 0}
-    assert model.chat(messages, **options) == atomic.Reply()
-    assert model.chat(messages, json_schema={"const": 7}, **options).text.strip() == "7"
+    model = constraints.load(tiny.scripted(thinker(), [258, ord("x"), 257]), tmp_path)
+    reply = model.chat(QUESTION, json_schema={"const": 7}, seed=0)
+    assert (reply.reasoning, reply.text.strip()) == ("x", "7")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from atomic.chat.template import ChatFormat, Messages
+from atomic.chat.template import ChatFormat
 from atomic.chat.tools.formats import Format
 from atomic.chat.tools.parser import CallDelta, Parser
 from atomic.chat.tools.replies import reply_grammar
@@ -14,6 +14,7 @@ from atomic.generation.constraint import Constraint
 from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
 from atomic.generation.params import SamplingParams
 from atomic.generation.prompt import Prompt
+from atomic.generation.request import Messages
 
 __all__ = ["CallDelta", "Parser", "ToolUse", "prepare"]
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from atomic.chat.template import Messages
+from atomic.chat.messages import Message, checked_messages
 from atomic.errors import InputError
+from atomic.generation.request import Messages
 from atomic.generation.schema import checked_json, checked_schema
 from atomic.text.tokenizer import checked_text
 
@@ -14,8 +15,6 @@ MAX_TOOLS = 128
 NAME = r"[A-Za-z0-9_.:-]{1,128}"
 
 _FUNCTION = '{"type": "function", "function": {"name": ...}}'
-
-Message = dict[str, Any]
 
 
 class Tool(NamedTuple):
@@ -113,12 +112,11 @@ def _arguments(given: object, where: str) -> dict[str, Any]:
 
 def checked_history(messages: Messages) -> list[Message]:
     """As templates take it: arguments are objects, and ids have Mistral's nine characters."""
-    history: list[Message] = []
+    history = checked_messages(messages)
     calls: dict[str, Message] = {}  # by the client's id
     count = 0
-    for index, given in enumerate(messages):
+    for index, message in enumerate(history):
         where = f"messages[{index}]"
-        message = {key: value for key, value in given.items() if value is not None}
         if entries := message.pop("tool_calls", None):
             if message.get("role") != "assistant" or not isinstance(entries, list | tuple):
                 raise InputError(f"tool_calls in {where} must be a list, and the assistant's")
@@ -137,8 +135,4 @@ def checked_history(messages: Messages) -> list[Message]:
             if not (answered := calls.get(str(message.get("tool_call_id")))):
                 raise InputError(f"{where} needs the tool_call_id of an earlier call")
             message |= {"tool_call_id": answered["id"], "name": answered["function"]["name"]}
-        message["content"] = checked_text(message.get("content", ""), f"the content of {where}")
-        history.append(message)
-    if not history:
-        raise InputError("messages is empty; give at least one")
     return history

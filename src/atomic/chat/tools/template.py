@@ -6,9 +6,10 @@ from copy import copy
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from atomic.chat.messages import Message
 from atomic.chat.template import ChatFormat
 from atomic.chat.tools.formats import HERMES, LFM2, format_of
-from atomic.chat.tools.request import Message, Tool, checked_history
+from atomic.chat.tools.request import Tool, checked_history
 from atomic.errors import AtomicError
 from atomic.generation.prompt import Prompt
 
@@ -50,7 +51,6 @@ def _functions(message: Message) -> list[Message]:
 def _in_words(history: Sequence[Message]) -> list[Message]:
     """With calls as the assistant's text, and results as the user's."""
     turns: list[Message] = []
-    after_result = False
     for message in history:
         role, content = message.get("role"), message["content"]
         if "tool_calls" in message:
@@ -58,10 +58,7 @@ def _in_words(history: Sequence[Message]) -> list[Message]:
             message = {"role": role, "content": _joined(content, calls)}
         elif role == "tool":
             message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-        if after_result and message.get("role") == "user":  # many templates insist on alternation
-            message = message | {"content": _joined(turns.pop()["content"], message["content"])}
         turns.append(message)
-        after_result = role == "tool"
     return turns
 
 
@@ -86,15 +83,6 @@ def _with_system(history: list[Message], text: str) -> list[Message]:
     return [{"role": "system", "content": text}, *history]
 
 
-def _without_system(history: list[Message]) -> list[Message]:
-    """With its text at the start of the user's first turn."""
-    text = _joined(*(each["content"] for each in history if each.get("role") == "system"))
-    turns = [each for each in history if each.get("role") != "system"]
-    if turns and turns[0].get("role") == "user":
-        return [turns[0] | {"content": _joined(text, turns[0]["content"])}, *turns[1:]]
-    return [{"role": "user", "content": text}, *turns] if text else history
-
-
 class Template:
     """A model's chat template, and what trying it showed."""
 
@@ -102,9 +90,6 @@ class Template:
         self._chat = chat
         listing = [Tool(_PROBE, "", '{"type": "object", "properties": {}}', False, "").listing]
         self._no_tools: list[object] | None = None if self._rendered([_QUESTION]) else []
-        self._takes_system = _PROBE in self._rendered(
-            [{"role": "system", "content": _PROBE}, _QUESTION], self._no_tools
-        )
         written = self._rendered(checked_history(_ROUND_TRIP), self._no_tools)
         own = format_of(written, _PROBE, chat.tokenizer.vocabulary.special)
         self._writes_calls = _PROBE in written
@@ -135,8 +120,6 @@ class Template:
             history = [each | {"calls": self._calls_within_markers(each)} for each in history]
         elif self.format.separator is None:
             history = _call_by_call(history)
-        if not self._takes_system:
-            history = _without_system(history)
         return self._chat.prompt(history, **{**variables, "tools": listings or self._no_tools})
 
     @staticmethod
