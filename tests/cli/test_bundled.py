@@ -1,6 +1,8 @@
 """The bundled model, and `atomic eval reasoning`."""
 
 import json
+import operator
+import random
 import subprocess
 import sys
 
@@ -35,6 +37,22 @@ def test_a_terminal_gets_a_coloured_scratchpad_and_the_answer():
 
 def test_every_instruction_set_answers(isa):
     assert atomic.load().chat([{"role": "user", "content": TRAIN}]).text == "180 km"
+
+
+def test_think_off_gives_the_right_answers_and_nothing_else():
+    rng = random.Random(0)
+    asked = dict(FIVE)
+    for word, operation in [
+        ("plus", operator.add),
+        ("minus", operator.sub),
+        ("times", operator.mul),
+    ]:
+        for a, b in [(rng.randrange(100, 999), rng.randrange(2, 99)) for _ in range(5)]:
+            asked[f"What is {a} {word} {b}?"] = operation(a, b)
+    with Window("run", "--think", "off", "-t", 1, env={"NO_COLOR": "1"}) as window:
+        for question, answer in asked.items():
+            _, *reply, _, _, _ = window.enter(question).split("\n")  # less the figures and prompts
+            assert reply == [str(answer)], question
 
 
 def test_five_questions_in_a_row():

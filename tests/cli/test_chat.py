@@ -8,9 +8,9 @@ import sys
 import pyte
 import pytest
 
-from atomic import Reply
 from atomic.cli.chat import screen
 from atomic.cli.chat.commands import USAGE
+from atomic.generation.events import Text
 from support import tiny
 from support.commands import Window
 
@@ -26,6 +26,7 @@ def saying(path, text):
     ]
     model.keys["tokenizer.ggml.token_type"] += [1] * len(pieces)
     model.matrix("token_embd", first + len(pieces), 96)
+    model.keys["tokenizer.chat_template"] = "{# <think> #}" + tiny.CHATML
     return tiny.scripted(model, [10, *range(first, first + len(pieces)), 257]).write(path)
 
 
@@ -59,9 +60,9 @@ def test_a_tall_reply_is_shown_once_frame_by_frame(columns, rows, monkeypatch):
     monkeypatch.setattr(written, "fileno", lambda: 1, raising=False)
     monkeypatch.setattr(os, "get_terminal_size", lambda _: (columns, rows))
     monkeypatch.setattr(screen, "_SLOWEST_FRAME_SECONDS", 0)
-    drawing = screen.Screen()
+    drawing = screen.Screen(tagged=False)
     for at in range(0, len(text), 17):
-        drawing.add(Reply(text[at : at + 17]))
+        drawing.add(Text(text[at : at + 17]))
     drawing.close()
     terminal = pyte.HistoryScreen(columns, rows, history=1000)
     pyte.Stream(terminal).feed(written.getvalue().replace("\n", "\r\n"))
@@ -79,7 +80,12 @@ def test_commands(tmp_path):
             ("/nonsense", "error: there is no /nonsense"),
             ("/set top_p 7", "error: top_p must be at most 1"),
             ("/set temp 0", "temperature 0"),
-            (f"/read {tmp_path}/binary", "is not a text file"),
+            ("/set --top-k=-1", "top_k 0"),
+            ("/set n 2.5", "error: max_tokens must be a whole number"),
+            ("/set stop a=b c", 'stop ["a=b c"]'),
+            ("/set stop []", "stop []"),
+            ("/set colour 1", "error: there is no setting 'colour'"),
+            (f"/read {tmp_path}/binary", "is not valid UTF-8"),
             (f"/read '{notes}'", "19 characters"),
             ("/system Be brief", "system prompt: Be brief"),
             ("\x1b[200~one\rtwo\x1b[201~", "\nFine.\n"),

@@ -2,7 +2,8 @@
 
 import random
 import time
-from itertools import islice
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,32 @@ import pytest
 import atomic
 from atomic.cli.chat.conversation import Conversation
 from atomic.errors import Notice
-from atomic.generation.sampling import SamplingParams
+from atomic.generation.events import Logprob, Progress, Reasoning, Text
+from atomic.generation.reply import reply_of
+from atomic.generation.request import Request
 from atomic.runtime import session_file
 from atomic.runtime.engine import Feed
 from atomic.runtime.sequence import Sequence
 from support import tiny
-from support.chats import AROUND_A_TURN, REWRITING, load, words
+from support.chats import AROUND_A_TURN, REWRITING, words
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-SETTINGS = SamplingParams(seed=0, max_tokens=10, think_budget=3)
+OPTIONS = {"seed": 0, "max_tokens": 10, "think_budget": 3}
+
+
+def load(path, template=tiny.CHATML, **options):
+    """A model whose replies all come with logprobs."""
+    model = atomic.load(path, threads=1, chat_template=template, **options)
+    submit = model.submit
+    model.submit = lambda request, **how: submit(replace(request, logprobs=2), **how)
+    return model
+
+
+def start(model, session):
+    """A conversation as a program starts it. The lock is let go, so that a test can start again."""
+    with closing(Conversation(model, dict(OPTIONS))) as chat:
+        chat.open(session)
+    return chat
 
 
 class Watcher:
@@ -28,17 +46,26 @@ class Watcher:
     def __init__(self, pieces=None):
         self.pieces = pieces
 
-    def __call__(self, generation, shown):
-        generation._top_logprobs = 2
-        shown += islice(generation, self.pieces)
-        self.text = "".join(piece.text for piece in shown)
-        self.shown, self.scores, figures = shown, list(generation.scores), generation.statistics
-        self.read = figures.prompt_tokens - figures.reused_tokens
+    def __call__(self, job, shown):
+        self.scores, self.prefilled = [], 0
+        with job:
+            for _, event in job:
+                if isinstance(event, Logprob):
+                    self.scores.append(event)
+                elif isinstance(event, Progress):
+                    self.prefilled = event.total
+                elif isinstance(event, Reasoning | Text):
+                    shown.append(event)
+                    if len(shown) == self.pieces:
+                        break
+        assert self.prefilled
+        self.shown, self.text = shown, reply_of(shown).text
 
 
-def stop_reading(generation, shown):
-    generation.take(generation._reader.engine.run([generation.next_feed(1, alone=True)])[:0])
-    raise KeyboardInterrupt
+def stop_reading(job, shown):
+    with job:
+        job.take()
+        raise KeyboardInterrupt
 
 
 def message(role, content):
@@ -49,22 +76,15 @@ def message(role, content):
 @pytest.mark.parametrize("seed", range(2))
 def test_every_reply_is_a_cold_runs(talking_file, template, seed, tmp_path):
     rng, cold = random.Random(seed), load(talking_file, template, cache_bytes=0, speculate=False)
-    chat = Conversation(load(talking_file, template), SETTINGS, tmp_path / "chat")
-    expected, name, follows = (
-        {"main": []},
-        "main",
-        False,
-    )  # the messages, kept apart from the chat's
+    chat = start(load(talking_file, template), tmp_path / "chat")
+    expected, name, follows = {"main": []}, "main", False  # the messages, apart from the chat's
     actions = ["turn"] * 4 + ["retry", "edit", "undo", "branch", "cut", "abandon", "restart"] * 2
     for step, action in enumerate(["turn", *rng.sample(actions * 2, 36)]):
-        said, question, watcher = (
-            expected[name],
-            words(rng),
-            Watcher(2 if action == "cut" else None),
-        )
-        chat.settings = SamplingParams(seed=step, max_tokens=10, think_budget=3)
+        said, question = expected[name], words(rng)
+        watcher = Watcher(2 if action == "cut" else None)
         if action == "restart":
-            chat = Conversation(load(talking_file, template), chat.settings, tmp_path / "chat")
+            chat = start(load(talking_file, template), tmp_path / "chat")
+        chat.options["seed"] = step
         if action == "branch":
             chat.switch(name := rng.choice(["main", "a", "b"]))
             expected.setdefault(name, said)
@@ -86,9 +106,9 @@ def test_every_reply_is_a_cold_runs(talking_file, template, seed, tmp_path):
             chat.ask(question, watcher)
             if follows:
                 allowed = len((question + said[-1]["content"]).encode()) + AROUND_A_TURN
-                assert watcher.read <= allowed, (step, action)
+                assert watcher.prefilled <= allowed, (step, action)
         said, afresh = [*said, message("user", question)], Watcher()
-        afresh(cold._answer(said, chat.settings), [])
+        afresh(cold.submit(Request(messages=said, options=chat.options), streamed=True), [])
         assert bool(watcher.scores) == bool(afresh.scores)
         assert watcher.scores == afresh.scores[: len(watcher.scores)]
         assert watcher.shown == afresh.shown[: watcher.pieces], (step, action)
@@ -97,50 +117,48 @@ def test_every_reply_is_a_cold_runs(talking_file, template, seed, tmp_path):
 
 def test_a_document_is_read_once(talking_file, tmp_path):
     document, watcher = words(random.Random(0), 150), Watcher()
-    Conversation(load(talking_file), SETTINGS, tmp_path / "chat").read(document, list)
+    start(load(talking_file), tmp_path / "chat").read(document, list)
     for ask in (Conversation.ask, Conversation.ask_instead):
-        chat = Conversation(load(talking_file), SETTINGS, tmp_path / "chat")
+        chat = start(load(talking_file), tmp_path / "chat")
         ask(chat, ask.__name__, watcher)
-        assert watcher.read < AROUND_A_TURN
+        assert watcher.prefilled < AROUND_A_TURN
         assert chat.branch.messages("")[0]["content"] == f"{document}\n\n{ask.__name__}"
 
 
 def test_a_restart_on_a_later_day_reads_nothing_again(talking_file, tmp_path, monkeypatch):
     dated, path = "{{ strftime_now('%j') }}" + tiny.CHATML, tmp_path / "s"
     document, shown = words(random.Random(0), 200), Watcher()
-    Conversation(load(talking_file, dated), SETTINGS, path).ask("why " * 20, shown, document)
+    start(load(talking_file, dated), path).ask("why " * 20, shown, document)
     tomorrow = time.time() + 86_400
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     monkeypatch.setattr("atomic.runtime.sequence._SNAPSHOT_BYTES", 1)  # as if the state were large
-    Conversation(load(talking_file, dated), SETTINGS, path).ask_instead("how", shown)
-    assert shown.read < AROUND_A_TURN
+    start(load(talking_file, dated), path).ask_instead("how", shown)
+    assert shown.prefilled < AROUND_A_TURN
 
 
-def test_ctrl_c_during_a_save_loses_no_turn(tiny_file, tmp_path, monkeypatch):
-    chat, interrupts = (
-        Conversation(load(tiny_file()), SETTINGS, tmp_path / "s"),
-        [KeyboardInterrupt],
-    )
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, SystemExit])
+def test_a_signal_during_a_save_loses_no_turn(tiny_file, tmp_path, monkeypatch, stop):
+    chat, interrupts = start(load(tiny_file()), tmp_path / "s"), [stop]
 
     def fsync(_):
         if interrupts:
             raise interrupts.pop()
 
     monkeypatch.setattr("os.fsync", fsync)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(stop):
         chat.ask("one", Watcher())
-    assert Conversation(chat.model, SETTINGS, tmp_path / "s").last_turn.question == "one"
+    assert start(chat.model, tmp_path / "s").last_turn.question == "one"
 
 
 def test_another_model_reads_the_messages_again(talking_file, tiny_file, tmp_path):
-    first = Conversation(load(talking_file), SETTINGS, tmp_path / "chat")
+    first = start(load(talking_file), tmp_path / "chat")
     first.ask("one", Watcher())
     with pytest.warns(Notice, match="read again"):
-        assert Conversation(load(tiny_file()), SETTINGS, tmp_path / "chat").branch == first.branch
+        assert start(load(tiny_file()), tmp_path / "chat").branch == first.branch
 
 
 def test_what_is_cleared_leaves_the_file(tiny_file, tmp_path):
-    chat = Conversation(model := load(tiny_file()), SETTINGS, path := tmp_path / "chat")
+    chat = start(model := load(tiny_file()), path := tmp_path / "chat")
     chat.ask("secret", Watcher())
     chat.clear()
     saved, sequence = session_file.restore_chat(model.engine, path)
@@ -148,18 +166,41 @@ def test_what_is_cleared_leaves_the_file(tiny_file, tmp_path):
 
 
 def test_no_other_file_is_written_over(tiny_file, tmp_path):
-    chat = Conversation(load(tiny_file()), SETTINGS, session := tmp_path / "session")
+    chat = start(load(tiny_file()), session := tmp_path / "session")
     (notes := tmp_path / "notes").write_text("mine")
     with pytest.raises(atomic.InputError, match="another name"):
         chat.save(notes)
     with pytest.raises(atomic.InputError, match="not a saved session"):
-        Conversation(chat.model, SETTINGS, notes)
+        start(chat.model, notes)
     chat.save(tmp_path / "other")
     chat.ask("one", Watcher())
     before = session.read_bytes()
     chat.load(tmp_path / "other")
     chat.ask("two", Watcher())
+    chat.close()
     assert (notes.read_text(), session.read_bytes()) == ("mine", before)
+
+
+def test_save_and_load_respect_another_programs_session(tiny_file, tmp_path):
+    model, first, second = load(tiny_file()), tmp_path / "first", tmp_path / "second"
+    ours, theirs, loose = (Conversation(model, OPTIONS) for _ in range(3))
+    with closing(ours), closing(theirs):
+        ours.open(first)
+        theirs.open(second)
+        loose.load(second)  # only a copy, so it needs no lock
+        theirs.ask("theirs", Watcher())
+        for refused in (ours.save, ours.load, loose.save):
+            with pytest.raises(atomic.InputError, match="another program is using"):
+                refused(second)
+        theirs.close()
+        with pytest.raises(atomic.InputError, match="has saved to"):
+            loose.save(second)
+        ours.load(second)
+        assert ours.last_turn.question == "theirs"
+        loose.save(first)  # the lock has moved
+        with pytest.raises(atomic.InputError, match="another program is using"):
+            loose.save(second)
+    assert sorted(tmp_path.iterdir()) == [first, second]
 
 
 @pytest.mark.parametrize(
@@ -173,13 +214,13 @@ def test_messages_of_another_shape_are_refused(tiny_file, tmp_path, change):
         engine, Sequence(engine.plan), path, {"current": "main", "branches": branches}
     )
     with pytest.raises(atomic.InputError, match="damaged"):
-        Conversation(model, SETTINGS, path)
+        start(model, path)
 
 
 @pytest.mark.filterwarnings("ignore::atomic.errors.Notice")
 def test_session_version_2(monkeypatch):
     model = atomic.load(FIXTURES / "atomic-v1.gguf", threads=1)
-    chat = Conversation(model, SETTINGS)
+    chat = Conversation(model, OPTIONS)
     chat.load(FIXTURES / "session-v2.bin")
     assert (chat.current, list(chat.branches)) == ("other", ["main", "other"])
     assert chat.branches["main"] == ("Be brief.", (("", "çay?", "Tea."),), "")

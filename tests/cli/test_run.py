@@ -1,15 +1,20 @@
 import json
 import os
-import re
+import pty
+import select
 import signal
 import subprocess
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 
 import atomic
+from atomic.runtime import session_file
 from support import tiny
+from support.chats import REWRITING
 from support.commands import Terminal, Window, command, output, refusal, run
 
 
@@ -71,10 +76,57 @@ def test_json_and_the_scratchpads_flags(reasoner):
     whole = result()
     assert (whole["reasoning"], whole["answer"], whole["ending"]) == ("a\x1bb", "42", "turn")
     assert whole["reply_tokens"] == 9 and whole["first_token_seconds"] > 0
-    for flags, reasoning in [(["--think-budget", 1], "a"), (["--think", "off"], "")]:
-        assert result(*flags)["reasoning"] == reasoning
+    off = result("--think", "off")
+    assert (off["reasoning"], off["answer"]) == ("", "42")
     hidden = run("run", reasoner, "-p", "q", "--think", "hide")
     assert hidden.stdout == "42\n" and hidden.stderr.startswith("prompt: ")
+
+
+def test_a_budget_closes_the_scratchpad(tmp_path):
+    model = tiny.llama()
+    model.keys["tokenizer.chat_template"] = REWRITING
+    words = ["run", model.write(tmp_path / "m"), "-p", "q", "-s", 1, "-n", 30, "-t", 1, "--json"]
+    thought, cut, off = (
+        json.loads(output(*words, *flags))
+        for flags in ([], ["--think-budget", 3], ["--think", "off"])
+    )
+    assert thought["reasoning"].startswith(cut["reasoning"][:1]) and not thought["answer"]
+    assert cut["reasoning"] and cut["answer"] and off["answer"] and not off["reasoning"]
+
+
+def test_a_reply_with_no_answer_is_said(reasoner, tmp_path):
+    silent = tiny.scripted(tiny.atomic(), [*letters("\na"), 3]).write(tmp_path / "silent")
+    for model, flags in [(silent, ["--think", "hide"]), (reasoner, ["--think-budget", 1])]:
+        done = run("run", model, "-p", "q", *flags)
+        assert (done.returncode, done.stdout) == (1, "") and "gave no answer" in done.stderr
+    done = run("run", silent, "-p", "q", "--json")
+    assert (done.returncode, json.loads(done.stdout)["ending"]) == (1, "no_answer")
+    assert "with no answer" in run("run", reasoner, "-p", "q", "-n", 2, "--think", "off").stderr
+
+
+def test_an_encoding_is_named_or_asked_for(tmp_path):
+    text, model = "Işık ağacın", tiny.llama().write(tmp_path / "m")
+    saved, session = text.encode("cp1254"), tmp_path / "chat"
+    for name, content in [("prompt", text), ("schema", f'{{"const": "{text}"}}')]:
+        (tmp_path / name).write_bytes(content.encode("cp1254"))
+    (tmp_path / "template").write_bytes((text + tiny.CHATML).encode("cp1254"))
+    words, named = ["run", model, "-t", 1], ["--encoding", "Windows-1254"]
+    flags = {"-f": "prompt", "-j": "schema", "--chat-template-file": "template"}
+    every = [word for flag, name in flags.items() for word in (flag, tmp_path / name)]
+    answer = output(*words, *every, *named, "--session", session, stdin=saved)
+    assert json.loads(answer) == text
+    loaded = atomic.load(model, threads=1)
+    chat, state = session_file.restore_chat(loaded.engine, session)
+    assert chat["branches"]["main"]["turns"][0] == {
+        "document": text,
+        "question": text,
+        "answer": answer.removesuffix("\n"),
+    }
+    assert loaded.tokenizer.decode(state.tokens).startswith(text)
+    for flag, name in flags.items():
+        line = refusal(*words, flag, tmp_path / name, stdin=b"q")
+        assert name in line and "--encoding" in line
+    assert "--encoding" in refusal(*words, stdin=saved)
 
 
 def test_a_schema_inline_or_in_a_file(tiny_file, tmp_path):
@@ -90,34 +142,53 @@ def test_piped_text_goes_before_the_prompt(tiny_file, tmp_path):
     both, alone = output(*words, "notes\n\nSum up"), output(*words, "Sum up")
     assert output(*words, "Sum up", stdin=b"notes\n") == both != alone
     assert output(*words, "Sum up", "--no-stdin", stdin=b"notes\n") == alone
-    (tmp_path / "lines").write_text("one\ntwo\n")
-    with (tmp_path / "lines").open("rb", buffering=0) as lines:
-        lines.read(4)  # as a `while read` loop has
-        done = subprocess.run(command("atomic", *words, "Sum up"), stdin=lines, stdout=PIPE)
-        assert (done.stdout.decode(), lines.read()) == (alone, b"two\n")
+    (tmp_path / "notes").write_text("notes\n")
+    (tmp_path / "question").write_text("Sum up\n")
+    for script, expected in [
+        ('cat notes | sh -c \'"$@" -p "Sum up"; true\' wrapper "$@"', both),
+        ('cat notes | "$@" -f question', both),
+        ('"$@" -p "Sum up" < notes', both),
+        ('"$@" -f /dev/stdin < question', alone),
+        ('"$@" -p "Sum up" 0> /dev/null', alone),  # as nohup leaves it
+        ('cat question question | while read q; do "$@" --no-stdin -p "$q"; done', alone * 2),
+    ]:
+        shell = ["bash", "-c", script, "", *command("atomic", *words[:-1])]
+        assert subprocess.check_output(shell, cwd=tmp_path).decode() == expected, script
 
 
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
-def test_a_pipe_is_left_to_a_loop_and_taken_through_a_wrapper(reasoner):
-    def prompt_sizes(script):
-        words = ["bash", "-c", script, "", *command("atomic", "run", reasoner, "--json", "-t", 1)]
-        lines = subprocess.run(words, capture_output=True, check=True, text=True).stdout
-        return [int(size) for size in re.findall(r'"prompt_tokens": (\d+)', lines)]
+def test_a_late_pipe_is_waited_for_and_the_terminal_is_told(reasoner):
+    words, (ours, theirs) = ["run", reasoner, "-p", "q", "--json"], pty.openpty()
+    with subprocess.Popen(
+        command("atomic", *words), stdin=PIPE, stdout=PIPE, stderr=theirs
+    ) as late:
+        shown = b""
+        while b"--no-stdin" not in shown:
+            assert select.select([ours], [], [], 60)[0]
+            shown += os.read(ours, 1000)
+        tokens = json.loads(late.communicate(b"xyz")[0])["prompt_tokens"]
+    os.close(ours)
+    os.close(theirs)
+    assert tokens == json.loads(output(*words))["prompt_tokens"] + len("xyz\n\n")
 
-    first, second = prompt_sizes("""printf 'q\\nq\\n' | while read q; do "$@" -p $q; done""")
-    assert prompt_sizes('echo xyz | timeout 60 "$@" -p q') == [first + len("xyz\n\n")]
-    assert first == second
 
-
-def test_a_silent_pipe_is_given_up_on_unless_it_is_asked_for(reasoner):
-    words = command("atomic", "run", reasoner, "-p", "q", "--json")
-    with (
-        subprocess.Popen([*words, "--stdin"], stdin=PIPE, stdout=PIPE) as patient,
-        subprocess.Popen(words, stdin=PIPE, stdout=PIPE, stderr=PIPE) as hasty,
-    ):
-        assert hasty.wait(60) == 0 and b"--stdin waits" in hasty.stderr.read()
-        without, late = json.load(hasty.stdout), json.loads(patient.communicate(b"xyz")[0])
-    assert late["prompt_tokens"] == without["prompt_tokens"] + len("xyz\n\n")
+def test_programs_that_share_a_session_lose_no_turn(tiny_file, tmp_path):
+    words = ["run", tiny_file(), "--session", tmp_path / "chat", "-n", 4, "-t", 1]
+    with ExitStack() as running, Window(*words) as chat:
+        chat.enter("first")
+        streams = {"stdin": subprocess.DEVNULL, "stdout": PIPE, "stderr": PIPE}
+        others = [
+            running.enter_context(subprocess.Popen(command("atomic", *words, "-p", q), **streams))
+            for q in "abc"
+        ]
+        for other in others:
+            assert other.stderr.readline().startswith(b"waiting for another program")
+        chat.enter("second")
+        chat.process.kill()  # the lock must not outlive it
+        assert [other.wait(120) for other in others] == [0, 0, 0]
+    saved, _ = session_file.restore_chat(atomic.load(tiny_file()).engine, tmp_path / "chat")
+    first, second, *rest = (turn["question"] for turn in saved["branches"]["main"]["turns"])
+    assert (first, second, sorted(rest)) == ("first", "second", ["a", "b", "c"])
+    assert [path.name for path in tmp_path.iterdir()] == ["chat"]
 
 
 def test_a_session_with_a_prompt(tiny_file, tmp_path):
@@ -154,7 +225,7 @@ def test_ctrl_c_ends_a_reply_and_keeps_the_chat(endless):
 
 @pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 141)])
 def test_stopping_is_quiet(endless, how, status):
-    words = command("atomic", "run", endless, "-p", "q")
+    words = command("atomic", "run", endless, "-p", "q", "--no-stdin")
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(2) == b"ab"
         if how == "close":
@@ -163,6 +234,33 @@ def test_stopping_is_quiet(endless, how, status):
             process.send_signal(signal.SIGINT)
             process.stdout.read()
         assert (process.wait(60), process.stderr.read()) == (status, b"")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("think", ["show", "hide", "off"])
+def test_a_signal_ends_an_endless_scratchpad(tmp_path, think, number):
+    """One that is shown goes to a full pipe, which nobody reads."""
+    model = tiny.scripted(tiny.atomic(), letters("\naba")).write(tmp_path / "m")
+    words = command("atomic", "run", model, "-p", "q", "-t", 1, "--think", think, "--no-stdin")
+    session, (ours, theirs) = tmp_path / "chat", os.pipe()
+    os.set_blocking(theirs, False)
+    with suppress(BlockingIOError):
+        while think == "show":
+            os.write(theirs, bytes(4096))
+    os.set_blocking(theirs, True)
+    with subprocess.Popen([*words, "--session", session], stderr=theirs) as process:
+        try:
+            while not session.exists():
+                assert process.poll() is None
+                time.sleep(0.02)
+            time.sleep(0.3)  # into the reply; a signal that comes earlier must work too
+            process.send_signal(number)
+            assert process.wait(60) == 128 + number
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["chat", "m"]
 
 
 @pytest.mark.parametrize("descriptor", [0, 1, 2])
@@ -179,7 +277,7 @@ def test_a_full_context_is_said(endless):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_under_the_output(endless):
     with Path("/dev/full").open("w") as full:
-        words = command("atomic", "run", endless, "-p", "q")
+        words = command("atomic", "run", endless, "-p", "q", "--no-stdin")
         done = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True, timeout=60)
     assert done.returncode == 2 and "No space left" in done.stderr and done.stderr.count("\n") == 1
 
@@ -195,7 +293,8 @@ def test_a_full_disk_under_the_output(endless):
         (["-p", "a", "-f", "b"], "not allowed with"),
         (["-p", "a", "-t", 0], "at least 1"),
         (["-p", "a", "-t", 10**6], "at most 1024"),
-        (["-p", "a", "--temp", "nan"], "temperature"),
+        (["-p", "a", "--temp", "nan"], "--temperature: must be a number"),
+        (["-p", "a", "--encoding", "base64"], "not an encoding"),
         (["-p", "a", "--raw", "-sys", "b"], "--raw has no messages"),
         (["-p", "a", "--json-schema", "{a"], "not valid JSON"),
         (["-p", "a", "--session", "missing/chat"], "cannot write"),
@@ -217,4 +316,7 @@ def test_running_imports_nothing_heavy(tiny_file):
         "rich",
         "prompt_toolkit",
         "huggingface_hub",
+        "filelock",
+        "llguidance",
+        "atomic.cli.serve",
     }

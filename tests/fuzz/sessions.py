@@ -7,15 +7,15 @@ from contextlib import suppress
 
 import atomic
 from atomic.cli.chat.conversation import Conversation
-from atomic.generation.sampling import SamplingParams
+from atomic.generation.events import Reasoning, Text
 from support import families, tiny
 
 _WORDS = ["tokens", "snapshots", "chat", "main", "started"]
-_BRIEF = SamplingParams(max_tokens=2, seed=0)
+_BRIEF = {"max_tokens": 2, "seed": 0}
 
 
-def _run(generation, shown):
-    shown += generation
+def _run(job, shown):
+    shown += [event for _, event in job if isinstance(event, Reasoning | Text)]
 
 
 class Sessions:
@@ -30,9 +30,10 @@ class Sessions:
             session.save(self._path)
             self._seeds.append((model, self._path.read_bytes()))
             self._path.unlink()
-            chat = Conversation(model, _BRIEF, self._path)
+            chat = Conversation(model, _BRIEF)
             for question in ("one " * 20, "two " * 20):
                 chat.ask(question, _run)
+            chat.save(self._path)
             self._seeds.append((model, self._path.read_bytes()))
 
     def __call__(self, choose):
