@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from atomic.cli import loading
 from atomic.cli.program import Parser, module_of, parser_of
 
 
@@ -22,7 +23,7 @@ class _Described(Parser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        for action in (None, "append"):
+        for action in (None, "append", loading.Once):
             self.register("action", action, _Value)
 
 
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     import shtab
 
-    print(shtab.complete(parser_of(kind=_Described), arguments.shell))
+    print(shtab.complete(parser_of(_Described), arguments.shell))
     for name in ("run", "convert"):
         module_of(name).add_arguments(parser := _Described(prog=f"atomic-{name}"))
         print(shtab.complete(parser, arguments.shell))

@@ -19,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("-f", "--file", help='JSONL of {"question", "answer"}, and "kind" if you like')
     either("--set", type=str.lower, choices=_SETS, help="one built-in set; default: all three")
+    loading.add_encoding(parser)
     add = parser.add_argument
-    add("--published", action="store_true", help="only the 13 kinds that upstream's model learnt")
+    add("--published", action="store_true", help="only the 13 kinds of UnikAI Lab's model")
     add("--limit", type=at_least(1), metavar="N", help="at most so many questions of each kind")
     add("--mistakes", action="store_true", help="also give each wrong reply")
 
@@ -34,7 +35,7 @@ def _sets(arguments: argparse.Namespace) -> dict[str, list["Question"]]:
     from atomic.train.tasks.generator import PUBLISHED_KINDS
 
     if arguments.file is not None:
-        sets = {"file": questions_in(files.as_path(arguments.file))}
+        sets = {"file": questions_in(files.as_path(arguments.file), arguments.encoding)}
     else:
         sets = {
             name: [

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from atomic.cli import terminal
@@ -54,8 +55,17 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
     )
 
 
+class Once(argparse.Action):
+    """In place of an exclusive group, which `parse_intermixed_args` refuses."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: object = None) -> None:
+        if namespace.model is not None:
+            parser.error(f"two models are named, {namespace.model} and {value}")
+        namespace.model = value
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
-    either = parser.add_mutually_exclusive_group().add_argument
+    either = partial(parser.add_argument, action=Once)
     either(
         "model",
         nargs="?",

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -55,20 +54,28 @@ def module_of(command: str) -> ModuleType:
     return importlib.import_module(f"atomic.cli.{COMMANDS[command]}")
 
 
-def parser_of(
-    names: Iterable[str] = COMMANDS, flags: bool = True, kind: type[Parser] = Parser
-) -> Parser:
-    """Returns the parser of `atomic` with these commands. Without `flags`, it only lists them."""
+def parser_of(kind: type[Parser] = Parser) -> Parser:
+    """Returns the parser of `atomic`, with every command."""
     parser = kind(prog="atomic", description="Runs small language models on a CPU.")
     parser.add_argument("--version", action="version", version=f"atomic {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in names:
+    for name in COMMANDS:
         module = module_of(name)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        if flags:
-            module.add_arguments(command)
+        module.add_arguments(command)
         command.set_defaults(main=module.main)
     return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Imports only the chosen command, if there is one."""
+    if not words or words[0] not in COMMANDS:
+        return parser_of().parse_args(words)
+    module = module_of(name := words[0])
+    module.add_arguments(parser := Parser(prog=f"atomic {name}", description=module.__doc__))
+    parser.set_defaults(main=module.main)
+    # In `batch MODEL -t 1 IN`, plain parsing would take the optional MODEL for IN.
+    return (parser.parse_intermixed_args if name == "batch" else parser.parse_args)(words[1:])
 
 
 def _end_on_signal(number: int, _frame: object) -> NoReturn:
@@ -100,8 +107,7 @@ def _set_up_process() -> None:
 def execute(words: list[str]) -> int:
     _set_up_process()
     try:
-        chosen = [word for word in words[:1] if word in COMMANDS]  # the others are not imported
-        arguments = parser_of(chosen or COMMANDS, bool(chosen)).parse_args(words)
+        arguments = _parse(words)
         arguments.main(arguments)
         sys.stdout.flush()
     except AtomicError as error:

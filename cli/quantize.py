@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from atomic.cli import terminal
-from atomic.cli.loading import at_least, number
+from atomic.cli.loading import add_encoding, at_least, number
 from atomic.convert.quantize.mixes import ALIASES, MIXES
 from atomic.convert.quantize.request import DEFAULT_CHUNKS, LEAST_CHUNKS, Request
 from atomic.errors import InputError
@@ -52,6 +52,7 @@ def add_request_arguments(parser: argparse.ArgumentParser, default: str | None =
     )
     one("--size", type=_size, help="the same for the file's size, such as 200MB")
     add("--calibrate", metavar="TEXT", help="a text file to round for, or `self`: the model's own")
+    add_encoding(parser)
     add(
         "--chunks",
         type=at_least(LEAST_CHUNKS),
@@ -88,6 +89,7 @@ def request_of(arguments: argparse.Namespace, default: str | None = None) -> Req
         arguments.chunks or DEFAULT_CHUNKS,
         arguments.rotate,
         arguments.threads,
+        arguments.encoding,
     )
     if request.text and request.mix and "q" not in request.mix:
         raise InputError(f"{request.mix} loses nothing to calibrate for; leave out --calibrate")

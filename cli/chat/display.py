@@ -49,28 +49,40 @@ class _Plain:
 
 
 @contextmanager
-def _deferred_interrupt() -> Iterator[Callable[[], None]]:
-    """Gives a function that raises for an earlier Ctrl-C, so that no frame is left half drawn."""
-    pressed = False
+def _watching_signals() -> Iterator[Callable[[], None]]:
+    """Gives a function that raises for a signal that came earlier.
+
+    On a terminal the first Ctrl-C waits for it, so that no frame is left half drawn. Other signals
+    raise at once, and again in that function, since a library's C code may drop an exception.
+    """
+    received: list[int] = []
+    handlers = {
+        int(number): handler
+        for number in (signal.SIGINT, *platform.ENDING_SIGNALS)
+        if callable(handler := signal.getsignal(number))
+    }
 
     def check() -> None:
-        if pressed:
-            raise KeyboardInterrupt
+        for number in received[-1:]:
+            handlers[number](number, None)
 
-    def note(*_: object) -> None:
-        nonlocal pressed
-        check()  # a second press does not wait
-        pressed = True
+    def note(number: int, _frame: object) -> None:
+        received.append(number)
+        if received != [signal.SIGINT] or not sys.stdout.isatty():
+            check()
 
     with ExitStack() as undo:
-        if sys.stdout.isatty() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, note))
+        for number, handler in handlers.items():
+            undo.callback(signal.signal, number, handler)
+            signal.signal(number, note)
         yield check
+    if received != [signal.SIGINT]:  # which was meant for a reply that has ended
+        check()
 
 
 def _run(job: Job, take: Callable[[Piece], None], hidden: bool = False) -> End:
     """Runs one reply, with a bar during a long prefill and a word during a `hidden` scratchpad."""
-    with job, _deferred_interrupt() as check, ExitStack() as waiting:
+    with job, _watching_signals() as check, ExitStack() as waiting:
         bar = waiting.enter_context(terminal.progress_bar(terminal.PATIENCE))
         bar("reading", 0, 1)
         announce = hidden and terminal.has_colour(sys.stderr)

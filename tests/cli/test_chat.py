@@ -1,18 +1,21 @@
 """The chat on a pseudo-terminal, read through a terminal emulator."""
 
 import io
+import json
 import os
 import re
 import sys
+from hashlib import sha256
 
 import pyte
 import pytest
 
+import atomic
 from atomic.cli.chat import screen
 from atomic.cli.chat.commands import USAGE
 from atomic.generation.events import Text
 from support import tiny
-from support.commands import Window
+from support.commands import Window, output
 
 
 def saying(path, text):
@@ -111,3 +114,47 @@ def test_commands(tmp_path):
         )
         window.type("\x15/exit\r")
         assert window.finish() == 0
+
+
+def test_an_ollama_models_settings_apply_and_are_shown(tiny_file, tmp_path):
+    example = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]
+    options = {"temperature": 1.5, "seed": 3, "stop": ["zzz"]}
+    layers = {
+        "model": tiny_file().read_bytes(),
+        "system": b"Be a pirate",
+        "messages": json.dumps(example).encode(),
+        "params": json.dumps(options | {"num_predict": 12}).encode(),
+    }
+    manifest = tmp_path / "manifests/registry.ollama.ai/library/pirate/latest"
+    manifest.parent.mkdir(parents=True)
+    (tmp_path / "blobs").mkdir()
+    listed = []
+    for kind, data in layers.items():
+        (tmp_path / f"blobs/sha256-{sha256(data).hexdigest()}").write_bytes(data)
+        digest = f"sha256:{sha256(data).hexdigest()}"
+        listed.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": digest})
+    manifest.write_text(json.dumps({"layers": listed}))
+    words, env = ["run", "pirate", "-t", 1], {"OLLAMA_MODELS": str(tmp_path)}
+
+    plain = atomic.load(tiny_file(), threads=1)
+    for flags, system, most in [([], "Be a pirate", 12), (["-sys", "No", "-n", 20], "No", 20)]:
+        said = [{"role": "system", "content": system}, *example, {"role": "user", "content": "q"}]
+        expected = plain.chat(said, max_tokens=most, **options)
+        result = json.loads(output(*words, "-p", "q", "--json", *flags, env=env))
+        assert result["answer"] == expected.text
+        assert result["prompt_tokens"] == expected.usage.prompt_tokens
+
+    (tmp_path / "notes").write_bytes("Işık ağacın".encode("cp1254"))
+    with Window(*words, "--encoding", "cp1254", env=env, columns=200) as window:
+        for keys, shown in [
+            ("/system", "Be a pirate (the model's own)\nthe model puts 2 messages"),
+            ("/system No", "system prompt: No\n"),
+            ("/system off", "Be a pirate"),
+            ("/set", 'max_tokens 12\nstop ["zzz"]\nseed 3\ntemperature 1.5\n'),
+            ("/set stop []", "stop []"),
+            ("/set seed -1", "seed -1"),
+            (f"/read {tmp_path}/notes", "11 characters"),
+            (f"/save {tmp_path}/chat", "saved"),
+        ]:
+            assert shown in window.enter(keys), keys
+    assert json.dumps("Işık ağacın").encode() in (tmp_path / "chat").read_bytes()

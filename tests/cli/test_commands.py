@@ -26,6 +26,33 @@ def test_no_command():
     assert output("--version") == f"atomic {atomic.__version__}\n"
 
 
+def test_flags_may_stand_between_the_model_and_the_input(tiny_file, tmp_path):
+    for model in ([tiny_file()], ["-m", tiny_file()], []):
+        line = refusal("batch", *model, "-t", 1, tmp_path / "absent.jsonl", "-o", tmp_path / "out")
+        assert "absent.jsonl does not exist" in line
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["eval", "perplexity", "-c", 8, "--chunks", 2, "--json", "-f"],
+        ["eval", "reasoning", "--mistakes", "-f"],
+        ["quantize", "-o", "out.gguf", "--type", "q4_0", "--chunks", 8, "--json", "--calibrate"],
+    ],
+    ids=lambda words: words[1],
+)
+def test_a_named_encoding_gives_what_utf8_does(words, tmp_path):
+    model = tiny.scripted(tiny.llama(), [10, 257]) if "reasoning" in words else tiny.llama()
+    text = " ".join(f"Işık ağacın {number}" for number in range(5 if "eval" in words else 200))
+    text = json.dumps({"question": text, "answer": "ı"}, ensure_ascii=False)
+    for encoding in ("utf-8", "cp1254"):
+        (tmp_path / encoding).write_text(text, encoding)
+    more = [model.write(tmp_path / "m.gguf", "f16"), "-t", 1]
+    expected = output(*words, "utf-8", *more, cwd=tmp_path)
+    assert output(*words, "cp1254", *more, "--encoding", "cp1254", cwd=tmp_path) == expected
+    assert "--encoding" in refusal(*words, "cp1254", *more, cwd=tmp_path)
+
+
 def test_info(tiny_file):
     def facts(*words):
         lines = output("info", *words, env={"ATOMIC_ISA": "Scalar"}).splitlines()

@@ -232,7 +232,7 @@ def test_stopping_is_quiet(endless, how, status):
             process.stdout.close()
         else:
             process.send_signal(signal.SIGINT)
-            process.stdout.read()
+            assert len(process.stdout.read(1 << 20)) < 1 << 20  # or it goes on
         assert (process.wait(60), process.stderr.read()) == (status, b"")
 
 
@@ -291,6 +291,7 @@ def test_a_full_disk_under_the_output(endless):
         (["-p", "a\udcff"], "not valid Unicode"),
         (["-f", "missing\n\x1b[2J.txt"], "missing\\n\\x1b[2J.txt does not exist"),
         (["-p", "a", "-f", "b"], "not allowed with"),
+        (["-p", "a", "-m", "b"], "two models are named"),
         (["-p", "a", "-t", 0], "at least 1"),
         (["-p", "a", "-t", 10**6], "at most 1024"),
         (["-p", "a", "--temp", "nan"], "--temperature: must be a number"),
