@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 GAPS = {"near": 0, "far": mqar.FAR}
 
 
-def _recall(
+def of_predictor(
     predict: Callable[[Sample], Sequence[int]], ids: list[int], count: int
 ) -> dict[str, float]:
     """The share of queries whose value is the likeliest token of the whole vocabulary."""
@@ -46,7 +46,7 @@ def of_model(model: Model, count: int) -> dict[str, float]:
         spans = zip([0, *ends], ends, strict=False)
         return [int(np.argmax(session.feed(sample.ids[start:end]))) for start, end in spans]
 
-    return _recall(predict, ids, count)
+    return of_predictor(predict, ids, count)
 
 
 def of_transformer(
@@ -73,6 +73,6 @@ def of_transformer(
             listener.step(
                 run.Status(trainer.step, progress, outcome.loss, tokens, time.monotonic() - started)
             )
-    return network.size, _recall(
+    return network.size, of_predictor(
         lambda s: network.logits([s]).argmax(-1).tolist(), source.ids, count
     )

@@ -278,7 +278,9 @@ def test_the_converters_error_is_passed_on(hub, tmp_path, capfd):
     assert capfd.readouterr() == ("", "") and not list(tmp_path.glob("cache/atomic/Org/Repo/*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_the_converter_ends_with_its_parent_and_leaves_nothing(hub, tmp_path, number):
     hub.offer("config.json")
     hub.stall = threading.Barrier(2, timeout=60)

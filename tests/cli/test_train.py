@@ -18,6 +18,7 @@ def flags(tmp_path):
     return ["train", "--data", tmp_path / "text.txt", "-c", 64, "--batch-tokens", 2048]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path, flags):
     flags += ["--steps", 24, "--save-every", "0.001s"]
     output(*flags, "-o", tmp_path / "whole")
@@ -40,6 +41,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, flags):
     assert not list(state.parent.glob(".*"))
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(tmp_path, flags):
     flags += ["--steps", 5, "--precision", "f32"]
     output(*flags, "-o", tmp_path / "one")
@@ -62,6 +64,7 @@ def test_two_processes_train_as_one_does(tmp_path, flags):
     assert all(one[name].equal(two[name]) for name in one)  # a sum of two shards has one order
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_loss_and_speed_on_the_built_in_tasks(tmp_path):
     with Terminal("train", "-o", tmp_path, "--steps", 3, "--batch-tokens", 1) as terminal:
         shown = terminal.read()
@@ -69,8 +72,8 @@ def test_a_terminal_shows_loss_and_speed_on_the_built_in_tasks(tmp_path):
     assert output("run", tmp_path / "model.gguf", "--raw", "-p", "Question: A", "-n", 3)
 
 
-@pytest.mark.parametrize("preset", ["micro", "reasoning"])
-def test_presets_have_upstreams_shapes(tmp_path, flags, preset):
+@pytest.mark.parametrize("preset", ["micro", pytest.param("reasoning", marks=pytest.mark.slow)])
+def test_presets_have_the_published_shapes(tmp_path, flags, preset):
     output(*flags, "-o", tmp_path / "out", "--preset", preset, "--steps", 1, "--batch-tokens", 1)
     config = json.loads((tmp_path / "out/config.json").read_text())
     shape = [config[key] for key in ("d_model", "n_layers", "n_heads", "d_head", "d_ffn")]
@@ -84,6 +87,7 @@ def test_presets_have_upstreams_shapes(tmp_path, flags, preset):
         (["--time", "soon"], "not a time"),
         (["--lr", "nan"], "not a positive number"),
         (["--teacher-weight", "0.5"], "add --teacher"),
+        (["--encoding", "cp1252"], "add --data"),
         (["--data", "missing.txt"], "does not exist"),
         (["--task", "mqar", "--data", "a"], "not allowed with"),
     ],
@@ -103,6 +107,7 @@ def test_without_torch_the_extra_is_named(tmp_path, words):
     assert "atomic-slm[train]" in line
 
 
+@pytest.mark.slow
 def test_the_recall_command_runs_beside_a_transformer_and_on_a_file(tmp_path):
     compared = json.loads(output("eval", "mqar", "--steps", 2, "--sequences", 1, "--json"))
     assert [each["model"] for each in compared] == ["ATOMIC", "transformer"]

@@ -69,6 +69,9 @@ class MemoryFile(GGUF):
             self.tensors[name] = Tensor(TYPES[Type[kind.upper()]], shape, self.data, offset)
             offset += data.nbytes
 
+    def check_unchanged(self):
+        """No other program can write to it."""
+
 
 def floats(values):
     return np.asarray(values, np.float32), "f32", np.shape(values)

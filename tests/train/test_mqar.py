@@ -8,7 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import atomic
 from atomic.bench import recall
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
 from atomic.train import mqar, parameters
 from atomic.train.sources import Sample
 from atomic.train.transformer import Transformer
@@ -31,8 +31,8 @@ def test_scoring_tells_recall_from_guessing():
     def look_up(sample):
         return [sample.ids[sample.ids.index(sample.ids[at - 1]) + 1] for at in sample.scored]
 
-    assert recall._recall(look_up, IDS, 2) == {"near": 1, "far": 1}
-    assert recall._recall(lambda sample: [sample.ids[1]] * 64, IDS, 2)["near"] < 0.1
+    assert recall.of_predictor(look_up, IDS, 2) == {"near": 1, "far": 1}
+    assert recall.of_predictor(lambda sample: [sample.ids[1]] * 64, IDS, 2)["near"] < 0.1
 
 
 def test_a_model_without_the_tasks_tokens_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from atomic._kernels import native
 from atomic.convert import torch_glra, torch_model
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
 from atomic.train.network import Network, SoftTargets
 from atomic.train.parameters import by_checkpoint_name, initial
 from atomic.train.sources import Sample

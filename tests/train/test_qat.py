@@ -33,7 +33,7 @@ def loss_in_engine(path):
     [
         ("q4_0", training.SHAPE, "Q4_0"),
         ("ternary", training.SHAPE, "Q4_0"),
-        ("ternary", WIDE, "TQ2_0"),
+        pytest.param("ternary", WIDE, "TQ2_0", marks=pytest.mark.slow),
     ],
 )
 def test_the_file_holds_exactly_the_weights_that_were_trained(qat, shape, stored, tmp_path):

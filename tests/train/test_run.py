@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import atomic
 from atomic import InputError
 from atomic.convert.conversion import convert
-from atomic.convert.torch_model import AtomicLM
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
+from atomic.models.pytorch.atomic import AtomicLM
 from atomic.train import folder
 from atomic.train.trainer import Trainer
 from support import checkpoints, training
@@ -38,7 +38,7 @@ def weights(result):
     return (result.model.parent / "model.safetensors").read_bytes()
 
 
-def test_the_folder_has_upstreams_layout_and_the_gguf_matches_it(tmp_path):
+def test_the_folder_has_the_published_layout_and_the_gguf_matches_it(tmp_path):
     result = training.run(tmp_path, steps=20)
     stored = json.loads((tmp_path / "out/config.json").read_text())
     model = AtomicLM(AtomicConfig(**{key: stored[key] for key in AtomicConfig.__annotations__}))
@@ -62,6 +62,11 @@ def test_threads_and_interruptions_change_no_bit(tmp_path):
     assert steps == [7, 8, 9, 10, 11, 12]
     assert (weights(resumed), resumed.tokens) == (weights(expected), expected.tokens)
     assert weights(training.run(tmp_path / "seed", seed=1, **options)) != weights(expected)
+
+
+def test_the_recall_task_keeps_to_the_vocabulary_limit(tmp_path):
+    with pytest.raises(InputError, match="use --vocab-size 1102"):
+        training.run(tmp_path, None, task="mqar", steps=1)
 
 
 def test_a_time_budget_ends_the_run_and_counts_earlier_time(tmp_path):
@@ -95,7 +100,7 @@ def test_someone_elses_checkpoint_and_a_busy_folder_are_left_alone(tmp_path):
     checkpoints.atomic_folder(tmp_path / "out")
     with pytest.raises(InputError, match="name another folder"):
         training.run(tmp_path, steps=1)
-    with folder.claimed(tmp_path / "busy/out"), pytest.raises(InputError, match="another run is"):
+    with folder.claimed(tmp_path / "busy/out"), pytest.raises(InputError, match="another program"):
         training.run(tmp_path / "busy", steps=1)
 
 
@@ -136,7 +141,7 @@ def test_a_version_1_state_resumes_and_its_gguf_opens(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("form", ["folder", "gguf"])
+@pytest.mark.parametrize("form", [pytest.param("folder", marks=pytest.mark.slow), "gguf"])
 def test_a_student_follows_its_teacher_against_the_data(tmp_path, form):
     teacher = training.run(tmp_path / "teacher", steps=60, learning_rate=0.02).model
     other = training.TEXT.replace("near the barn", "near the pond")
@@ -156,11 +161,11 @@ def test_a_student_follows_its_teacher_against_the_data(tmp_path, form):
     assert divergence(1.0) < divergence(0.0) / 3
 
 
-def test_an_upstream_checkpoint_can_teach_and_a_llama_cannot(tmp_path, tiny_file):
-    checkpoints.atomic_folder(tmp_path / "upstream")
-    convert(str(tmp_path / "upstream"), tmp_path / "upstream.gguf", "f32")
-    student = training.run(tmp_path / "a", teacher=tmp_path / "upstream", steps=2).model
-    tokenizers = [atomic.load(path).tokenizer for path in (student, tmp_path / "upstream.gguf")]
+def test_a_checkpoint_in_the_published_form_can_teach_and_a_llama_cannot(tmp_path, tiny_file):
+    checkpoints.atomic_folder(tmp_path / "published")
+    convert(str(tmp_path / "published"), tmp_path / "published.gguf", "f32")
+    student = training.run(tmp_path / "a", teacher=tmp_path / "published", steps=2).model
+    tokenizers = [atomic.load(path).tokenizer for path in (student, tmp_path / "published.gguf")]
     assert tokenizers[0].encode(training.TEXT) == tokenizers[1].encode(training.TEXT)
     with pytest.raises(InputError, match="cannot share"):
         training.run(tmp_path / "b", teacher=tiny_file("llama", "f32"), steps=1)

@@ -127,7 +127,9 @@ def test_verdicts_are_balanced(kind):
     assert all(0.25 < counts[verdict] / counts.total() < 0.42 for verdict in logic.VERDICTS)
 
 
-@pytest.mark.parametrize("wordings", SPLITS)
+@pytest.mark.parametrize(
+    "wordings", [pytest.param(s, marks=[pytest.mark.slow] * (s != "train")) for s in SPLITS]
+)
 def test_every_kind_gives_whole_questions_from_its_seed(wordings):
     for kind in generator.KINDS:
         drawn = examples(kind, 25, numbers="test", wordings=wordings)

@@ -25,7 +25,7 @@ HUGE_PAGE = 2 << 20
 default_threads, cpu_name = _system.default_threads, _system.cpu_name
 available_memory, peak_rss = _system.available_memory, _system.peak_rss
 
-let_go, try_lock = _family.let_go, _family.try_lock
+let_go = _family.let_go
 no_echo, set_up_terminal = _family.no_echo, _family.set_up_terminal
 ENDING_SIGNALS, kill_group = _family.ENDING_SIGNALS, _family.kill_group
 keep_freed_memory = _family.keep_freed_memory

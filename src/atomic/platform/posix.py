@@ -1,6 +1,5 @@
-"""Maps, locks, terminals and signals on Linux and macOS."""
+"""Maps, terminals and signals on Linux and macOS."""
 
-import fcntl
 import mmap
 import os
 import signal
@@ -37,15 +36,6 @@ def let_go(file: mmap.mmap, start: int, size: int) -> None:
     first = start - start % mmap.PAGESIZE
     with suppress(OSError):  # locked memory stays, which is harmless
         file.madvise(mmap.MADV_DONTNEED, first, start + size - first)
-
-
-def try_lock(descriptor: int) -> bool:
-    """Keeps others who ask away until the descriptor is closed. False if one has it already."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def set_up_terminal() -> None:

@@ -1,4 +1,4 @@
-"""Cores, memory, locks and the console on Windows."""
+"""Cores, memory and the console on Windows."""
 
 import ctypes
 import io
@@ -20,7 +20,6 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGBREAK)
 
 _kernel32 = ctypes.WinDLL("kernel32")
 _THIS_PROCESS = c_void_p(-1)
-_LOCKED_BYTE = 1 << 62  # a lock stops reads and writes of its bytes, so it lies past any file's end
 
 
 def _cores() -> Iterator[tuple[int, int, int]]:
@@ -77,11 +76,6 @@ def let_go(file: mmap.mmap, start: int, size: int) -> None:
 
     part = np.frombuffer(file, np.uint8)[start : start + size]
     _kernel32.VirtualUnlock(c_void_p(part.ctypes.data), c_size_t(part.size))
-
-
-def try_lock(descriptor: int) -> bool:
-    handle, halves = c_void_p(msvcrt.get_osfhandle(descriptor)), divmod(_LOCKED_BYTE, 1 << 32)
-    return bool(_kernel32.LockFile(handle, halves[1], halves[0], 1, 0))
 
 
 def set_up_terminal() -> None:

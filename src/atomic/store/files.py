@@ -61,7 +61,7 @@ def impostor(start: bytes) -> str | None:
     return None
 
 
-def decode_text(data: bytes, name: object, encoding: str | None = None, guess: bool = True) -> str:
+def decode_text(data: bytes, name: object, encoding: str | None = None) -> str:
     """Decodes by the BOM, else by `encoding`, else as UTF-8. Lines end in `\\n`.
 
     `encoding` is the value of `--encoding`. A file that has no such flag is given "utf-8".
@@ -69,7 +69,7 @@ def decode_text(data: bytes, name: object, encoding: str | None = None, guess: b
     marked = next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     codec = marked or encoding or "utf-8"
     cure = "repair it, or save it as UTF-8"
-    if guess and not (marked or encoding):
+    if not (marked or encoding):
         cure = "save it as UTF-8, or name its encoding with --encoding"
     try:
         text = data.decode(codec)
@@ -102,12 +102,10 @@ def read_all(
     return b"".join(pieces)
 
 
-def read_text(
-    path: Path, encoding: str | None = None, most: float = limits.TEXT_BYTES, guess: bool = True
-) -> str:
+def read_text(path: Path, encoding: str | None = None, most: float = limits.TEXT_BYTES) -> str:
     """Reads a text file; see `decode_text`."""
     with reading(path) as file:
-        return decode_text(read_all(file, path, most=most), path, encoding, guess)
+        return decode_text(read_all(file, path, most=most), path, encoding)
 
 
 def same_file(a: Path, b: Path) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from atomic.convert.conversion import convert
 from atomic.errors import InputError, StorageError
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
 from atomic.store import files
 from atomic.train.parameters import INITIAL_DEVIATION, INITIAL_FORGETTING, by_checkpoint_name
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from atomic import _kernels
 from atomic._kernels import native
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
 from atomic.train.parameters import Parameters, padded
 from atomic.train.qat import rounded
 from atomic.train.sources import Sample

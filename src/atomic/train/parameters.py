@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from atomic._kernels import native
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
 from atomic.train.vocabulary import traits
 
 Parameters = dict[str, Tensor]

@@ -14,7 +14,7 @@ from torch import distributed
 
 from atomic import platform
 from atomic.errors import AtomicError, InputError
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
 from atomic.train import machine, qat
 from atomic.train.file_source import FileSource
 from atomic.train.folder import State, claimed, export, load_state, save_state

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atomic.models.atomic_config import AtomicConfig
+from atomic.models.atomic import AtomicConfig
 from atomic.train.network import SoftTargets, split_like
 from atomic.train.parameters import Parameters
 from atomic.train.sources import Sample
