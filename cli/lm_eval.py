@@ -3,7 +3,6 @@
 import argparse
 import sys
 from importlib.util import find_spec
-from typing import Any
 
 from atomic.errors import InputError, needs_extra
 
@@ -21,14 +20,8 @@ def main(arguments: argparse.Namespace) -> None:
     from lm_eval.api.registry import register_model
 
     from atomic.bench.lm_eval import AtomicLM
-    from atomic.store.names import locate
 
-    class ByName(AtomicLM):
-        def __init__(self, pretrained: object = None, **keywords: Any) -> None:
-            path = None if pretrained is None else locate(str(pretrained)).path
-            super().__init__(path, **keywords)
-
-    register_model("atomic")(ByName)
+    register_model("atomic")(AtomicLM)
     sys.argv = ["lm-eval", *arguments.words]
     try:
         cli_evaluate()

@@ -29,6 +29,7 @@ def saying(path, text):
     ]
     model.keys["tokenizer.ggml.token_type"] += [1] * len(pieces)
     model.matrix("token_embd", first + len(pieces), 96)
+    model.keys["tokenizer.ggml.tokens"][258] = "<unused>"  # so that the tag is spelled
     model.keys["tokenizer.chat_template"] = "{# <think> #}" + tiny.CHATML
     return tiny.scripted(model, [10, *range(first, first + len(pieces)), 257]).write(path)
 
