@@ -1,5 +1,6 @@
-"""Against real Rays that these tests start, on loopback."""
+"""Against a real Ray. A head queries cloud metadata addresses, so it gets a network of its own."""
 
+import json
 import os
 import shutil
 import socket
@@ -15,21 +16,21 @@ from support.batches import FLAGS, mixed, write
 
 pytestmark = pytest.mark.client
 
-# `ray start` would ask the clouds' metadata services where it runs.
-HEAD = """
-import sys
-from atomic.serve import _ray_cluster
-with _ray_cluster.connected("local", 2):
-    import ray
-    print(ray.get_runtime_context().gcs_address, flush=True)
-    sys.stdin.read()
+# Brings up loopback, and then runs each command on stdin, or starts the head for an empty one.
+ISOLATED = """
+import fcntl, json, socket, struct, subprocess, sys
+assert [name for _, name in socket.if_nameindex()] == ["lo"]
+SIOCSIFFLAGS, UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP))
+for command, folder in map(json.loads, sys.stdin):
+    if command:
+        done = subprocess.run(command, cwd=folder, input="", capture_output=True, text=True)
+        print(json.dumps([done.returncode, done.stdout + done.stderr]), flush=True)
+    else:
+        import ray
+        ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, log_to_driver=False)
+        print(json.dumps(ray.get_runtime_context().gcs_address), flush=True)
 """
-
-
-@pytest.fixture
-def env():
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        yield {"RAY_TMPDIR": folder}  # short, as a socket's path must be
 
 
 @pytest.fixture
@@ -44,39 +45,40 @@ def job(tiny_file, tmp_path):
     return words, out, whole
 
 
-def test_a_private_ray_finishes_the_job_with_the_same_bytes(job, env):
-    words, out, whole = job
-    with socket.create_server(("127.0.0.1", 0)) as other:
-        env["RAY_ADDRESS"] = f"127.0.0.1:{other.getsockname()[1]}"
-        done = commands.run(*words, "--ray", env=env, cwd=out.parent)
-        other.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            other.accept()
-    assert (done.returncode, done.stdout) == (0, ""), done.stderr
-    assert "note:" not in done.stderr and "INFO" not in done.stderr  # no deprecation, no chatter
-    assert out.read_bytes() == whole
-    logs = {path.name for path in Path(env["RAY_TMPDIR"]).glob("ray/session_latest/logs/*")}
-    assert "raylet.out" in logs and not logs & {"dashboard.log", "dashboard.err"}
+@pytest.fixture
+def isolated(tmp_path):
+    """Gives a function that runs `atomic` there, and the head's folder."""
+
+    def run(*words):
+        command = words and commands.command("atomic", *words)
+        print(json.dumps([command, str(tmp_path)]), file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())
+
+    # Short, as a socket's path must be.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        env = {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": ""}
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this means loopback
+        command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", ISOLATED]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=os.environ | env, cwd=folder, **pipes) as process:
+            yield run, Path(folder)
 
 
-def test_a_cluster_checks_each_workers_model_and_two_write_the_same_bytes(job, env, tiny_file):
-    words, out, whole = job
-    shutil.copy(tiny_file(kind="f16"), Path(env["RAY_TMPDIR"], words[1]))
-    differing = [words[0], f"/proc/self/cwd/{words[1]}"]  # another file for the head's workers
-    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    pipes["cwd"] = env["RAY_TMPDIR"]
-    with subprocess.Popen([sys.executable, "-c", HEAD], env=os.environ | env, **pipes) as head:
-        address = head.stdout.readline().strip()
-        assert address.startswith("127.0.0.1:")
-        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # the driver stays on loopback too
-        words += ["--ray", address]
-        large = commands.run(*words, "-t", 3, env=env, cwd=out.parent)
-        wrong = commands.run(*differing, *words[2:], env=env, cwd=out.parent)
-        done = commands.run(*words, env=env, cwd=out.parent)
-    assert wrong.returncode == 2 and "is another file" in wrong.stderr.splitlines()[-1], wrong
-    assert large.returncode == 2 and "no node of the Ray cluster has 3 CPUs" in large.stderr
-    assert done.returncode == 0 and "Ray workers: 2," in done.stderr, done.stderr
+def test_a_cluster_checks_each_workers_model_and_two_write_the_same_bytes(job, isolated, tiny_file):
+    (words, out, whole), (run, folder) = job, isolated
+    status, said = run(*words, "--ray")
+    assert status == 2 and "ray start --head" in said.splitlines()[-1], said
+    assert not list(folder.glob("ray/session*"))
+
+    address = run()
+    shutil.copy(tiny_file(kind="f16"), folder / words[1])  # another file for the head's workers
+    status, said = run(words[0], f"/proc/self/cwd/{words[1]}", *words[2:], "--ray", address)
+    assert status == 2 and "is another file" in said.splitlines()[-1], said
+    status, said = run(*words, "-t", 3, "--ray", address)
+    assert status == 2 and "no node of the Ray cluster has 3 CPUs" in said, said
+    status, said = run(*words, "--ray")
+    assert status == 0 and "Ray workers: 2," in said, said
+    assert "note:" not in said and "INFO" not in said  # no deprecation, no chatter
     assert out.read_bytes() == whole
 
 

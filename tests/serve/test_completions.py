@@ -10,10 +10,11 @@ import pytest
 import atomic
 from atomic.errors import AtomicError, ContextError
 from atomic.generation.grammar import Grammar
+from atomic.generation.params import OPTIONS
 from atomic.serve.body import Body
 from atomic.serve.protocols.openai.completions import BY_URL
 from atomic.serve.protocols.openai.requests import chat_request
-from support import tiny
+from support import chats, tiny
 from support.server import CHAT, ENDLESS, TEXT, Server, error_of, streamed, user
 
 SEEDED = {"seed": 3, "max_tokens": 24}
@@ -165,6 +166,97 @@ def test_a_schema(server):
     assert text_of(anything).lstrip().startswith("{")
 
 
+def test_a_schema_at_the_top_level(server):
+    assert text_of(server.chat("Hi", extra_body={"json_schema": {"const": 7}}, **UNTHINKING)) == "7"
+    assert (
+        json.loads(server.post("/generate", prompt="a", json_schema={"const": 7}).json()["text"])
+        == 7
+    )
+
+
+@pytest.mark.parametrize(
+    ("field", "neutral", "active"),
+    [
+        ("grammar", "", 'root ::= "a"'),
+        ("lora", [], [{"id": 0, "scale": 1}]),
+        ("mirostat", 0, 2),
+        ("typical_p", 1.0, 0.5),
+        ("dry_multiplier", 0.0, 0.8),
+        ("ignore_eos", False, True),
+        ("samplers", None, []),
+        ("guided_json", None, {}),
+        ("structured_outputs", None, {"regex": "a"}),
+        ("min_tokens", 0, 5),
+        ("stop_token_ids", [], [5]),
+        ("prompt_logprobs", None, 0),
+        ("continue_final_message", False, True),
+        ("web_search_options", None, {}),
+        ("verbosity", "medium", "low"),
+        ("modalities", ["text"], ["text", "audio"]),
+    ],
+)
+def test_a_peers_field_is_refused_by_name_unless_it_changes_nothing(
+    server, model, field, neutral, active
+):
+    harmless = {field: neutral, "mirostat_tau": 3, "cache_prompt": False, "logit_bias": []}
+    found = server.chat("Hi", extra_body=harmless, **SEEDED)
+    assert text_of(found) == model.chat(user("Hi"), **SEEDED).text
+    error = error_of(server.post(CHAT, messages=user("Hi"), **{field: active}), 501)
+    assert error["param"] == field and field in error["message"]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_option_is_a_field(server, name):
+    for field in OPTIONS[name].fields or [name]:
+        assert error_of(server.post(TEXT, prompt="a", **{field: [[]]}), 400)["param"] == field
+
+
+def test_penalties_count_the_whole_reply_and_not_the_prompt(server):
+    # "a" leads "b" by 100, and "b" leads the rest by 900.
+    biased = {"logit_bias": {"97": 1000, "98": 900}, "temperature": 0}
+    text = server.complete("a", max_tokens=2, presence_penalty=200, **biased).choices[0].text
+    assert text == "ab"
+    text = server.complete("a" * 64, max_tokens=130, frequency_penalty=1, **biased).choices[0].text
+    assert 90 < text.index("b") < 110  # beyond a window of 64
+
+
+def test_top_p_alone_brings_no_other_filter(server):
+    def text(**more):
+        return server.complete("a", top_p=1, extra_body=more, **SEEDED).choices[0].text
+
+    assert text() == text(top_k=-1, min_p=0) != text(top_k=40, min_p=0.05)
+
+
+def test_a_stop_string_applies_to_the_answer_and_a_cap_leads_to_one(tmp_path):
+    blueprint = tiny.llama()
+    blueprint.keys["tokenizer.chat_template"] = chats.REWRITING
+    with Server(blueprint.write(tmp_path / "m.gguf")) as server:
+        capped = {"extra_body": {"thinking_budget_tokens": 5}, "max_tokens": 30, **ENDLESS}
+        message = server.chat("Hi", **capped).choices[0].message
+        assert message.reasoning_content == "aaaaa" and message.content.startswith("aaaaa")
+        (choice,) = server.chat("Hi", stop="aa", **capped).choices
+        assert (choice.message.reasoning_content, choice.finish_reason) == ("aaaaa", "stop")
+        for off in ({"think": False}, {"reasoning": {"effort": "none"}}):
+            assert text_of(server.chat("Hi", extra_body=off, max_tokens=30, **ENDLESS))
+
+
+def test_conversations_that_real_clients_send(server):
+    tools = [{"type": "function", "function": {"name": n, "parameters": SCHEMA}} for n in "ab"]
+    messages = [{"role": role, "content": "Be brief"} for role in ("system", "developer", "user")]
+    for index, arguments in enumerate(["null", '{"on": tr']):
+        function = {"name": "a", "arguments": arguments}
+        call = {"id": f"c{index}", "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "done"})
+    messages.append({"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]})
+    messages += [{"role": "system", "content": "Go on"}, *user("Hi")]
+    only_b = {"mode": "required", "tools": [{"type": "function", "function": {"name": "b"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": only_b}
+    options = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False, **UNTHINKING}
+    (call,) = server.chat(messages, **options).choices[0].message.tool_calls
+    assert call.function.name == "b"
+
+
 def test_a_tool_call_whole_streamed_and_answered(server):
     tools = [{"type": "function", "function": {"name": "switch", "parameters": SCHEMA}}]
     options = {
@@ -272,6 +364,8 @@ def test_huge_tools_and_calls_are_refused_before_they_are_all_tokenized(model):
         ({"chat_template_kwargs": {"messages": 1}}, 400, "reserved"),
         ({"tool_choice": "required"}, 400, "tool"),
         ({"functions": [{}]}, 501, "tools"),
+        ({"json_schema": {}, "response_format": {"type": "json_object"}}, 400, "another schema"),
+        ({"messages": [{"role": "assistant", "function_call": {}}]}, 501, "function_call"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": [1, "a"]}, 400, "prompt"),
         ({"prompt": [[9999]]}, 400, "out of range"),

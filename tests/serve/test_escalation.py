@@ -54,9 +54,9 @@ def recorded(small_file):
 @pytest.mark.parametrize("by_url", [False, True], ids=["file", "url"])
 def test_the_doubtful_go_to_the_larger_model(small_file, tiny_file, server, by_url):
     larger = atomic.load(tiny_file(), threads=1)
-    with Server(
-        small_file, "--escalate-to", f"{server.url}/v1" if by_url else tiny_file()
-    ) as front:
+    target = f"{server.url}/v1" if by_url else tiny_file()
+    with Server(small_file, "--escalate-to", target, "--api-key", "client-key,other") as front:
+        front.http.headers["Authorization"] = "Bearer client-key"
         for question in (SURE, DECLINE, GUESS):
             expected = ("llama-q8_0", larger.chat(user(question), **SEEDED).text)
             if question == SURE:
@@ -68,6 +68,17 @@ def test_the_doubtful_go_to_the_larger_model(small_file, tiny_file, server, by_u
             assert (*{chunk.model for chunk in chunks}, streamed(chunks)) == expected
         for reason in ("declined", "unsure"):
             assert front.metric("escalations_total", reason=reason) == 2
+
+        def cached(key):
+            asking = {"Authorization": f"Bearer {key}"}
+            response = front.chat("x" * 99 + DECLINE, extra_headers=asking, **SEEDED)
+            assert response.model == "llama-q8_0"
+            details = response.usage.prompt_tokens_details
+            return details and details.cached_tokens
+
+        cached("client-key")
+        own, others = cached("client-key"), cached("other")
+        assert (own, others) == (None, None) if by_url else own > 99 and others == 0
 
 
 def test_only_what_is_escalated_leaves_and_never_the_clients_key(recorded):

@@ -1,7 +1,5 @@
 """The small routes, the limits, who may call, and how the server starts and stops."""
 
-import json
-import socket
 import subprocess
 import sys
 
@@ -11,7 +9,7 @@ import pytest
 from atomic.serve.access import Access
 from atomic.serve.failures import Refusal
 from support import commands, tiny
-from support.server import CHAT, ENDLESS, TEXT, Server, error_of, user, wait_until
+from support.server import CHAT, ENDLESS, TEXT, Server, error_of, send, upload, user, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -23,15 +21,6 @@ def boundless_file(tmp_path_factory):
 def narrow(boundless_file):
     with Server(boundless_file, "-np", 1, "--max-queue", 1, "-n", -1) as running:
         yield running
-
-
-def send(server, route, **body):
-    """A request whose reply is never read."""
-    data = json.dumps(body).encode()
-    connection = socket.create_connection((server.http.base_url.host, server.http.base_url.port))
-    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-    connection.sendall(head.encode() + data)
-    return connection
 
 
 def test_models_health_and_what_is_not_there(server):
@@ -104,6 +93,10 @@ def test_a_full_queue_and_clients_that_leave(narrow, stream):
         wait_until(lambda: load() == (1, 1))
         refused = narrow.post(TEXT, **request)
         assert error_of(refused, 429)["code"] == "queue_full" and refused.headers["retry-after"]
+        for route in ("/tokenize", "/detokenize"):
+            error_of(narrow.post(route, content="a", tokens=[1]), 429)
+        with upload(narrow, TEXT, b"{}", unsent=2) as unread:
+            assert unread.recv(12) == b"HTTP/1.1 429"
     wait_until(lambda: load() == (0, 0))
     assert narrow.complete("a", max_tokens=2, **ENDLESS).choices[0].text == "aa"
 
@@ -158,7 +151,7 @@ def test_host_names(name, on_loopback, on_all):
                 access.check_sender({"host": name})
 
 
-def test_keys_cors_and_a_quiet_log(tiny_file):
+def test_keys_their_own_caches_cors_and_a_quiet_log(tiny_file):
     page = {"Origin": "http://page.test"}
     words = "--cors-origins", "http://page.test/", "--alias", "mine"
     with Server(tiny_file(), *words, env={"ATOMIC_API_KEY": "other,client-key"}) as server:
@@ -171,6 +164,14 @@ def test_keys_cors_and_a_quiet_log(tiny_file):
         assert asking.headers["access-control-allow-origin"] == page["Origin"]
         with pytest.raises(openai.BadRequestError):
             server.chat(user("a secret" * 999))
+
+        def cached(key, **more):
+            body = {"prompt": "a private text " * 9, "max_tokens": 1, **more}
+            response = server.http.post(TEXT, json=body, headers={"Authorization": f"Bearer {key}"})
+            return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        assert cached("other") == cached("client-key") == cached("other", cache_salt="s") == 0
+        assert cached("other") == cached("client-key") == cached("other", cache_salt="s") > 100
         assert server.log == f"serving mine on {server.url}\n"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,8 @@ def wait_until(condition):
 
 
 class Server:
+    bugs = 0  # that its log is to show
+
     def __init__(self, *words, env=None, prelude=None):
         """`prelude` is Python code to run in the server's process first."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -67,7 +70,7 @@ class Server:
         self.process.wait()
         log = self.log
         self._log.close()
-        assert "internal error" not in log and "Traceback" not in log, log
+        assert log.count("internal error") == self.bugs and "Traceback" not in log, log
 
     @property
     def log(self):
@@ -100,6 +103,20 @@ class Server:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [s for family in families for s in family.samples if s.name == f"atomic_{name}"]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def upload(server, route, data, unsent=0, key=""):
+    """Returns the socket of a request, with its last `unsent` bytes held back."""
+    address = server.http.base_url.host, server.http.base_url.port
+    connection = socket.create_connection(address, commands.TIMEOUT)
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
+    head += f"Authorization: Bearer {key}\r\n" * bool(key)
+    connection.sendall(f"{head}\r\n".encode() + data[: len(data) - unsent])
+    return connection
+
+
+def send(server, route, key="", **body):
+    return upload(server, route, json.dumps(body).encode(), key=key)
 
 
 def streamed(chunks, field="content", index=0):

@@ -29,15 +29,18 @@ def _shared(body: Body) -> Json:
     return {"n": n, "options": options_in(body), "owner": body.get("cache_salt", str, "")}
 
 
+def _text_part(part: Body) -> Json:
+    if (kind := part.require("type", str)) not in ("text", "refusal"):
+        raise not_offered(f"{kind!r} content", "send text alone", "messages")
+    return {"type": "text", "text": part.require(kind, str)}
+
+
 def _message(given: Body) -> Json:
     given.require("role", str)
     role = given.choice("role", "system", "developer", "user", "assistant", "tool")
     refuse_lacking(given, _LACKING_IN_MESSAGE)
     if isinstance(content := given.fields.get("content"), list):
-        for part in content:
-            kind = Body(part, "messages.content.").require("type", str)
-            if kind not in ("text", "refusal"):
-                raise not_offered(f"{kind!r} content", "send text alone", "messages")
+        content = [_text_part(Body(part, "messages.content.")) for part in content]
     elif role == "assistant":
         content = given.get("content", str) or given.get("refusal", str, "")
     else:
