@@ -135,9 +135,9 @@ class HuggingFaceTokenizer:
         if self._pieces:
             tokens = self._pieces.tokens
         else:
-            kinds: dict[str, int] = dict.fromkeys(BYTES, Kind.BYTE)
+            kinds = dict.fromkeys(BYTES, Kind.BYTE)
             kinds[self._file.section("model").get("unk_token", str, "<unk>")] = Kind.UNKNOWN
-            tokens = [(token, text, kinds.get(text, kind)) for token, text, kind in self._listed()]
+            tokens = [(i, text, kinds.get(text, Kind.NORMAL)) for i, text, _ in self._listed()]
         taken = {token for token, _, _ in added}
         kept = [token for token in tokens if type(token[0]) is not int or token[0] not in taken]
         # Those that are cut out are looked for in the text as it is.

@@ -54,7 +54,9 @@ class Arena:
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Axes of size 1 do not count."""
         tensor = self.file.tensor(name)
-        same = [side for side in tensor.shape if side != 1] == [side for side in shape if side != 1]
+        same = tensor.shape == shape or (
+            [side for side in tensor.shape if side != 1] == [side for side in shape if side != 1]
+        )
         if not same or not 0 < min(shape) <= max(shape) <= limits.SIDE:
             raise self.file.damaged(
                 f"tensor {name!r} has shape {list(tensor.shape)} where {list(shape)} is expected"

@@ -4,9 +4,9 @@ A result lives in a buffer named for its role, which the next layer writes over.
 state are in attention.py and recurrence.py.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -58,13 +58,13 @@ class Linear(NamedTuple):
 
 
 def _role(name: str) -> str:
-    return re.sub(r"^blk\.\d+\.", "", name)
+    return name.split(".", 2)[2] if name.startswith("blk.") else name
 
 
 def split(x: Buffer, *widths: int) -> list[Buffer]:
     """Consecutive slices."""
     assert sum(widths) == x.width
-    starts = np.cumsum([0, *widths]).tolist()
+    starts = [0, *accumulate(widths)]
     return [Buffer(x.offset + 4 * starts[i], n, x.stride) for i, n in enumerate(widths)]
 
 
@@ -229,7 +229,7 @@ class Plan:
         )
         self.shape["width"] = width
         out = self.buffer("residual", width)
-        self.add(steps.Embed(table=table, out=out))
+        self.add(steps.Embed(table=table, out=out, by_position=False))
         if self.file.is_rotated:
             (out,) = self.project(Linear(out, "rotation_in", width))
         return out if scale == 1 else self.map(out, out, scale=self.constant([scale] * width))

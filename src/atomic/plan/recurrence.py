@@ -78,9 +78,9 @@ def recur(
 def convolve(plan: Plan, x: Buffer, name: str, taps: int, activation: str = "identity") -> Buffer:
     """Causal and depthwise, with a bias if the file has one."""
     width, bias = x.width, f"{name}.bias"
-    weights = np.pad(
-        plan.arena.values(f"{name}.weight", width, taps).T, ((0, 0), (0, -width % native.BLOCK))
-    )
+    stored = plan.arena.values(f"{name}.weight", width, taps)
+    weights = np.zeros((taps, round_up(width)), np.float32)
+    weights[:, :width] = stored.T
     out = plan.buffer(name, width)
     plan.add(
         steps.Convolution(

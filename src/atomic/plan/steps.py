@@ -3,8 +3,8 @@
 A plain `int` that stands for data is an offset into the arena, where 0 means "none".
 """
 
-from dataclasses import dataclass
-from typing import Any, dataclass_transform
+from dataclasses import FrozenInstanceError, dataclass
+from typing import Any, NoReturn, dataclass_transform
 
 from atomic._kernels import native
 
@@ -18,8 +18,10 @@ class Buffer:
     stride: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
+    """Weights, packed in the arena or in the mapped file."""
+
     name: str  # of the tensor that it is, or is a half of
     offset: int
     expert_bytes: int
@@ -35,27 +37,43 @@ NO_MATRIX = Matrix("", 0, 0, 0, 0, 0, False)
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)
 class Struct:
-    """Every subclass is a frozen dataclass. Each method that is generated slows the import."""
+    """Every subclass is a frozen dataclass.
+
+    They share these methods, since generating them for each would add 10 ms to every start.
+    """
 
     def __init_subclass__(cls) -> None:
-        if cls.__annotations__:
-            dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or one is generated too
+        dataclass(init=False, repr=False, eq=False)(cls)
+
+    def __init__(self, **fields: object) -> None:
+        vars(self).update(fields)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise FrozenInstanceError(name)
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise FrozenInstanceError(name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
 
     def for_binding(self) -> dict[str, Any]:
         """Returns the fields in the form that Cython fills a C struct from."""
-        return {name: _for_binding(value) for name, value in vars(self).items()}
+        fields = vars(self).copy()
+        for name, value in fields.items():
+            if isinstance(value, (Buffer, Matrix)):
+                fields[name] = vars(value)
+            elif isinstance(value, tuple):  # a fixed array in C, with a count beside it
+                items = [_for_binding(item) for item in value]
+                fields[name] = items + items[:1] * (native.MAX_BRANCHES - len(items))
+        return fields
 
 
-def _for_binding(value: object) -> object:
-    if isinstance(value, int | float):
-        return value
-    if isinstance(value, tuple):  # a fixed array in C, with a count beside it
-        items = [_for_binding(item) for item in value]
-        return items + items[:1] * (native.MAX_BRANCHES - len(items))
-    return value.for_binding() if isinstance(value, Struct) else vars(value)
+def _for_binding(item: "Struct | Buffer | int") -> object:
+    if isinstance(item, Struct):
+        return item.for_binding()
+    return vars(item) if isinstance(item, Buffer) else item
 
 
 class Step(Struct):
@@ -67,7 +85,7 @@ class Step(Struct):
 class Embed(Step):
     table: Matrix
     out: Buffer
-    by_position: bool = False
+    by_position: bool
 
 
 class Norm(Step):
