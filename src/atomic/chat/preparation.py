@@ -140,7 +140,8 @@ class Preparer:
         constrain: Callable[[], Constraint | None] = use.constraint if use else lambda: None
         if not use and params.json_schema is not None:
             options = {ANSWER_SCHEMA: answer_grammar(params.json_schema, prompt)}
-            constrain = partial(Grammar(tokenizer, options).constraint, prompt)
+            markers = [tag for tags in prompt.sections if tags for tag in tags]
+            constrain = partial(Grammar(tokenizer, options, markers).constraint, prompt)
 
         def parsing() -> tuple[TextStream, Constraint | None]:
             constraint = constrain()

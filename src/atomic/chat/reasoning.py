@@ -94,6 +94,3 @@ class Splitter:
     def finish(self) -> Iterator[Reasoning | Text]:
         held = self._held.lstrip() if self.fresh else self._held
         yield from self._piece(held.rstrip() if self._inside else held)
-
-
-END_OF_THOUGHT, TAGS = "</think>", set(ALL_TAGS)

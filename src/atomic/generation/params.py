@@ -98,7 +98,7 @@ class Options(TypedDict, total=False):
     think: Annotated[bool | None, Option(bool, None, _truth)]  # None leaves it to the model
     think_budget: Annotated[int | None, _whole(
         None, -1, "most tokens in the scratchpad; -1 is no limit", "--think-budget",
-        fields=("thinking_budget_tokens", "thinking_token_budget"))]
+        fields=("thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"))]
     json_schema: Annotated[Mapping[str, Any] | type | None, Option(dict, None, _schema)]
 # fmt: on
 

@@ -27,7 +27,7 @@ _LACKING: dict[str, list[Any]] = {
     "top_n_sigma": [-1, 0], "adaptive_target": [-1], "min_keep": [0, 1], "n_indent": [0],
     "n_cmpl": [1], "n_probs": [0], "post_sampling_probs": [False], "return_tokens": [False],
     "response_fields": [[]], "t_max_predict_ms": [-1, 0], "preserved_tokens": [[]],
-    "reasoning_format": ["auto", "deepseek"], "reasoning_budget_tokens": [-1],
+    "reasoning_format": ["auto", "deepseek"],
     "reasoning_budget_message": [""],
     "samplers": [["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc",
                   "temperature"]],
