@@ -153,11 +153,16 @@ _FILTERS = """abs attr batch capitalize center count d default dictsort e escape
 forceescape groupby indent int items join last length list lower map max min random reject replace
 rejectattr reverse round safe select selectattr slice sort string sum title tojson trim truncate
 unique upper urlencode wordcount"""
-_FILTER_BOUNDS = _BOUNDS | {
+_FILTER_BOUNDS: dict[str, _Bound] = {
+    **_BOUNDS,
     "format": _percent,
     "join": lambda value, d="", attribute=None: len(value) * len(str(d)) + _short(0, attribute),
 }
-_METHOD_BOUNDS = _BOUNDS | {"format": _braces, "join": lambda s, items: len(items) * len(s)}
+_METHOD_BOUNDS: dict[str, _Bound] = {
+    **_BOUNDS,
+    "format": _braces,
+    "join": lambda s, items: len(items) * len(s),
+}
 _NO_METHODS = ("encode", "expandtabs", "format_map", "striptags", "to_bytes", "translate")
 
 
@@ -186,9 +191,7 @@ def _metered(function: Callable[..., Any], bound: _Bound = None) -> Callable[...
         result = function(*arguments, **named)
         if lazy := isinstance(result, Iterator):
             result = list(result)
-        if isinstance(
-            result := budget.made(result), list | tuple
-        ):  # such as the pieces from `split`
+        if isinstance(result := budget.made(result), list | tuple):  # as from `split`
             budget.spend(sum(sys.getsizeof(v) for v in result if not isinstance(v, dict)))
         return iter(result) if lazy else result
 

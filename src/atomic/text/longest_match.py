@@ -63,11 +63,7 @@ class LongestMatch(Matcher):
         self.vocabulary = vocabulary = Vocabulary(file, rows, adds_bos=False)
         if vocabulary.unknown is None:
             raise file.damaged("its tokenizer has no <unk> token")
-        ids = {
-            text: token
-            for token, text in enumerate(vocabulary.tokens)
-            if vocabulary.kinds[token] == Kind.NORMAL
-        }
+        ids = vocabulary.spelled(Kind.NORMAL)
         if byte_level and max("".join(ids), default="") > PLACED_DIGITS[-1]:
             raise file.damaged("its byte-level tokenizer has a token that is not bytes")
         super().__init__(ids, vocabulary.unknown, byte_level)

@@ -55,7 +55,7 @@ class SentencePiece:
             raise file.damaged(
                 f"its SentencePiece tokenizer has {len(scores):,} scores for {len(tokens):,} tokens"
             )
-        normal = vocabulary.kinds[: len(tokens)] == Kind.NORMAL
+        normal = vocabulary.kinds[: len(tokens)] == Kind.NORMAL.value
         texts = list(compress(tokens, normal.tolist()))
         self._ids = dict(zip(texts, np.flatnonzero(normal).tolist(), strict=True))
         self._ranks = dict(zip(texts, (-scores[normal].astype(float)).tolist(), strict=True))

@@ -155,7 +155,7 @@ class Tokenizer:
         pieces, prefixed = [], self.prefix.at_start
         for token in token_ids(ids, self.vocabulary.rows):
             piece = self.bytes_of(token)
-            if self.vocabulary.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED):
+            if self.vocabulary.kinds.item(token) in (Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED):
                 prefixed = self.prefix.after_token
             elif piece and prefixed:
                 piece, prefixed = piece.removeprefix(b" "), False
@@ -164,7 +164,7 @@ class Tokenizer:
 
     def bytes_of(self, token: int) -> bytes:
         """As the token reads in the middle of a text."""
-        kind = self.vocabulary.kinds[token]
+        kind = self.vocabulary.kinds.item(token)
         if kind == Kind.UNUSED:
             return b""
         text = self.vocabulary.tokens[token]

@@ -9,7 +9,10 @@ from atomic.store.gguf import GGUF
 
 
 class Kind(IntEnum):
-    """The values of `tokenizer.ggml.token_type`."""
+    """The values of `tokenizer.ggml.token_type`.
+
+    Give NumPy a member's `value`. It looks up attributes on the member, and would swallow a Ctrl-C.
+    """
 
     NORMAL = 1
     UNKNOWN = 2
@@ -43,18 +46,18 @@ class Vocabulary:
         self.rows = rows
         self.tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
         count = len(self.tokens)
-        kinds = file.integers("tokenizer.ggml.token_type", np.full(count, Kind.NORMAL))
+        kinds = file.integers("tokenizer.ggml.token_type", np.full(count, Kind.NORMAL.value))
         if not 0 < count <= rows or len(kinds) != count:
             raise file.damaged(
                 f"it has {count:,} tokens and {len(kinds):,} token types for {rows:,} embeddings"
             )
         if max(map(len, self.tokens)) > limits.TOKEN_CHARACTERS:
             raise file.damaged(f"it has a token of over {limits.TOKEN_CHARACTERS:,} characters")
-        self.kinds = np.concatenate([kinds, np.full(rows - count, Kind.UNUSED)])
-        self.unused = np.flatnonzero(self.kinds == Kind.UNUSED)
+        self.kinds = np.concatenate([kinds, np.full(rows - count, Kind.UNUSED.value)])
+        self.unused = np.flatnonzero(self.kinds == Kind.UNUSED.value)
         for text in _ENDINGS.intersection(self.tokens):  # some files mistake one for plain text
-            if self.kinds[token := self.tokens.index(text)] == Kind.NORMAL:
-                self.kinds[token] = Kind.CONTROL
+            if self.kinds.item(token := self.tokens.index(text)) == Kind.NORMAL:
+                self.kinds[token] = Kind.CONTROL.value
         self.control = self.spelled(Kind.CONTROL) | self.spelled(Kind.UNKNOWN)
         self.user_defined = self.spelled(Kind.USER_DEFINED)
         self.special = self.user_defined | self.control
@@ -75,7 +78,7 @@ class Vocabulary:
         )
 
     def spelled(self, kind: Kind) -> dict[str, int]:
-        ids = np.flatnonzero(self.kinds == kind).tolist()
+        ids = np.flatnonzero(self.kinds == kind.value).tolist()
         return {self.tokens[token]: token for token in ids if self.tokens[token]}
 
     def _strips(self, file: GGUF) -> dict[str, Strip]:
