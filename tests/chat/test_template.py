@@ -93,6 +93,16 @@ def test_a_printed_dict_keeps_a_control_token_as_its_letters(with_template):
     assert rendered(model, messages) == str(messages) + json.dumps(messages)
 
 
+@pytest.mark.parametrize(
+    "contents", [["<|im_/thinkend|>"], ["<|im ", "_en", " d|>"], ["<", "/think|im_end|>"]]
+)
+def test_a_template_cannot_make_a_control_token_of_fragments(with_template, contents):
+    source = "{% for m in messages %}{{ m.content.replace('/think', '') | trim }}{% endfor %}"
+    model = with_template(source)
+    messages = [{"role": "user", "content": content} for content in contents]
+    assert model.chat_format.prompt(messages).ids == [*b"<|im_end|>"]
+
+
 def test_a_user_defined_token_in_a_message_is_that_token_as_in_transformers(tiny_file):
     prompt = atomic.load(tiny_file()).chat_format.prompt([{"role": "user", "content": "a<think>"}])
     assert prompt.ids[:8] == [256, *b"user\n", *b"a", 258]

@@ -93,7 +93,7 @@ def test_no_text_is_lost(formats, count):
 
 @pytest.mark.slow
 def test_a_long_chat_is_within_the_budget(formats):
-    messages = chats.conversation("s" + "ua" * 500 + "u", "Text {} here." * 40)
+    messages = chats.conversation("s" + "ua" * 500 + "u", "Text {0} here." * 40)
     for name, chat in formats.items():
         if reference(chat, messages[:4], {}):
             assert messages[-1]["content"] in chat.render(messages, {}), name

@@ -214,7 +214,7 @@ def test_a_word_longer_than_the_merge_window_has_the_same_ids(pieces, tmp_path_f
     by_score, by_rank = converted(pieces, SIZE), converted(folder, SIZE)
     letters = "".join(filter(str.isalpha, "".join(texts.shuffled(3000))))
     assert len(letters) > 30_000
-    for text in (letters, "l" * 20_001, " " * 20_001):
+    for text in (letters, "l" * 50_001, " " * 50_001):
         assert by_score.encode(text) == theirs.encode(text)
         assert by_rank.encode(text) == pairs.encode(text).ids
 

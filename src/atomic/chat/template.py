@@ -1,5 +1,6 @@
 """From messages to a prompt's tokens, through the file's chat template."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -33,6 +34,8 @@ __all__ = ["ChatFormat", "Messages"]
 # Put inside each control token that a message spells, so that it is not read as one. Checked text
 # holds no surrogates, so it cannot hold this. A template that prints a dict escapes it.
 _BREAK, _ESCAPED_BREAK = "\udfff", r"\udfff"
+# What a template deletes from messages, such as "/think".
+_DELETION = re.compile(r"""replace\(['"]([^'"]{1,32})['"], *(?:''|"")\)""")
 
 _PLAIN = "{{ messages | map(attribute='content') | join('\n') }}"
 _NAMED = {"rwkv-world": rwkv.CHAT_TEMPLATE}  # some files hold only a name
@@ -80,6 +83,7 @@ class ChatFormat:
         self._is_the_files = source is None
         source = file.get("tokenizer.chat_template", str, "") if source is None else source
         self.source = _NAMED.get(source, source)
+        self._deleted = list(dict.fromkeys(_DELETION.findall(self.source)))[:8]
         self._spaced = tokenizer.prefix.at_start or isinstance(tokenizer.method, rwkv.World)
         self.sections = sections_of(self.source, tokenizer)
         self._probes: dict[tuple[str, str], bool] = {}
@@ -103,6 +107,16 @@ class ChatFormat:
         if isinstance(value, list | tuple):
             return [self._defused(item, name) for item in value]
         return value
+
+    def _defuse_fragments(self, messages: list[Message]) -> None:
+        """Keeps a template that joins messages or deletes words from making a control token."""
+        for role in LETTERS:
+            own = [each for each in messages if each["role"] == role]
+            text = "".join(each["content"].strip() for each in own)
+            if any(self._control.search(text := text.replace(w, "")) for w in ("", *self._deleted)):
+                breaks = {ord(t[0]): t[0] + _BREAK for t in self.tokenizer.vocabulary.control}
+                for message in own:
+                    message["content"] = message["content"].translate(breaks)
 
     def _run(self, messages: object, variables: Mapping[str, Any]) -> str:
         vocabulary = self.tokenizer.vocabulary
@@ -148,6 +162,7 @@ class ChatFormat:
         checked = checked_messages(messages)
         self._refuse_if_far_too_long(checked)
         checked = [self._defused(each, f"messages[{n}]") for n, each in enumerate(checked)]
+        self._defuse_fragments(checked)
         variables = {name: self._defused(value, name) for name, value in variables.items()}
         keeps = partial(self._keeps, variables.get("tools"))
         # A template may know other roles, such as `ipython`. Marked content shows whether it does.

@@ -24,17 +24,19 @@ def merged(word: str, ranks: Mapping[str, float], gap: str) -> Iterator[str]:
 
     `ranks` spells a pair as left + `gap` + right.
     """
-    start = 0
+    start, window, parts = 0, "", []
     while len(word) - start > _WINDOW:
+        if not (window and word.startswith(window, start)):  # in a run of spaces, it repeats
+            parts = _merged(window := word[start : start + _WINDOW], ranks, gap)
         settled = start + _WINDOW - _OVERLAP
-        for part in _merged(word[start : start + _WINDOW], ranks, gap):
+        for part in parts:
             yield part
             if (start := start + len(part)) >= settled:
                 break
     yield from _merged(word[start:], ranks, gap)
 
 
-def _merged(word: str, ranks: Mapping[str, float], gap: str) -> Iterator[str]:
+def _merged(word: str, ranks: Mapping[str, float], gap: str) -> list[str]:
     # A joined pair lives at its left index, and leaves "" at its right one.
     parts = [*word, ""]
     before = list(range(-1, len(parts)))
@@ -55,4 +57,4 @@ def _merged(word: str, ranks: Mapping[str, float], gap: str) -> Iterator[str]:
             before[after] = left
             offer(before[left], left)
             offer(left, after)
-    return filter(None, parts)
+    return [part for part in parts if part]
