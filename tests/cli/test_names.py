@@ -271,6 +271,18 @@ def test_a_checkpoint_is_converted_once(hub, tmp_path):
     assert locate("Org/Repo:f16").path == path.with_name("F16.gguf")
 
 
+@pytest.mark.slow
+def test_a_conversion_shows_its_progress_on_a_terminal(hub, tmp_path):
+    from support import checkpoints
+
+    checkpoints.atomic_folder(tmp_path / "made")
+    hub.repositories["Org/Repo"] = {p.name: p.read_bytes() for p in (tmp_path / "made").iterdir()}
+    with Terminal("info", "Org/Repo") as terminal:
+        termios.tcsetwinsize(terminal.fd, (24, 200))
+        shown = terminal.read()
+    assert "converting Org/Repo to Q8_0" in shown and "━" in shown and "architecture" in shown
+
+
 def test_the_converters_error_is_passed_on(hub, tmp_path, capfd):
     hub.repositories["Org/Repo"] = {"config.json": b"{"}
     with pytest.raises(atomic.ModelError, match=r"config\.json is not valid JSON"):

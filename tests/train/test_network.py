@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 from atomic._kernels import native
-from atomic.convert import torch_glra, torch_model
 from atomic.models.atomic import AtomicConfig
+from atomic.models.pytorch import atomic as torch_model
+from atomic.models.pytorch import glra as torch_glra
 from atomic.train.network import Network, SoftTargets
 from atomic.train.parameters import by_checkpoint_name, initial
 from atomic.train.sources import Sample

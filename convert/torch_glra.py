@@ -1,1 +1,0 @@
-from atomic.models.pytorch.glra import *  # noqa: F403

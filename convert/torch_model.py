@@ -1,1 +1,0 @@
-from atomic.models.pytorch.atomic import *  # noqa: F403

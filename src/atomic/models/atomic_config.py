@@ -1,1 +1,0 @@
-from atomic.models.atomic import AtomicConfig as AtomicConfig
