@@ -1,3 +1,5 @@
-from atomic.cli import _main
+import sys
 
-raise SystemExit(_main())
+from atomic.cli import program
+
+raise SystemExit(program.execute(sys.argv[1:]))
