@@ -290,7 +290,7 @@ def test_a_request_with_a_field_that_is_not_offered_or_a_bad_prompt_harms_no_oth
     text = "/v1/completions"
     rows = [request("a", text, prompt="a", grammar="x"), request("b", text, prompt=["a", ""])]
     write(IN, [*rows, request("c", text, prompt="a", json_schema={"const": 1})])
-    batch()
+    batch("-np", 1)
     lacking, empty, shaped = (row["response"]["body"] for row in read(OUT))
     assert lacking["error"]["param"] == "grammar" and "empty" in empty["error"]["message"]
     assert json.loads(shaped["choices"][0]["text"]) == 1

@@ -118,9 +118,12 @@ class BatchJob:
                 elif room and (row := next(waiting, None)):
                     tasks.append(task := _Task(row))
                     try:
-                        for request in self._requests(model, task):
-                            options = {**self.defaults, **request.options}
-                            task.numbers += job.add(replace(request, options=options))
+                        requests = [
+                            replace(request, options={**self.defaults, **request.options})
+                            for request in self._requests(model, task)
+                        ]
+                        model.submit(*requests[1:])  # only a check, so that none runs in vain
+                        task.numbers = [n for request in requests for n in job.add(request)]
                         running |= dict.fromkeys(task.numbers, task)
                     except Exception as error:
                         task.fail(error)
@@ -128,8 +131,6 @@ class BatchJob:
                     return
                 else:
                     for number, event in job.take():
-                        if number not in running:  # a later prompt of its row was refused
-                            continue
                         task = running[number]
                         task.events.append((number - task.numbers[0], event))
                         if isinstance(event, End | Failure):
