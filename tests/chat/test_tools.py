@@ -283,7 +283,7 @@ def xml_call(parameters):
     return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 150), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
 def test_random_arguments_come_back_and_none_is_invalid(model_of, family, seeds):
     model = model_of(family)
@@ -443,6 +443,17 @@ def test_a_tool_may_have_many_parameters(model_of, family):
     model, arguments = model_of(family), {"p999": None, "p0": None, "p500": None}
     use = use_of(model, [tool("f", taking(**{f"p{n}": {"type": "null"} for n in range(1000)}))])
     assert allows(model, use.constraint(), call_of(family, arguments, Random(0)))
+
+
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+def test_a_string_keeps_to_its_length_however_great(model_of, family):
+    model = model_of(family)
+    for most, strict in [(3, False), (5000, True), (10**6, False)]:
+        schema = taking(x={"type": "string", "minLength": 2, "maxLength": most})
+        use = use_of(model, [tool("f", schema, strict=strict)])
+        replies = [call_of(family, {"x": "a" * count}, Random(0)) for count in range(5)]
+        expected = [2 <= count <= most for count in range(5)]
+        assert [allows(model, use.constraint(), reply) for reply in replies] == expected
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model):

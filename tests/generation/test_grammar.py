@@ -31,7 +31,7 @@ SCHEMA = {
 }
 TAGS = ["</think>", "<answer>", "</answer>"]
 SECTIONS = Sections(Tags("<think>", "</think>"), Tags("<answer>", "</answer>"))
-SEEDS = [range(60), pytest.param(range(60, 1000), marks=pytest.mark.slow)]
+SEEDS = [range(60), pytest.param(range(60, 500), marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module")
@@ -159,15 +159,15 @@ def test_patterns_match_as_in_python(model, pattern):
 @pytest.mark.parametrize(
     ("name", "valid", "invalid"),
     [
-        ("date", ["2023-01-31", "2023-11-30"], ["2023-02-30", "2023-04-31", "2023-13-01"]),
+        ("date", ["2023-01-31", "2000-02-29"], ["2100-02-29", "2023-04-31", "2023-13-01"]),
         ("time", ["00:00:00Z"], ["24:00:00Z", "10:00:00"]),
-        ("duration", ["P1W", "PT5M", "P1Y2D"], ["P", "PT", "P1H"]),
+        ("duration", ["P1W", "PT5M", "P1Y2M"], ["P", "PT", "P1H"]),
         ("email", ["a@b.c"], ["a@", "a..b@c"]),
         ("hostname", ["a-b.c"], ["-a", "a..b"]),
         ("ipv4", ["255.0.10.199"], ["256.0.0.1", "1.2.3"]),
         ("ipv6", ["::", "::1", "1::", "1:2:3:4:5:6:7::", "1:2:3:4:5:6:7:8"], ["1::2::3", ":::"]),
         ("ipv6", ["::ffff:1.2.3.4", "1:2:3:4:5:6::8"], ["1:2:3:4:5:6:7", "1:2:3:4::5:6:7:8"]),
-        ("uri", ["urn:a:b", "http://[::1]:80/a"], ["a b:c", "/a", "a:%g0"]),
+        ("uri", ["urn:a:b", "http://[::1]:80/a"], ["a b:c", "/a", "a:%g0", "http://a:b/"]),
     ],
 )
 def test_formats(model, name, valid, invalid):

@@ -19,7 +19,7 @@ STRINGS = [
     ({"format": "duration"}, "P1DT2H"),
     ({"pattern": "^[A-Z]{2}-\\d+$"}, "AB-12"),
     ({"pattern": "^[^\\s,]+/[à-ÿ😀-🙏]?$", "maxLength": 6}, 'a"é/😁'),
-    ({"pattern": "(^up$)|(down|ü)"}, "Zürich"),
+    ({"pattern": "(^up$)|(\\}|ü)"}, "Zürich"),
 ]
 NUMBERS = [0, 1, -1, 7, 120, -45, 2**63 - 1, -(2**63), 0.5, -2.25, 1e-05, 1.5e300, 99.99]
 

@@ -33,6 +33,7 @@ PYTHON = (Quoting('"', python=True), Quoting("'", python=True))
 
 _BUDGET = 8_000_000  # characters of one grammar, with other work counted in the same unit
 _PROBE_COST = 2000
+_LONG = 4096  # characters; with any other limit, a greater maxLength takes seconds to compile
 _MAX_NESTING = 100  # values within one another, through references too
 
 # Keywords that a grammar cannot enforce. The first group can also list properties.
@@ -275,6 +276,8 @@ class Values:
                 raise ValueError(f"format {name!r} is not known")
         if strings == [] or (most is not None and least > most):
             return None
+        if not self._strict and (most or 0) > _LONG and (patterns or self._python):
+            most = None
         text = Text(strings, self._enforceable(patterns), least, most)
         doubtful = text.patterns or (strings and (least or most is not None))
         return text if not doubtful or self._is_possible(text.spelled(BARE)) else None

@@ -39,38 +39,39 @@ _PART = re.compile(
     re.DOTALL,
 )
 
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _DATE = (
-    r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"  # RFC 3339
+    r"(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    rf"|(\d\d{_BY_FOUR}|({_BY_FOUR}|00)00)-02-29)"
 )
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_HOURS = r"T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S)"
+_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _LABEL = r"[a-zA-Z\d]([a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _GROUP = r"[\da-fA-F]{1,4}"
 _WORD = r"[\w!#$%&'*+/=?^`{|}~-]+"
-_IN_URI = r"([\w.~!$&'()*+,;=:@/?-]|%[\da-fA-F]{2})*"
-_IPV6 = "|".join(
-    [rf"({_GROUP}:){{6}}({_GROUP}:{_GROUP}|{_IPV4})"]
-    + [
-        (f"{_GROUP}:" * before or ":")
-        + rf":(({_GROUP}:){{0,{6 - before}}}{_GROUP})?" * (before < 7)
-        + ":" * (before == 7)
-        for before in range(8)
-    ]
-    + [rf"::([fF]{{4}}:)?{_IPV4}"]
+_IN_HOST = r"([\w.~!$&'()*+,;=-]|%[\da-fA-F]{2})"
+_IN_PATH = f"({_IN_HOST}|[:@])"
+_QUERY = f"({_IN_PATH}|[/?])*"
+_IPV6 = "|".join(  # by the number of groups before `::`
+    [rf"({_GROUP}:){{6}}({_GROUP}:{_GROUP}|{_IPV4})", f"({_GROUP}:){{7}}:"]
+    + [f"{f'{_GROUP}:' * n or ':'}:(({_GROUP}:){{0,{6 - n}}}{_GROUP})?" for n in range(7)]
+    + [f"{f'{_GROUP}:' * n or ':'}:({_GROUP}:){{0,{5 - n}}}{_IPV4}" for n in range(6)]
 )
+_AUTHORITY = rf"(({_IN_HOST}|:)*@)?({_IN_HOST}*|\[[\da-fA-F:.]+\])(:\d*)?"
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
-    "duration": rf"P((\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)",
+    "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)",
     "email": rf"{_WORD}(\.{_WORD})*@({_LABEL}(\.{_LABEL})*|\[{_IPV4}\])",
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
-    "uri": rf"[a-zA-Z][a-zA-Z\d+.-]*:(//\[[\da-fA-F:.]+\])?{_IN_URI}(#{_IN_URI})?",
+    "uri": rf"[a-zA-Z][a-zA-Z\d+.-]*:(//{_AUTHORITY}(/{_IN_PATH}*)*|/?({_IN_PATH}({_IN_PATH}|/)*)?)"
+    rf"(\?{_QUERY})?(#{_QUERY})?",
 }
 
 

@@ -45,18 +45,28 @@ def _reserved(options: Options) -> set[str]:
     return set() if free else options.brackets
 
 
+def _bare_text(text: Text) -> str:
+    """Returns a lazy terminal for a string without quotes or escapes, up to its closing tag."""
+    end = literal(END_OF_PARAMETER)
+    if text.patterns or text.choices is not None:
+        body = f"({text.spelled(BARE)} & {lacking(END_OF_PARAMETER)})"
+        return f'({body} "\\n" | {body} & ~({ANY} "\\n")) {end}'
+    # The lexer stalls on a long maxLength in a lasting intersection, and this one soon dissolves.
+    short = (
+        f' & ~({Text(most=text.least - 1).spelled(BARE)} "\\n"? {end} {ANY})' if text.least else ""
+    )
+    return f'{Text(most=text.most).spelled(BARE)} "\\n"? {end}{short}'
+
+
 def _xml_value(values: Values, schemas: list[Any]) -> str | None:
-    """Returns the rule for a value and its closing tag. A string has no quotes or escapes."""
-    options, rules, end = values.options(schemas), values.rules, literal(END_OF_PARAMETER)
-    terminals = [f'{scalar} "\\n"? {end}' for scalar in options.scalars]
-    if options.texts:
-        limits = [either(text.spelled(BARE) for text in options.texts), lacking(END_OF_PARAMETER)]
-        limits += [f'~("{bracket}" {ANY})' for bracket in sorted(_reserved(options))]
-        text = rules.terminal(" & ".join(limits))
-        terminals.append(f'({text} "\\n" | {text} & ~({ANY} "\\n")) {end}')
-    choices = [rules.terminal(either(terminals))] if terminals else []
-    choices += [f'{rule} "\\n"? {end}' for rule in options.rules]
-    return rules.add(f'{either(choices)} "\\n"') if choices else None
+    """Returns the rule for a value and its closing tag."""
+    options, end = values.options(schemas), f'"\\n"? {literal(END_OF_PARAMETER)}'
+    limits = "".join(f' & ~("{bracket}" {ANY})' for bracket in sorted(_reserved(options)))
+    terminals = [f"{scalar} {end}" for scalar in options.scalars]
+    terminals += [f"({_bare_text(text)}){limits}" for text in options.texts]
+    choices = [values.rules.add(either(terminals), options="[lazy]")] if terminals else []
+    choices += [f"{rule} {end}" for rule in options.rules]
+    return values.rules.add(f'{either(choices)} "\\n"') if choices else None
 
 
 def _python_value(values: Values, schemas: list[Any]) -> str | None:
