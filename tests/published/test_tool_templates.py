@@ -107,6 +107,13 @@ def test_calls_that_a_template_writes_are_allowed_and_read_back(model, sources, 
         assert parsed(use, text) == parsed(use, [text]) == ("", calls), (tools, text)
 
 
+@pytest.mark.parametrize("name", [name for name in NATIVE if "Hermes" in name])
+def test_a_template_for_tools_also_chats_without_them(model, sources, name):
+    chat = chat_of(model, sources[name])
+    for prompt in (chat.prompt([QUESTION]), use_of(chat, [QUESTION], None).prompt):
+        assert "Question?" in model.tokenizer.decode(prompt.ids)
+
+
 def test_every_other_template_gets_instructions(model, sources):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]

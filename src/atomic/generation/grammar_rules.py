@@ -71,6 +71,7 @@ def accepts(lark: str, text: str) -> bool:
 
 @lru_cache(256)
 def _is_possible(body: str) -> bool:
+    """Returns whether any text fits a terminal. One that none fits would strand a reply."""
     matcher = matcher_of(f"start: {body}" if body.startswith("%json") else f"start: T\nT: {body}")
     possible = any(matcher.compute_bitmask())
     if matcher.is_error() and not any(w in matcher.get_error() for w in ("Unsatisf", "NoExten")):
@@ -181,6 +182,7 @@ class Values:
         self._comma = rules.terminal(f'{SPACE} "," {SPACE}')
 
     def shapes(self, schemas: Sequence[Any]) -> Iterator[Shape]:
+        """Yields each way to fit all of them."""
         for shape in self._document.shapes(schemas, self.rules.charge):
             for part in shape if self._strict else ():
                 for keyword in sorted(_UNENFORCED & part.keys()):
@@ -218,6 +220,7 @@ class Values:
         return self._known[key][0]
 
     def written(self, options: Options, quotings: Sequence[Quoting] = ()) -> str | None:
+        """Returns the body of a rule for any of them."""
         terminals = options.scalars + [self._quoted(text, quotings) for text in options.texts]
         lexeme = [self.rules.terminal(either(terminals))] if terminals else []
         return " | ".join(lexeme + options.rules) or None
@@ -290,13 +293,11 @@ class Values:
         if not all(step > 0 for step in steps):
             raise ValueError("multipleOf must be above 0")
         if integer and low:
-            low = Bound(
-                Decimal(math.floor(low.value) + 1 if low.exclusive else math.ceil(low.value))
-            )
+            least = math.floor(low.value) + 1 if low.exclusive else math.ceil(low.value)
+            low = Bound(Decimal(least))
         if integer and high:
-            high = Bound(
-                Decimal(math.ceil(high.value) - 1 if high.exclusive else math.floor(high.value))
-            )
+            most = math.ceil(high.value) - 1 if high.exclusive else math.floor(high.value)
+            high = Bound(Decimal(most))
         for choice in [each for each in choices or () if type(each) in (int, float)]:
             exact = Bound(Decimal(repr(choice)))
             whole = all(
@@ -315,7 +316,7 @@ class Values:
         for side, bound in (("minimum", low), ("maximum", high)):
             if bound:
                 keyword = "exclusive" + side.title() if bound.exclusive else side
-                parts.append({keyword: float(max(-(2**53), min(bound.value, 2**53)))})
+                parts.append({keyword: max(-(2.0**53), min(float(bound.value), 2.0**53))})
         schema = {"type": "integer" if integer else "number", "allOf": parts}
         body = "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
         if self._is_possible(body):
@@ -337,7 +338,7 @@ class Values:
 
     def _items(self, shape: Shape) -> str | None:
         least, most = shape.counts("Items")
-        items = []
+        items: list[str] = []
         for schemas in shape.items()[:most]:
             if not (item := self.value(schemas)):
                 most = len(items)
@@ -352,17 +353,13 @@ class Values:
         if len(items) > _MAX_NESTING:
             raise ValueError(f"it gives over {_MAX_NESTING} items a place of their own")
         for index, item in reversed(list(enumerate(items))):
-            rest = self.rules.add(f"{self._comma * bool(index)} {item} {rest}") + "?" * (
-                index >= least
-            )
+            rest = self.rules.add(f"{self._comma * bool(index)} {item} {rest}")
+            rest += "?" * (index >= least)
         return f"{rest} {self._closing(']')}"
-
-    def _key_patterns(self, shape: Shape) -> list[str]:
-        return self._enforceable([p for each in shape.all("patternProperties", dict) for p in each])
 
     def member(self, shape: Shape, name: str) -> list[Any]:
         """Returns the schemas of the value of this key."""
-        patterns = self._key_patterns(shape)
+        patterns = shape.key_patterns()
         return shape.member(
             name, {p for p in patterns if self._is_possible(Text([name], [p]).spelled(BARE))}
         )
@@ -373,7 +370,7 @@ class Values:
         if not all(isinstance(name, str) for name in required):
             raise ValueError("required must list names")
         listed = [name for names in shape.all("properties", dict) for name in names]
-        patterns = self._key_patterns(shape)
+        patterns = shape.key_patterns()
         needed, members = len(wanted := set(required)), []
         names = sorted(dict.fromkeys(listed + required), key=lambda name: name not in wanted)
         least, most = shape.counts("Properties")
@@ -480,6 +477,6 @@ def blaming(what: str) -> Iterator[None]:
     """Turns a fault in a schema into an error that names the argument."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         reason = "".join(filter(str.isprintable, str(error)[:200]))
         raise InputError(f"{what} cannot be used ({reason}); correct that part") from None

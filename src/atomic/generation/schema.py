@@ -87,6 +87,9 @@ class Shape(tuple[Schema, ...]):
         others = [set(map(_identity, each)) for each in lists[1:]]
         return [v for v in lists[0] if all(_identity(v) in s for s in others)] if lists else None
 
+    def key_patterns(self) -> list[str]:
+        return [pattern for each in self.all("patternProperties", dict) for pattern in each]
+
     def member(self, name: str | None, matching: Container[str]) -> list[Any]:
         """Returns the schemas of a key's value. `matching` are the patterns found in the key."""
         schemas = []
@@ -121,7 +124,7 @@ class Document:
     def _index(self, value: Any, base: str) -> None:
         if isinstance(value, dict):
             if isinstance(name := value.get("$id", value.get("id")), str):
-                self._named[(uri := urljoin(base, name)).removesuffix("#")] = value
+                self._named.setdefault((uri := urljoin(base, name)).removesuffix("#"), value)
                 base = urldefrag(uri).url
             if isinstance(anchor := value.get("$anchor"), str):
                 self._named[f"{base}#{anchor}"] = value
@@ -134,7 +137,7 @@ class Document:
                 self._index(item, base)
 
     def _target(self, part: Schema) -> Any:
-        reference, base = str(part["$ref"]), self._bases[id(part)]
+        reference, base = str(part["$ref"]), self._bases.get(id(part), _BASE)
         uri = base + reference if reference.startswith("#") else urljoin(base, reference)
         name, _, pointer = uri.removesuffix("#").partition("#/")
         if name.partition("#")[0] not in self._named:

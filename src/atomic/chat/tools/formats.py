@@ -1,7 +1,6 @@
 """How each family spells its calls."""
 
 import json
-import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -136,9 +135,11 @@ def format_of(written: str, name: str, special_tokens: Container[str]) -> Format
     """Returns the format of the call of `name` in a conversation that a template has written."""
     if f"{MISTRAL_IDS.marker}{name}[CALL_ID]" in written:
         return MISTRAL_IDS
-    for form in (XML, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_SPACED, MISTRAL_LIST, LFM2):
-        heads = [re.escape(start + name + form.after_name.rstrip()) for start in form.starts()]
-        pattern = "|".join(heads).replace("\\\n", r"\s*")
-        if re.search(pattern, written) and (form is not LLAMA or "<|start_header_id|>" in written):
+    if MISTRAL_SPACED.marker + MISTRAL_SPACED.opening in written:
+        return MISTRAL_SPACED
+    packed = "".join(written.split())  # templates differ in their white space
+    for form in (XML, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, LFM2):
+        heads = ["".join((start + name + form.after_name).split()) for start in form.starts()]
+        if any(head in packed for head in heads) and (form is not LLAMA or "ipython" in written):
             return form
     return LFM2 if LFM2.marker in special_tokens else None  # most of its templates write no calls
