@@ -223,6 +223,21 @@ def test_another_programs_download_is_used(hub):
     assert locate("org/repo").path.samefile(path) and not hub.requests
 
 
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_download_resumes(hub, tmp_path, damaged):
+    data = bytes(range(256)) * 20
+    hub.repositories["Org/Repo"], hub.cut = {"m.gguf": data}, 3000
+    assert "downloading it failed" in error("Org/Repo")
+    if damaged:
+        next(tmp_path.rglob("*.incomplete")).write_bytes(bytes(3000))
+    hub.cut = hub.down = None
+    hub.requests.clear()
+    assert locate("Org/Repo").path.read_bytes() == data
+    ranges = [span for verb, path, span in hub.requests if verb == "GET" and "resolve" in path]
+    assert ranges == ["bytes=3000-"] + [None] * damaged
+    assert not list(tmp_path.rglob("*.incomplete"))
+
+
 def test_a_gated_repository(hub, monkeypatch):
     hub.offer("m.gguf")
     hub.token = "hf_test"

@@ -3,25 +3,27 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from atomic.chat import tools
+from atomic.chat.messages import checked_messages
 from atomic.chat.reasoning import ALL_TAGS
 from atomic.chat.stream import ChatStream
 from atomic.chat.template import ChatFormat
 from atomic.errors import InputError, token_ids, whole_number
 from atomic.generation.constraint import Constraint
 from atomic.generation.generation import Resources, Task
-from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
 from atomic.generation.params import SamplingParams
 from atomic.generation.prompt import Prompt
 from atomic.generation.request import MOST_LOGPROBS, Messages, Request
 from atomic.generation.stream import TextStream
-from atomic.platform.locks import cached
+from atomic.platform.locks import cached, importing
 from atomic.store.names import Located
 
+if TYPE_CHECKING:
+    from atomic.chat.tools import ToolUse
+
 # Names that the template, or a function on the way there, gets from the request itself.
-_RESERVED = {"self", "chat", "messages", "params", "settings", "tools", "tool_choice", "parallel"}
+_RESERVED = {"self", "chat", "messages", "params", "tools", "tool_choice", "parallel"}
 
 # Tokens. A tiny reasoning model can loop on a question beyond it, and no context would end that.
 _LONGEST_WORKING = 8192
@@ -77,17 +79,11 @@ class Preparer:
 
     def _messages(self, messages: object) -> Messages:
         """Puts those of an Ollama model first."""
-        if not (isinstance(messages, list | tuple) and messages):
-            raise InputError(
-                "messages must be a list such as [{'role': 'user', 'content': 'Hello'}]"
-            )
-        for index, message in enumerate(messages):
-            if not isinstance(message, Mapping):
-                raise InputError(f"messages[{index}] must be a dict with 'role' and 'content'")
-        if messages[0].get("role") in ("system", "developer"):
-            return [messages[0], *self._origin.messages, *messages[1:]]
+        first, *rest = checked_messages(messages)
+        if first["role"] == "system":
+            return [first, *self._origin.messages, *rest]
         system = [{"role": "system", "content": self._origin.system}] * bool(self._origin.system)
-        return [*system, *self._origin.messages, *messages]
+        return [*system, *self._origin.messages, first, *rest]
 
     def _plain_prompt(self, given: str | Sequence[int] | None) -> Prompt:
         engine, tokenizer, _, _ = self._shared
@@ -97,9 +93,7 @@ class Preparer:
             raise InputError("the prompt must be a string, not None")
         return Prompt(token_ids(given, engine.plan.vocabulary).tolist())
 
-    def _prompt(
-        self, request: Request, params: SamplingParams
-    ) -> tuple[Prompt, tools.ToolUse | None]:
+    def _prompt(self, request: Request, params: SamplingParams) -> tuple[Prompt, "ToolUse | None"]:
         if request.messages is None:
             return self._plain_prompt(request.prompt), None
         chat, messages = self.chat_format, self._messages(request.messages)
@@ -109,6 +103,9 @@ class Preparer:
         if not isinstance(request.parallel_tool_calls, bool):
             raise InputError("parallel_tool_calls must be True or False")
         if _uses_tools(request, messages):
+            with importing:
+                from atomic.chat import tools
+
             offer = request.tools, request.tool_choice or "auto", request.parallel_tool_calls
             use = tools.prepare(chat, messages, params, *offer, **variables)
         prompt = use.prompt if use else chat.prompt(messages, **variables)
@@ -139,6 +136,9 @@ class Preparer:
         params.max_tokens = min(limits, default=None)
         constrain: Callable[[], Constraint | None] = use.constraint if use else lambda: None
         if not use and params.json_schema is not None:
+            with importing:
+                from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
+
             options = {ANSWER_SCHEMA: answer_grammar(params.json_schema, prompt)}
             markers = [tag for tags in prompt.sections if tags for tag in tags]
             constrain = partial(Grammar(tokenizer, options, markers).constraint, prompt)

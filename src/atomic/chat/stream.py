@@ -48,27 +48,27 @@ class ChatStream(TextStream):
         return self._said or not self._splitter.has_thought
 
     def is_markup(self, token: int) -> bool:
-        dropped = self._splitter.fresh and self._tokenizer.bytes_of(token).isspace()
+        dropped = self._splitter.fresh and self.tokenizer.bytes_of(token).isspace()
         return dropped or self._marks.get(token) in self._splitter.expected()
 
-    def _decoded(self, token: int) -> str:
+    def text_of(self, token: int) -> str:
         if token in self._marks:
-            return self._decoder.decode(b"", final=True) + self._marks[token]
-        return super()._decoded(token)
+            return self.decoder.decode(b"", final=True) + self._marks[token]
+        return super().text_of(token)
 
     def _parsed(self, parts: Iterable["str | CallDelta"]) -> list[Event]:
         events: list[Event] = []
         for part in parts:
             if isinstance(part, str):
-                events += self._answer(part)
+                events += self.answer_events(part)
             elif not self.stopped:
                 identity = None if part.name is None else f"call_{os.urandom(12).hex()}"
-                events += self._answer("", last=True)
+                events += self.answer_events("", last=True)
                 events.append(ToolCallDelta(part.index, identity, part.name, part.arguments))
                 self.called = True
         return events
 
-    def _events(self, text: str, last: bool) -> list[Event]:
+    def events_of(self, text: str, last: bool) -> list[Event]:
         events: list[Event] = []
         for piece in [*self._splitter.push(text), *(self._splitter.finish() if last else ())]:
             text = piece.text.translate(self._spellings)
@@ -80,5 +80,5 @@ class ChatStream(TextStream):
         self.thinking = self._splitter.thinking
         if last:
             events += self._parsed(self._parser.finish() if self._parser else ())
-            events += self._answer("", last=True)
+            events += self.answer_events("", last=True)
         return events

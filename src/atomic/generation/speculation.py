@@ -119,9 +119,7 @@ class Speculator:
         each = row + self.drafter.seconds / self._plain_seconds
         cost = 1 + row * (pending_rows - 1)
         best, count = 1 / cost, 0
-        tokens = reach = (
-            1.0  # expected of the pass; the chance that all so far are right
-        )
+        tokens = reach = 1.0  # expected of the pass; the chance that all so far are right
         for token, level in islice(self.drafter.drafts(history), min(most, MOST_DRAFTS)):
             self._predicted.append((token, level))
             reach *= self._right[level]

@@ -17,8 +17,8 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], spoken: Container[int]) -> None:
         """`spoken` are the control tokens that are left in the text."""
-        self._tokenizer, self._spoken = tokenizer, spoken
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.tokenizer, self._spoken = tokenizer, spoken
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = Stops(stops)
 
     @property
@@ -34,23 +34,23 @@ class TextStream:
         """Whether it would now be a tag, or white space that is dropped beside one."""
         return False
 
-    def _decoded(self, token: int) -> str:
+    def text_of(self, token: int) -> str:
         # As an int: NumPy would swallow a Ctrl-C that came while it compared with an enum.
-        kind = self._tokenizer.vocabulary.kinds.item(token)
+        kind = self.tokenizer.vocabulary.kinds.item(token)
         if kind == Kind.CONTROL and token not in self._spoken:
             return ""
-        return self._decoder.decode(self._tokenizer.bytes_of(token))
+        return self.decoder.decode(self.tokenizer.bytes_of(token))
 
-    def _answer(self, text: str, last: bool = False) -> list[Event]:
+    def answer_events(self, text: str, last: bool = False) -> list[Event]:
         text = self._stops.push(text) + (self._stops.finish() if last else "")
         return [Text(text)] if text else []
 
-    def _events(self, text: str, last: bool) -> list[Event]:
-        return self._answer(text, last)
+    def events_of(self, text: str, last: bool) -> list[Event]:
+        return self.answer_events(text, last)
 
     def push(self, token: int) -> list[Event]:
-        return self._events(self._decoded(token), last=False)
+        return self.events_of(self.text_of(token), last=False)
 
     def finish(self, cut_short: bool) -> list[Event]:
         """Gives what was held back. A limit that cuts a character just drops it."""
-        return self._events("" if cut_short else self._decoder.decode(b"", final=True), last=True)
+        return self.events_of("" if cut_short else self.decoder.decode(b"", final=True), last=True)

@@ -1,15 +1,18 @@
 """Files from the Hugging Face hub, through its cache."""
 
 import errno
+import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from atomic.errors import ModelError, StorageError
+from atomic.store import files
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin")
 SETTINGS_SUFFIXES = (".json", ".jinja", "tokenizer.model", "merges.txt", "v20230424.txt")
-_LISTING_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -46,9 +49,61 @@ def hub_listing(name: str) -> tuple[str, list[str]]:
     from huggingface_hub import HfApi
 
     with _asking_hub(name):
-        info = HfApi().model_info(name, timeout=_LISTING_SECONDS)
-    files = [file.rfilename for file in info.siblings or []]
-    return info.id if info.id.lower() == name.lower() else name, files
+        info = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
+    listed = [file.rfilename for file in info.siblings or []]
+    return info.id if info.id.lower() == name.lower() else name, listed
+
+
+def _append_rest(url: str, partial: Path, size: int, label: str) -> None:
+    from huggingface_hub import get_session, get_token, hf_raise_for_status
+    from tqdm import tqdm
+
+    with partial.open("ab") as output:
+        headers = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
+        headers |= {"Range": f"bytes={kept}-"} if (kept := output.tell()) else {}
+        options = {"headers": headers, "timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
+        with get_session().stream("GET", url, **options) as response:  # type: ignore[arg-type]
+            hf_raise_for_status(response)
+            output.truncate(kept := kept if response.status_code == 206 else 0)
+            with tqdm(
+                None, label, size, disable=None, unit="B", unit_scale=True, initial=kept
+            ) as bar:
+                for piece in response.iter_bytes():
+                    bar.update(output.write(piece))
+
+
+def _download_blob(name: str, file: str) -> None:
+    """Resumes a download, which the hub's client cannot, into its cache's documented `blobs`."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    about = get_hf_file_metadata(hf_hub_url(name, file), timeout=_TIMEOUT_SECONDS)
+    digest, size = about.etag or "", about.size or 0
+    if not re.fullmatch("[0-9a-f]{64}", digest) or cached_file(name, file, about.commit_hash):
+        return  # not stored by its SHA-256, so small; or there already
+    blob = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "blobs", digest)
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    partial, url = (
+        blob.with_suffix(".incomplete"),
+        hf_hub_url(name, file, revision=about.commit_hash),
+    )
+    with files.locked(blob, wait=-1):
+        while not blob.exists():
+            kept = partial.stat().st_size if partial.exists() else 0
+            try:
+                if kept < size:
+                    _append_rest(url, partial, size, repr(file))
+            except Exception:
+                if partial.stat().st_size > kept:  # a connection that broke off is worth another
+                    continue
+                raise
+            with partial.open("rb") as whole:
+                intact = hashlib.file_digest(whole, "sha256").hexdigest() == digest
+            if intact:
+                partial.replace(blob)
+            else:  # a crash can leave the kept bytes wrong
+                partial.unlink()
+                if not kept:
+                    raise OSError("the file does not match its checksum")
 
 
 def hub_file(name: str, file: str) -> Path:
@@ -56,15 +111,17 @@ def hub_file(name: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     with _asking_hub(name):
+        if not file.endswith(SETTINGS_SUFFIXES):
+            _download_blob(name, file)
         return Path(hf_hub_download(name, file))
 
 
-def cached_file(name: str, file: str) -> Path | None:
-    """Finds a file of the main branch in the hub's cache."""
+def cached_file(name: str, file: str, revision: str | None = None) -> Path | None:
+    """Finds a file, by default of the main branch, in the hub's cache."""
     from huggingface_hub import errors, try_to_load_from_cache
 
     with suppress(errors.HFValidationError, OSError):
-        if isinstance(path := try_to_load_from_cache(name, file), str):
+        if isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):
             return Path(path)
     return None
 

@@ -15,10 +15,6 @@ SIDE = 1 << 24  # rows or columns; the kernels count them, and sums of them, in 
 TOKEN_CHARACTERS = 1 << 14
 SPECIAL_CHARACTERS = 1 << 21  # of all special tokens, which become one pattern
 
-TEMPLATE_CHARACTERS = 1 << 18
-TEMPLATE_NODES = 20_000
-TEMPLATE_NAMES = 1000  # Jinja copies them all for each branch that it compiles
-
 JSON_VALUES = 1 << 23  # each takes tens of bytes, however short its text
 
 

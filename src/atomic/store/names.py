@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from atomic.errors import ModelError
 from atomic.platform.locks import importing
 from atomic.store import files, ollama
-from atomic.store.hub import path_of
 
 _HUB_NAME = re.compile(
     r"(?P<host>(https://)?(hf|huggingface)\.co/)?"
@@ -72,6 +71,9 @@ def locate(name: str | os.PathLike[str]) -> Located:
     if hub := _HUB_NAME.fullmatch(name):
         # models/smol is a mistyped path if there is a folder of that name.
         if hub["host"] or hub["tag"] or not (like_a_file or os.path.lexists(path.parent)):
+            with importing:
+                from atomic.store.hub import path_of
+
             tag = hub["tag"] or ""
             return Located(path_of(hub["repository"], "" if tag.lower() == "latest" else tag), name)
     elif _OLLAMA_NAME.fullmatch(name) and not like_a_file:
