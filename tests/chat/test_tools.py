@@ -340,6 +340,13 @@ def test_any_earlier_arguments_are_taken(model_of, given, shown):
     assert f'"arguments": {json.dumps(shown)}}}' in model.tokenizer.decode(use.prompt.ids)
 
 
+def test_a_template_that_needs_a_list_of_tools_chats_without_any(tmp_path):
+    source = "{% for tool in tools %}{% endfor %}" + FAMILIES["xml"][1]
+    model = constraints.load(constraints.blueprint(source), tmp_path)
+    assert "Hello" in model.tokenizer.decode(model.chat_format.prompt(QUESTION).ids)
+    assert read(model, use_of(model), FAMILIES["xml"][2])[1]
+
+
 def test_a_file_may_keep_its_template_for_tools_apart(tmp_path):
     blueprint = constraints.blueprint()
     blueprint.keys["tokenizer.chat_template.tool_use"] = "APART" + FAMILIES["xml"][1]

@@ -164,6 +164,8 @@ class ChatFormat:
         checked = [self._defused(each, f"messages[{n}]") for n, each in enumerate(checked)]
         self._defuse_fragments(checked)
         variables = {name: self._defused(value, name) for name, value in variables.items()}
+        if variables.get("tools") is None and not self._keeps(None, "u") and self._keeps([], "u"):
+            variables["tools"] = []  # Hermes' template for tools cannot do without the list
         keeps = partial(self._keeps, variables.get("tools"))
         # A template may know other roles, such as `ipython`. Marked content shows whether it does.
         others = [n for n, m in enumerate(checked) if m["role"] not in LETTERS and m["content"]]

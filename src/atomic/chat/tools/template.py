@@ -89,8 +89,7 @@ class Template:
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
         listing = [Tool(_PROBE, "", '{"type": "object", "properties": {}}', False, "").listing]
-        self._no_tools: list[object] | None = None if self._rendered([_QUESTION]) else []
-        written = self._rendered(checked_history(_ROUND_TRIP), self._no_tools)
+        written = self._rendered(checked_history(_ROUND_TRIP))
         own = format_of(written, _PROBE, chat.tokenizer.vocabulary.special)
         self._writes_calls = _PROBE in written
         self._knows_tools = own and _PROBE in self._rendered([_QUESTION], listing)
@@ -120,7 +119,7 @@ class Template:
             history = [each | {"calls": self._calls_within_markers(each)} for each in history]
         elif self.format.separator is None:
             history = _call_by_call(history)
-        return self._chat.prompt(history, **{**variables, "tools": listings or self._no_tools})
+        return self._chat.prompt(history, **{**variables, "tools": listings or None})
 
     @staticmethod
     def _calls_within_markers(message: Message) -> str:
