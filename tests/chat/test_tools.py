@@ -405,6 +405,7 @@ def test_llamas_calls_need_no_marker_but_come_first(model_of):
         ({"type": ["string", "integer"], "minimum": 20}, "12\n", "12"),
         ({"type": ["string", "integer"], "minLength": 3}, "12\n", 12),
         ({"type": ["string", "array"]}, "[WIP] a\n", "[WIP] a"),
+        ({"type": ["string", "array"], "maxLength": 9}, "[WIP] a\n", "[WIP] a"),
         ({"type": ["string", "array"], "maxLength": 3}, "['a', True]\n", ["a", True]),
     ],
 )

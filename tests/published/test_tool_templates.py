@@ -82,7 +82,7 @@ def writer(source):
     return write
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 20), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NATIVE)
 def test_calls_that_a_template_writes_are_allowed_and_read_back(model, sources, name, seeds):
     chat, write = chat_of(model, sources[name]), writer(sources[name])

@@ -16,6 +16,7 @@ MAX_CALLS = 32  # in one reply
 
 _NAME = r"[^=<>(),\s]([^=<>(),\n]*[^=<>(),\s])?"  # of a parameter that is written without quotes
 _PLAIN = {"type", "properties", "required", "title", "description", "$schema"}
+_AFTER_BRACKET = {"{": " \n\"',}", "[": " \n\"',][{-0123456789tfnTFN"}
 _LINE_ENDS = r"/\n{0,2}/"
 _ARGUMENT_QUOTINGS = [
     *(quoting._replace(loose=True) for quoting in PYTHON),
@@ -38,11 +39,11 @@ def _bare_key(before: str, after: str, text: Text) -> str:
 
 
 def _reserved(options: Options) -> set[str]:
-    """Returns the brackets that no bare string may begin with, lest the lexer take it for one."""
+    """Returns the starts that no bare string may have, since the lexer cannot back up."""
     free = any(
         text._replace(least=0) == Text(patterns=[]) and text.least <= 2 for text in options.texts
     )
-    return set() if free else options.brackets
+    return set() if free else {each + c for each in options.brackets for c in _AFTER_BRACKET[each]}
 
 
 def _bare_text(text: Text) -> str:
@@ -61,7 +62,7 @@ def _bare_text(text: Text) -> str:
 def _xml_value(values: Values, schemas: list[Any]) -> str | None:
     """Returns the rule for a value and its closing tag."""
     options, end = values.options(schemas), f'"\\n"? {literal(END_OF_PARAMETER)}'
-    limits = "".join(f' & ~("{bracket}" {ANY})' for bracket in sorted(_reserved(options)))
+    limits = "".join(f" & ~({literal(start)} {ANY})" for start in sorted(_reserved(options)))
     terminals = [f"{scalar} {end}" for scalar in options.scalars]
     terminals += [f"({_bare_text(text)}){limits}" for text in options.texts]
     choices = [values.rules.add(either(terminals), options="[lazy]")] if terminals else []
@@ -78,7 +79,7 @@ class XmlParameter(NamedTuple):
     """What the parser must know to give a bare value its type."""
 
     takes_text: bool
-    reserved: set[str]  # brackets that always begin an array or an object
+    reserved: set[str]  # starts that always mean an array or an object
     others: str | None  # the grammar of its values that are not strings
 
 
