@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -218,6 +219,29 @@ def test_another_job_is_never_mixed_in(batch, tiny_file):
     assert (OUT.read_bytes(), RECORD.read_bytes()) == (begun, record)
     OUT.unlink()
     assert "2 answered" in batch()
+
+
+def test_an_ollama_models_presets_apply_and_belong_to_the_job(batch, tiny_file, monkeypatch):
+    def install(system):
+        layers = []
+        for kind, data in {"model": tiny_file().read_bytes(), "system": system.encode()}.items():
+            digest = hashlib.sha256(data).hexdigest()
+            Path(f"blobs/sha256-{digest}").write_bytes(data)
+            media_type = f"application/vnd.ollama.image.{kind}"
+            layers.append({"mediaType": media_type, "digest": f"sha256:{digest}"})
+        manifest.write_text(json.dumps({"layers": layers}))
+
+    monkeypatch.setenv("OLLAMA_MODELS", str(Path.cwd()))
+    manifest = Path("manifests/registry.ollama.ai/library/pirate/latest")
+    for folder in (manifest.parent, Path("blobs")):
+        folder.mkdir(parents=True)
+    spelt = [{"role": "system", "content": "Be a pirate"}, {"role": "user", "content": "a"}]
+    write(IN, ["a", {"id": 1, "messages": spelt}])
+    install("Be a pirate")
+    batch(model="pirate")
+    assert read(OUT)[0] == read(OUT)[1]
+    install("Be a poet")
+    assert "another Modelfile;" in batch(model="pirate", status=2)
 
 
 def test_other_files_are_never_destroyed(batch):

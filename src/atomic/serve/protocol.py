@@ -1,5 +1,6 @@
 """What an adapter works with: a `Protocol` holds its routes, and each handler gets a `Call`."""
 
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -73,6 +74,7 @@ class Call:
         limit = self.models.token_limit
         own = [replace(r, owner=f"{self.owner}/{r.owner}", token_limit=limit) for r in requests]
         job = await self.run(partial(served.model.submit, *own, streamed=streamed))
+        job.backlog = math.inf  # a pause would give its slots away; a stalled reader is dropped
         return Replies(served.name, _steps(self._jobs.enter_context(job)))
 
     def _may_escalate(self, request: Request, *others: Request) -> bool:
