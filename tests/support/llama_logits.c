@@ -8,6 +8,8 @@ int main(int count, char **words) {
     struct llama_model *model = llama_model_load_from_file(words[1], llama_model_default_params());
     if (!model) return 1;
     struct llama_context_params settings = llama_context_default_params();
+    // From 32 rows on, a build with BLAS leaves its quantized kernels and multiplies in F32.
+    settings.n_ubatch = 16;
     settings.n_threads = settings.n_threads_batch = 1;
     struct llama_context *context = llama_init_from_model(model, settings);
     if (!context) return 1;
