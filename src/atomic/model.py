@@ -21,17 +21,17 @@ from atomic import platform
 from atomic.chat.preparation import Preparer
 from atomic.chat.template import ChatFormat
 from atomic.errors import AtomicError, InputError, ModelError, whole_number
-from atomic.generation import prefix_cache
 from atomic.generation.generation import Resources
 from atomic.generation.params import Options, checked, defaults_in
-from atomic.generation.prefix_cache import PrefixCache
+from atomic.generation.prefix_cache import DEFAULT_CACHE_BYTES, PrefixCache
 from atomic.generation.reply import Assembler, Reply
 from atomic.generation.request import Messages, Request
 from atomic.generation.scheduler import DEFAULT_SLOTS, Job, Scheduler
 from atomic.generation.speculation import Drafter, ModelDrafter, NgramDrafter
 from atomic.plan.kv import KV_TYPES, KVOptions
 from atomic.platform.locks import cached, importing
-from atomic.runtime import sequence, session_file
+from atomic.runtime import session_file
+from atomic.runtime.sequence import Sequence as TokenSequence
 from atomic.runtime.engine import Engine, Workers
 from atomic.runtime.fitting import context_of, plan_that_fits
 from atomic.session import Session
@@ -172,7 +172,7 @@ class Model:
         """An empty session, or the one that `Session.save` wrote to `file`."""
         self.engine.check_open()
         if file is None:
-            return Session(self.engine, sequence.Sequence(self.engine.plan))
+            return Session(self.engine, TokenSequence(self.engine.plan))
         return Session(self.engine, session_file.restore(self.engine, as_path(file)))
 
     def submit(self, *requests: Request, streamed: bool = False) -> Job:
@@ -295,7 +295,7 @@ def load(
     pack: bool = True,
     kv: str = "f16",
     window: int | None = None,
-    cache_bytes: int = prefix_cache.DEFAULT_BYTES,
+    cache_bytes: int = DEFAULT_CACHE_BYTES,
     speculate: bool = True,
     draft: Name | None = None,
     chat_template: str | None = None,

@@ -14,7 +14,7 @@ import numpy as np
 from atomic.plan.plan import Plan
 from atomic.runtime.sequence import Sequence
 
-DEFAULT_BYTES = 512 << 20
+DEFAULT_CACHE_BYTES = 512 << 20
 
 _MOST_ENTRIES = 64  # a look-up compares with each
 # An entry's snapshots take a quarter of the budget, but it needs one at the end of its reply

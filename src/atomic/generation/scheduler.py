@@ -25,7 +25,6 @@ DEFAULT_SLOTS = 16
 
 # Waking a caller takes a core from the engine's threads, so faster tokens travel together.
 _WAKE_SECONDS = 0.025
-_BACKLOG = 256  # events; a stream that nobody reads pauses there, and gives up its slots
 
 Indexed = tuple[int, Event]
 
@@ -39,6 +38,7 @@ class Job:
 
     def __init__(self, scheduler: "Scheduler", streamed: bool) -> None:
         self._scheduler, self._streamed = scheduler, streamed
+        self.backlog: float = 256  # unread events, at which a stream pauses and lends its slots
         self.count = 0  # of its replies
         self.unfinished = 0  # replies whose last event has not been taken
         # The scheduler works on these:
@@ -170,7 +170,7 @@ class Scheduler:
                         for job in list(self._jobs)
                         if job._on_thread
                         and (job._running or job._waiting)
-                        and (job._wake or not job._streamed or len(job._mailbox) < _BACKLOG)
+                        and (job._wake or not job._streamed or len(job._mailbox) < job.backlog)
                     ]
                     if not jobs or _exiting.is_set():
                         self._thread, jobs = None, []
