@@ -1,3 +1,13 @@
 """Speed and quality. Only `lm_eval` is public; the rest is behind `atomic bench` and `eval`."""
 
-__all__: list[str] = []
+# Modules, so that a command imports only those that it needs.
+__all__ = [
+    "comparison",
+    "lm_eval",
+    "peers",
+    "perplexity",
+    "plot",
+    "reasoning",
+    "recall",
+    "workload",
+]

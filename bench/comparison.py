@@ -11,7 +11,7 @@ from atomic.bench.peers import Peer, PeerError, Timing
 from atomic.bench.probes import Probes
 from atomic.bench.roofline import Roofline
 from atomic.bench.workload import Test
-from atomic.runtime.engine import Engine
+from atomic.runtime import Engine
 
 Result = dict[str, Any]  # an element of `atomic bench --json`
 

@@ -12,9 +12,7 @@ from tqdm import tqdm
 
 from atomic.bench.perplexity import predictions_after
 from atomic.errors import ContextError, InputError, whole_number
-from atomic.generation.prefix_cache import shared_start
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Messages, Request
+from atomic.generation import Messages, Request, reply_of, shared_start
 from atomic.model import load
 
 __all__ = ["AtomicLM"]

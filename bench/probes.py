@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atomic._kernels import native
-from atomic.plan.arena import round_up
-from atomic.runtime.engine import Engine
+from atomic.plan import round_up
+from atomic.runtime import Engine
 
 _STREAMS = (1, 2, 4)
 _SECONDS = 0.015  # of each probe

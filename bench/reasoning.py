@@ -8,9 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from atomic.errors import InputError
-from atomic.generation.events import End, Event
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
+from atomic.generation import End, Event, Request, reply_of
 from atomic.model import Model
 from atomic.store import files
 from atomic.train.records import records

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from atomic._kernels import native
 from atomic.bench.workload import Test
-from atomic.plan.plan import Plan
+from atomic.plan import Plan
 from atomic.plan.steps import Attention, products_of
 
 

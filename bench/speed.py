@@ -9,10 +9,9 @@ import numpy as np
 
 from atomic._kernels import native
 from atomic.bench.workload import Test, context_ids
-from atomic.plan.plan import Plan
+from atomic.plan import Plan
 from atomic.plan.steps import products_of
-from atomic.runtime.engine import Engine, Feed
-from atomic.runtime.sequence import Sequence
+from atomic.runtime import Engine, Feed, Sequence
 
 OUTSIDE = "outside C"
 

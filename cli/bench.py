@@ -12,7 +12,7 @@ from atomic.errors import InputError
 
 if TYPE_CHECKING:
     from atomic.bench.workload import Test
-    from atomic.runtime.engine import Engine
+    from atomic.runtime import Engine
 
 _PLOTTED_DEPTHS = [0, 512, 1024, 2048, 4096]
 _MOST_SEQUENCES = 1024

@@ -57,7 +57,7 @@ def _sets(arguments: argparse.Namespace) -> dict[str, list["Question"]]:
 
 def _summary(score: "Score", mistakes: bool) -> dict[str, Any]:
     """`exact` is over the questions that have an answer, and `declined` over the others."""
-    from atomic.chat.reasoning import DECLINED
+    from atomic.chat import DECLINED
 
     summary: dict[str, Any] = score.of(lambda _: True)
     summary["exact"] = score.of(lambda asked: asked.answer != DECLINED)["exact"]

@@ -27,10 +27,10 @@ def _machine() -> list[tuple[str, str]]:
 
 def _model(name: str) -> list[tuple[str, str]]:
     from atomic._kernels.native import PAGE_TOKENS
-    from atomic.models.registry import plan_for
+    from atomic.models import plan_for
     from atomic.store.gguf import GGUF
     from atomic.store.names import locate
-    from atomic.text.tokenizer import tokenizer_of
+    from atomic.text import tokenizer_of
 
     file = GGUF(locate(name).path)
     plan = plan_for(file, pack=False)

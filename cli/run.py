@@ -69,7 +69,7 @@ def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
 
 
 def _load(arguments: argparse.Namespace) -> "Model":
-    from atomic.runtime.engine import on_packing
+    from atomic.runtime import on_packing
 
     with terminal.progress_bar(terminal.PATIENCE) as bar:
         on_packing.set(lambda done, total: bar("loading", done, total))
@@ -84,7 +84,7 @@ def main(arguments: argparse.Namespace) -> None:
     from atomic.cli.chat.branch import joined
     from atomic.cli.chat.conversation import Conversation
     from atomic.cli.chat.display import Display
-    from atomic.generation.request import Request
+    from atomic.generation import Request
 
     chatty = (arguments.session, arguments.system_prompt, arguments.think_budget)
     if arguments.raw and (chatty != (None, None, None) or arguments.scratchpad != "show"):

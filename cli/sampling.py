@@ -12,7 +12,7 @@ _METAVARS = {int: "N", float: "X", list: "TEXT"}
 
 def value_of(name: str, text: str) -> Any:
     """Returns the checked value of a numeric option, given as text. None is the default."""
-    from atomic.generation.params import OPTIONS, checked
+    from atomic.generation import OPTIONS, checked
 
     value: Any = text  # for the check to refuse
     for kind in (float, int):
@@ -29,7 +29,7 @@ def _parse(name: str, text: str) -> Any:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    from atomic.generation.params import OPTIONS
+    from atomic.generation import OPTIONS
 
     add = parser.add_argument_group("generation").add_argument
     for name, option in OPTIONS.items():
@@ -44,6 +44,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the options that were given, checked before a model is loaded."""
-    from atomic.generation.params import OPTIONS, checked
+    from atomic.generation import OPTIONS, checked
 
     return checked({name: getattr(arguments, name, None) for name in OPTIONS})

@@ -1,3 +1,4 @@
 """Checkpoints to GGUF. Internal: the public interface is `atomic convert`."""
 
-__all__: list[str] = []
+# Modules, so that a command imports only those that it needs.
+__all__ = ["conversion", "divergence", "quantize"]

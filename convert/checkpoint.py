@@ -7,8 +7,7 @@ from pathlib import Path
 
 from atomic.convert.weights import open_weights
 from atomic.errors import ModelError
-from atomic.models.weights.config import Config
-from atomic.models.weights.weight_map import Stored
+from atomic.models import Config, Stored
 from atomic.store.downloads import (
     PICKLE_SUFFIXES,
     SETTINGS_SUFFIXES,

@@ -16,11 +16,9 @@ from atomic.convert.verify import compare, in_transformers
 from atomic.convert.vocabulary import TEMPLATE_KEY, HuggingFaceTokenizer, token_keys
 from atomic.errors import AtomicError, InputError, ModelError, Notice
 from atomic.model import load
-from atomic.models.family import Family
-from atomic.models.registry import all_families
-from atomic.models.weights.weight_map import WeightMap
+from atomic.models import Family, WeightMap, all_families
 from atomic.store import files
-from atomic.text.tokenizer import checked_text
+from atomic.text import checked_text
 
 
 def family_for(checkpoint: Checkpoint) -> Family:

@@ -8,9 +8,7 @@ import numpy as np
 
 from atomic.convert.checkpoint import Checkpoint
 from atomic.errors import ModelError
-from atomic.models.registry import all_families
-from atomic.models.weights.config import Config
-from atomic.models.weights.weight_map import Floats, Stored
+from atomic.models import Config, Floats, Stored, all_families
 
 PREFIX = "random:"
 

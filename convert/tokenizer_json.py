@@ -3,11 +3,9 @@
 from collections.abc import Container
 from pathlib import Path
 
-from atomic.models.weights.config import Config
-from atomic.models.weights.weight_map import Key
+from atomic.models import Config, Key
 from atomic.store import files
-from atomic.text.bpe import NFC_KEY, SPLITTINGS, Splitting
-from atomic.text.sentence_piece import SCHEMES, SPACE
+from atomic.text import NFC_KEY, SCHEMES, SPACE, SPLITTINGS, Splitting
 
 SUPPORTED = "use a model with a tokenizer like that of GPT-2, Llama, Qwen, Mistral or Gemma"
 

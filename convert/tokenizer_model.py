@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from atomic.errors import ModelError
 from atomic.store import files
-from atomic.text.vocabulary import Kind
+from atomic.text import Kind
 
 # Field numbers: of the model, of a piece, of the trainer's settings and of the normalizer's.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3

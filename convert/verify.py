@@ -5,8 +5,7 @@ import numpy as np
 from atomic.convert.divergence import Divergence
 from atomic.errors import ModelError
 from atomic.model import Model
-from atomic.models.family import Reference
-from atomic.models.weights.weight_map import Checkpoint
+from atomic.models import Checkpoint, Reference
 
 _TOKENS = 256
 _TEXT = """\

@@ -10,13 +10,9 @@ from typing import Any, cast
 from atomic.convert import tokenizer_json, tokenizer_model
 from atomic.convert.checkpoint import Checkpoint
 from atomic.errors import ModelError, Notice
-from atomic.models.weights.config import Config
-from atomic.models.weights.weight_map import Key
+from atomic.models import Config, Key
 from atomic.store import files
-from atomic.text import rwkv
-from atomic.text.sentence_piece import BYTES, SCHEME_KEY, SPACE
-from atomic.text.tokenizer import checked_text
-from atomic.text.vocabulary import STRIP_KEY, Kind, Strip
+from atomic.text import BYTES, SCHEME_KEY, SPACE, STRIP_KEY, Kind, Strip, checked_text, rwkv
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 RWKV_FILE = "rwkv_vocab_v20230424.txt"

@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType as Type
 from atomic._kernels.native import BLOCK
 from atomic.convert.quantize.formats import FORMATS, Units, overflows
 from atomic.errors import ModelError
-from atomic.models.weights.weight_map import Entry, Floats, Key, WeightMap
-from atomic.plan.arena import round_up
+from atomic.models import Entry, Floats, Key, WeightMap
+from atomic.plan import round_up
 
 Progress = Callable[[str, int, int], None]  # tensor, weights written so far, weights in all
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import atomic
-from atomic.runtime.engine import Feed
+from atomic.runtime import Feed
 from support import tiny
 
 LENGTH = 300  # past a batch, a span of attention and two snapshots

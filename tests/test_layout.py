@@ -1,6 +1,7 @@
-"""No source module uses a private name of another module, ours or a library's."""
+"""Source modules use only what other modules, ours or a library's, make public."""
 
 import ast
+import importlib
 from pathlib import Path
 
 import pytest
@@ -70,3 +71,23 @@ def test_no_module_uses_the_private_names_of_another():
         for line, name in foreign_private_names(path.read_text("utf-8"))
     ]
     assert paths and not found, "\n".join(found)
+
+
+def test_packages_use_each_other_through_their_exports():
+    found = []
+    for path in [
+        p for top in ("src", "bench", "cli", "convert") for p in (ROOT / top).rglob("*.py")
+    ]:
+        own, *rest = (
+            part for part in path.relative_to(ROOT).parts if part not in ("src", "atomic")
+        )
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if not isinstance(node, ast.ImportFrom) or "scripts" in rest:
+                continue
+            match (node.module or "").split("."):
+                case ["atomic", package, *inner] if package not in (own, "platform", "_kernels"):
+                    module = importlib.import_module(f"atomic.{package}")
+                    used = set(inner[:1] or [alias.name for alias in node.names])
+                    if hasattr(module, "__path__") and not used <= set(module.__all__):
+                        found.append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert not found

@@ -24,7 +24,13 @@ LAMP = {
         },
     },
 }
-CALL = {"tools": [LAMP], "tool_choice": "required", "parallel_tool_calls": False, "seed": 0, "think": False}
+CALL = {
+    "tools": [LAMP],
+    "tool_choice": "required",
+    "parallel_tool_calls": False,
+    "seed": 0,
+    "think": False,
+}
 
 
 class Verdict(pydantic.BaseModel):

@@ -14,7 +14,7 @@ import numpy as np
 import atomic
 from atomic.bench.reasoning import Question, greedy_events, is_exact
 from atomic.chat import reasoning
-from atomic.generation.reply import reply_of
+from atomic.generation import reply_of
 from atomic.serve.confidence import DEFAULT_THRESHOLD, confidence
 from atomic.train.tasks import generator, question_sets
 

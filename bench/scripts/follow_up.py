@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import atomic
-from atomic.generation.request import Request
+from atomic.generation import Request
 from atomic.model import Model
 from atomic.runtime import session_file
 

@@ -18,8 +18,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import atomic
-from atomic.generation.events import End
-from atomic.generation.request import Request
+from atomic.generation import End, Request
 
 from .client import Served, serving
 from .soak import soak

@@ -6,9 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from atomic.errors import AtomicError
-from atomic.generation.events import End, Usage
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
+from atomic.generation import End, Request, Usage, reply_of
 from atomic.model import Model, load
 
 from .speculation_prompts import PROMPTS

@@ -24,7 +24,7 @@ Encode = Callable[[str], list[int]]
 
 
 def _atomic(file: GGUF) -> Encode:
-    from atomic.text.tokenizer import tokenizer_of
+    from atomic.text import tokenizer_of
 
     tokenizer = tokenizer_of(file, len(file.get("tokenizer.ggml.tokens", list)))
     assert tokenizer

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from atomic.text.tokenizer import checked_text
+from atomic.text import checked_text
 
 
 def joined(*parts: str) -> str:

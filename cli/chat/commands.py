@@ -12,7 +12,7 @@ from atomic.cli import sampling, terminal
 from atomic.cli.chat import display
 from atomic.cli.chat.conversation import Conversation
 from atomic.errors import InputError
-from atomic.generation.params import OPTIONS, checked
+from atomic.generation import OPTIONS, checked
 from atomic.store import files
 
 USAGE = {

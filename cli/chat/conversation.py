@@ -17,14 +17,9 @@ from atomic.cli import terminal
 from atomic.cli.chat.branch import Branch, Turn
 from atomic.cli.chat.display import Piece
 from atomic.errors import InputError, Notice, real_number
-from atomic.generation.params import SamplingParams
-from atomic.generation.prefix_cache import shared_start
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
-from atomic.generation.scheduler import Job
+from atomic.generation import Job, Request, SamplingParams, reply_of, shared_start
 from atomic.model import Model
-from atomic.runtime import session_file
-from atomic.runtime.sequence import Sequence
+from atomic.runtime import Sequence, session_file
 from atomic.store import files
 
 Show = Callable[[Job, list[Piece]], None]  # runs it, and adds to the list what was shown

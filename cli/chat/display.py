@@ -10,11 +10,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from atomic import platform
-from atomic.chat.reasoning import DECLINED
+from atomic.chat import DECLINED
 from atomic.cli import terminal
-from atomic.generation.events import End, Failure, Progress, Reasoning, Text, Usage
-from atomic.generation.reply import NOTES, Reply, reply_of
-from atomic.generation.scheduler import Job
+from atomic.generation import (
+    NOTES,
+    End,
+    Failure,
+    Job,
+    Progress,
+    Reasoning,
+    Reply,
+    Text,
+    Usage,
+    reply_of,
+)
 
 if TYPE_CHECKING:
     from atomic.cli.chat.screen import Screen

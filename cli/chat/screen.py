@@ -10,7 +10,7 @@ import time
 
 from atomic.cli import terminal
 from atomic.cli.chat.layout import Layout, Markdown, Scratchpad
-from atomic.generation.events import Reasoning, Text
+from atomic.generation import Reasoning, Text
 
 _FRAME_SECONDS = 0.05
 _SLOWEST_FRAME_SECONDS = 0.5

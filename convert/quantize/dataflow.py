@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from atomic._kernels import native
-from atomic.models.registry import family_of
-from atomic.plan import steps
-from atomic.plan.plan import Plan
+from atomic.models import family_of
+from atomic.plan import Plan, steps
 from atomic.plan.steps import Buffer, Step, products_of
 
 TABLE = "token_embd.weight"

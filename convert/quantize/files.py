@@ -13,7 +13,7 @@ from atomic import platform
 from atomic.convert.quantize.formats import Bytes, overflows
 from atomic.convert.quantize.metric import Floats
 from atomic.convert.quantize.rounding import decode
-from atomic.plan.arena import round_up
+from atomic.plan import round_up
 from atomic.store.gguf import GGUF, TensorType
 
 _ALIGNMENT = 32

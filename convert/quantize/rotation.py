@@ -15,8 +15,8 @@ from atomic.convert.quantize.dataflow import TABLE, Scalable
 from atomic.convert.quantize.edits import Edits, bias_of
 from atomic.convert.quantize.metric import Floats
 from atomic.errors import InputError
-from atomic.models.registry import family_of
-from atomic.plan.plan import Plan
+from atomic.models import family_of
+from atomic.plan import Plan
 from atomic.store.gguf import GGUF, ROTATED, ROTATED_VERSION
 
 _STREAM_NORM = re.compile(r"(attn|ffn|post_attention|output|token_embd)_norm\.weight")

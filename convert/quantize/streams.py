@@ -15,11 +15,10 @@ from atomic._kernels import native
 from atomic.convert.quantize.dataflow import Dataflow, Use, quantizable
 from atomic.convert.quantize.formats import Bytes
 from atomic.convert.quantize.metric import Floats
-from atomic.models.registry import plan_for
-from atomic.plan.arena import round_up
+from atomic.models import plan_for
+from atomic.plan import round_up
 from atomic.plan.steps import Buffer, Embed, Matmul, Matrix, Step
-from atomic.runtime.engine import Engine, Workers
-from atomic.runtime.sequence import Sequence
+from atomic.runtime import Engine, Sequence, Workers
 from atomic.store.gguf import GGUF, TensorType
 
 Text = list[int]  # at most MAX_ROWS tokens

@@ -14,8 +14,7 @@ from atomic.convert.quantize.streams import Text
 from atomic.convert.verify import has_tokenizer
 from atomic.errors import InputError
 from atomic.model import Model
-from atomic.runtime.engine import Feed
-from atomic.runtime.sequence import Sequence
+from atomic.runtime import Feed, Sequence
 from atomic.store import files
 
 _HELD_OUT = 4  # chunks

@@ -10,11 +10,10 @@ from atomic.errors import AtomicError, ContextError, InputError, ModelError, Sto
 from atomic.platform.locks import importing as _importing
 
 if _typing.TYPE_CHECKING:
-    from atomic.generation.events import Logprob, Usage
-    from atomic.generation.reply import Reply, ToolCall
+    from atomic.generation import Logprob, Reply, ToolCall, Usage
     from atomic.model import Model, load
     from atomic.session import Session
-    from atomic.text.tokenizer import Tokenizer
+    from atomic.text import Tokenizer
 
 __version__ = "0.1.0"
 

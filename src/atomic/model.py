@@ -18,27 +18,35 @@ from pathlib import Path
 from typing import Any, Literal, Self, Unpack, overload
 
 from atomic import platform
-from atomic.chat.preparation import Preparer
-from atomic.chat.template import ChatFormat
+from atomic.chat import ChatFormat, Preparer
 from atomic.errors import AtomicError, InputError, ModelError, whole_number
-from atomic.generation.generation import Resources
-from atomic.generation.params import Options, checked, defaults_in
-from atomic.generation.prefix_cache import DEFAULT_CACHE_BYTES, PrefixCache
-from atomic.generation.reply import Assembler, Reply
-from atomic.generation.request import Messages, Request
-from atomic.generation.scheduler import DEFAULT_SLOTS, Job, Scheduler
-from atomic.generation.speculation import Drafter, ModelDrafter, NgramDrafter
-from atomic.plan.kv import KV_TYPES, KVOptions
+from atomic.generation import (
+    DEFAULT_CACHE_BYTES,
+    DEFAULT_SLOTS,
+    Assembler,
+    Drafter,
+    Job,
+    Messages,
+    ModelDrafter,
+    NgramDrafter,
+    Options,
+    PrefixCache,
+    Reply,
+    Request,
+    Resources,
+    Scheduler,
+    checked,
+    defaults_in,
+)
+from atomic.plan import KV_TYPES, KVOptions
 from atomic.platform.locks import cached, importing
-from atomic.runtime import session_file
-from atomic.runtime.sequence import Sequence as TokenSequence
-from atomic.runtime.engine import Engine, Workers
-from atomic.runtime.fitting import context_of, plan_that_fits
+from atomic.runtime import Engine, Workers, context_of, plan_that_fits, session_file
+from atomic.runtime import Sequence as TokenSequence
 from atomic.session import Session
 from atomic.store.files import as_path
 from atomic.store.gguf import GGUF
 from atomic.store.names import Located, locate
-from atomic.text.tokenizer import Tokenizer, tokenizer_of
+from atomic.text import Tokenizer, tokenizer_of
 
 BUNDLED = Path(__file__).with_name("reasoner.gguf")
 

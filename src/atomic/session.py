@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 
 from atomic.errors import InputError, token_ids, whole_number
 from atomic.platform.locks import Locks
-from atomic.runtime import session_file
-from atomic.runtime.engine import Engine, Feed
-from atomic.runtime.sequence import Sequence
+from atomic.runtime import Engine, Feed, Sequence, session_file
 from atomic.store import files
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import pytest
 import atomic
 from atomic.bench import probes, roofline, speed, workload
 from atomic.convert import random_weights
-from atomic.runtime.engine import Feed
+from atomic.runtime import Feed
 from atomic.train.settings import PRESETS
 
 

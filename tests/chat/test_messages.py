@@ -5,7 +5,7 @@ import re
 import pytest
 
 import atomic
-from atomic.chat.template import ChatFormat
+from atomic.chat import ChatFormat
 from support import chats
 
 EACH = "{{ m.role[0] }}:{{ m.content }}|"

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from atomic.chat.reasoning import Splitter
-from atomic.generation.prompt import Sections, Tags
-from atomic.generation.reply import Reply, reply_of
+from atomic.generation import Reply, Sections, Tags, reply_of
 from atomic.generation.stops import Stops
 
 SECTIONS = Sections(Tags("<think>", "</think>"), Tags("<answer>", "</answer>"))

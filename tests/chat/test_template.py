@@ -3,7 +3,7 @@ import json
 import pytest
 
 import atomic
-from atomic.chat.template import ChatFormat
+from atomic.chat import ChatFormat
 from support import tiny
 
 HI = [{"role": "user", "content": "hi"}]

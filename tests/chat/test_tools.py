@@ -8,7 +8,7 @@ import pytest
 
 from atomic.chat.tools import CallDelta, formats, prepare
 from atomic.errors import InputError
-from atomic.generation.params import SamplingParams
+from atomic.generation import SamplingParams
 from support import constraints, schemas, tiny
 from support.constraints import CONTROL, USER_DEFINED, allows, parsed, random_reply
 

@@ -13,7 +13,7 @@ import pytest
 import atomic
 from atomic.cli.chat import screen
 from atomic.cli.chat.commands import USAGE
-from atomic.generation.events import Text
+from atomic.generation import Text
 from support import tiny
 from support.commands import Window, output
 

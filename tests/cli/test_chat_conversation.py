@@ -12,12 +12,8 @@ import pytest
 import atomic
 from atomic.cli.chat.conversation import Conversation
 from atomic.errors import Notice
-from atomic.generation.events import Logprob, Progress, Reasoning, Text
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
-from atomic.runtime import session_file
-from atomic.runtime.engine import Feed
-from atomic.runtime.sequence import Sequence
+from atomic.generation import Logprob, Progress, Reasoning, Request, Text, reply_of
+from atomic.runtime import Feed, Sequence, session_file
 from support import tiny
 from support.chats import AROUND_A_TURN, REWRITING, words
 

@@ -16,7 +16,7 @@ from atomic.convert.quantize.job import quantize
 from atomic.convert.quantize.mixes import MIXES
 from atomic.convert.quantize.request import Request
 from atomic.convert.quantize.streams import Stepper, Stream
-from atomic.runtime.engine import Workers
+from atomic.runtime import Workers
 from atomic.store.gguf import GGUF
 from support import checkpoints, commands, families, tiny
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import atomic
 from atomic.cli.chat.conversation import Conversation
-from atomic.generation.events import Reasoning, Text
+from atomic.generation import Reasoning, Text
 from support import families, tiny
 
 _WORDS = ["tokens", "snapshots", "chat", "main", "started"]

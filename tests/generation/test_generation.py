@@ -5,9 +5,7 @@ import pytest
 
 import atomic
 from atomic import _kernels
-from atomic.generation.events import End
-from atomic.generation.params import SamplingParams
-from atomic.generation.request import Request
+from atomic.generation import End, Request, SamplingParams
 from atomic.generation.sampling import Sampler
 from support import tiny
 

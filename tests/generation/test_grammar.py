@@ -12,8 +12,7 @@ import pytest
 
 import atomic
 from atomic.errors import InputError
-from atomic.generation import grammar
-from atomic.generation.prompt import Prompt, Sections, Tags
+from atomic.generation import Prompt, Sections, Tags, grammar
 from support import constraints, schemas, tiny
 from support.constraints import USER_DEFINED, allowed, allows, random_reply
 

@@ -5,9 +5,7 @@ from array import array
 
 import pytest
 
-from atomic.generation.events import End, Logprob, Progress
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
+from atomic.generation import End, Logprob, Progress, Request, reply_of
 from support import tiny
 from support.chats import AROUND_A_TURN, REWRITING, load, user, words
 

@@ -10,9 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import atomic
-from atomic.generation.events import Failure, Progress
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
+from atomic.generation import Failure, Progress, Request, reply_of
 from atomic.generation.sampling import Sampler
 from support.chats import load, user, words
 

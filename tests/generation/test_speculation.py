@@ -8,9 +8,7 @@ from itertools import islice
 import pytest
 
 import atomic
-from atomic.generation import speculation
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
+from atomic.generation import Request, reply_of, speculation
 from support import families, tiny
 
 PROMPT = "the cat and the hat and the cat"

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
+from atomic.plan import SINKS, KVOptions, turning
 from atomic.plan.attention import attend
-from atomic.plan.kv import SINKS, KVOptions
-from atomic.plan.rope import turning
 from support.rig import Rig
 
 

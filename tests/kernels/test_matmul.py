@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from atomic.plan.plan import Linear
+from atomic.plan import Linear
 from support import tiny
 from support.rig import HALVES_AT, Rig, encode, floats
 

@@ -8,8 +8,7 @@ import pytest
 
 import atomic
 from atomic.errors import Notice
-from atomic.runtime import sequence
-from atomic.runtime.engine import Feed
+from atomic.runtime import Feed, sequence
 from support import families, tiny
 
 IDS = tiny.ids(280)  # past a batch, a span of attention and two snapshots

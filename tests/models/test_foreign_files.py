@@ -14,8 +14,8 @@ from atomic import model as model_module
 from atomic import platform
 from atomic.convert import conversion, random_weights
 from atomic.errors import Notice
-from atomic.models.registry import plan_for
-from atomic.runtime.engine import Engine, Workers
+from atomic.models import plan_for
+from atomic.runtime import Engine, Workers
 from atomic.store.gguf import GGUF
 from support import commands, families, tiny
 

@@ -4,7 +4,7 @@ from dataclasses import FrozenInstanceError, fields, replace
 
 import pytest
 
-from atomic.models.registry import plan_for
+from atomic.models import plan_for
 from atomic.store.gguf import GGUF
 from support import families, tiny
 

@@ -6,7 +6,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import atomic
-from atomic.chat.template import ChatFormat
+from atomic.chat import ChatFormat
 from support import chats, templates
 
 pytestmark = pytest.mark.published

@@ -7,10 +7,10 @@ from random import Random
 import jinja2
 import pytest
 
-from atomic.chat.template import ChatFormat
+from atomic.chat import ChatFormat
 from atomic.chat.tools import prepare
 from atomic.errors import AtomicError
-from atomic.generation.params import SamplingParams
+from atomic.generation import SamplingParams
 from support import constraints, schemas, templates
 from support.constraints import allows, parsed
 

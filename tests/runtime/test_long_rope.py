@@ -6,8 +6,7 @@ from array import array
 import pytest
 
 import atomic
-from atomic.runtime.engine import Engine, Feed
-from atomic.runtime.sequence import Sequence
+from atomic.runtime import Engine, Feed, Sequence
 from support import families, tiny
 
 SHORT = 70  # past a page

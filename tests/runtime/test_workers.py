@@ -11,7 +11,7 @@ from itertools import groupby
 import pytest
 
 import atomic
-from atomic.runtime.engine import Workers
+from atomic.runtime import Workers
 from support import tiny
 
 

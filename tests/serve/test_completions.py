@@ -9,8 +9,8 @@ import pytest
 
 import atomic
 from atomic.errors import AtomicError, ContextError
+from atomic.generation import OPTIONS
 from atomic.generation.grammar import Grammar
-from atomic.generation.params import OPTIONS
 from atomic.serve.body import Body
 from atomic.serve.protocols.openai.completions import BY_URL
 from atomic.serve.protocols.openai.requests import chat_request

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import atomic
-from atomic.chat.reasoning import DECLINED
+from atomic.chat import DECLINED
 from support import tiny
 from support.server import CHAT, Server, error_of, streamed, user
 

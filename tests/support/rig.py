@@ -9,9 +9,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from atomic.plan.plan import Plan
-from atomic.runtime.engine import Engine, Feed, Workers
-from atomic.runtime.sequence import Sequence
+from atomic.plan import Plan
+from atomic.runtime import Engine, Feed, Sequence, Workers
 from atomic.store.gguf import GGUF, TYPES, Tensor
 
 HALVES_AT = {  # the bytes of a block at which its F16 numbers start

@@ -10,7 +10,7 @@ import numpy as np
 from atomic import platform
 from atomic._kernels import native
 from atomic.plan.arena import Arena
-from atomic.runtime.engine import Engine
+from atomic.runtime import Engine
 
 _PAGE, _GAP = 4096, 256
 

@@ -7,7 +7,7 @@ import gguf
 from atomic.convert.checkpoint import Checkpoint
 from atomic.convert.vocabulary import HuggingFaceTokenizer
 from atomic.store.gguf import GGUF
-from atomic.text.tokenizer import tokenizer_of
+from atomic.text import tokenizer_of
 
 
 def keys_of(folder, size, **config):

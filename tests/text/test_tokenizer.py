@@ -4,9 +4,7 @@ from tokenizers import pre_tokenizers as pre
 
 import atomic
 from atomic.convert.conversion import convert
-from atomic.text.bpe import SPLITTINGS
-from atomic.text.cache import TokenCache
-from atomic.text.longest_match import spelled
+from atomic.text import SPLITTINGS, TokenCache, spelled
 from support import checkpoints, texts, tiny
 
 SETUPS = {

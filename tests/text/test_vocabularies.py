@@ -13,11 +13,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, traine
 from tokenizers import pre_tokenizers as pre
 
 import atomic
-from atomic.chat.template import ChatFormat
+from atomic.chat import ChatFormat
 from atomic.convert.vocabulary import RWKV_FILE
 from atomic.store.gguf import GGUF
-from atomic.text.bpe import SPLITTINGS
-from atomic.text.tokenizer import any_of
+from atomic.text import SPLITTINGS, any_of
 from support import texts
 from support.vocabularies import converted, keys_of, tokenizer_in, written
 

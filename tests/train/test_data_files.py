@@ -8,7 +8,7 @@ import pytest
 import atomic
 from atomic import InputError
 from atomic.errors import Notice
-from atomic.generation.request import Request
+from atomic.generation import Request
 from atomic.train.file_source import FileSource
 from atomic.train.vocabulary import Encoder
 from support import training

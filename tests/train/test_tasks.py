@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 
-from atomic.chat.reasoning import DECLINED
+from atomic.chat import DECLINED
 from atomic.train.tasks import generator, logic, question_sets
 from atomic.train.tasks.cast import Cast
 from atomic.train.tasks.grammar import SPLITS, _lines, grammar_for

@@ -7,9 +7,7 @@ from typing import Any
 
 from atomic.batch.rows import Row
 from atomic.errors import InputError
-from atomic.generation.events import End, Failure
-from atomic.generation.reply import reply_of
-from atomic.generation.request import Request
+from atomic.generation import End, Failure, Request, reply_of
 from atomic.model import Model
 from atomic.serve.body import Body
 from atomic.serve.failures import error_body, refusal_of

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from atomic.errors import InputError, Notice
-from atomic.generation.request import MOST_LOGPROBS, Request
+from atomic.generation import MOST_LOGPROBS, Request
 from atomic.serve.body import Body
 from atomic.serve.failures import Refusal
 from atomic.serve.protocols.openai.completions import BY_URL

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from atomic.errors import InputError
-from atomic.text.tokenizer import checked_text
+from atomic.text import checked_text
 
 Message = dict[str, Any]
 

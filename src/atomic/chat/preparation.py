@@ -10,12 +10,17 @@ from atomic.chat.reasoning import ALL_TAGS
 from atomic.chat.stream import ChatStream
 from atomic.chat.template import ChatFormat
 from atomic.errors import InputError, token_ids, whole_number
-from atomic.generation.constraint import Constraint
-from atomic.generation.generation import Resources, Task
-from atomic.generation.params import SamplingParams
-from atomic.generation.prompt import Prompt
-from atomic.generation.request import MOST_LOGPROBS, Messages, Request
-from atomic.generation.stream import TextStream
+from atomic.generation import (
+    MOST_LOGPROBS,
+    Constraint,
+    Messages,
+    Prompt,
+    Request,
+    Resources,
+    SamplingParams,
+    Task,
+    TextStream,
+)
 from atomic.platform.locks import cached, importing
 from atomic.store.names import Located
 

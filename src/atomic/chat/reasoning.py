@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from atomic.generation.events import Reasoning, Text
-from atomic.generation.prompt import Sections, Tags
-from atomic.generation.stops import undecided_from
+from atomic.generation import Reasoning, Sections, Tags, Text, undecided_from
+from atomic.text import Tokenizer
 from atomic.text.rwkv import World
-from atomic.text.tokenizer import Tokenizer
 
 _REASONING_TAGS = (
     Tags("<think>", "</think>"),

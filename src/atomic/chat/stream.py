@@ -5,10 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from atomic.chat.reasoning import Splitter
-from atomic.generation.events import Event, Reasoning, ToolCallDelta
-from atomic.generation.prompt import Prompt, Sections, Tags
-from atomic.generation.stream import TextStream
-from atomic.text.tokenizer import Tokenizer
+from atomic.generation import Event, Prompt, Reasoning, Sections, Tags, TextStream, ToolCallDelta
+from atomic.text import Tokenizer
 
 if TYPE_CHECKING:
     from atomic.chat.tools import CallDelta, Parser

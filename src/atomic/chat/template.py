@@ -18,13 +18,10 @@ from atomic.chat.messages import (
 )
 from atomic.chat.reasoning import sections_of
 from atomic.errors import AtomicError, InputError, Notice
-from atomic.generation.prompt import Prompt
-from atomic.generation.request import Messages
+from atomic.generation import Messages, Prompt
 from atomic.platform.locks import cached, importing
 from atomic.store.gguf import GGUF
-from atomic.text import rwkv
-from atomic.text.cache import TokenCache
-from atomic.text.tokenizer import Tokenizer, any_of, checked_text, split_at, within_reach
+from atomic.text import TokenCache, Tokenizer, any_of, checked_text, rwkv, split_at, within_reach
 
 if TYPE_CHECKING:
     from atomic.chat.sandbox import Template

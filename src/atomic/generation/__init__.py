@@ -1,1 +1,70 @@
 """From a request to its events: sampling, grammars, speculation and the scheduler."""
+
+from atomic.generation.constraint import Constraint
+from atomic.generation.events import (
+    End,
+    Event,
+    Failure,
+    Logprob,
+    Progress,
+    Reasoning,
+    Text,
+    ToolCallDelta,
+    Usage,
+)
+from atomic.generation.generation import Resources, Task
+from atomic.generation.params import OPTIONS, Options, SamplingParams, checked, defaults_in
+from atomic.generation.prefix_cache import DEFAULT_CACHE_BYTES, PrefixCache, shared_start
+from atomic.generation.prompt import Prompt, Sections, Tags
+from atomic.generation.reply import NOTES, Assembler, Reply, ToolCall, reply_of
+from atomic.generation.request import MOST_LOGPROBS, Messages, Request
+from atomic.generation.scheduler import DEFAULT_SLOTS, Job, Scheduler
+from atomic.generation.speculation import Drafter, ModelDrafter, NgramDrafter
+from atomic.generation.stops import undecided_from
+from atomic.generation.stream import TextStream
+
+__all__ = [
+    "DEFAULT_CACHE_BYTES",
+    "DEFAULT_SLOTS",
+    "MOST_LOGPROBS",
+    "NOTES",
+    "OPTIONS",
+    "Assembler",
+    "Constraint",
+    "Drafter",
+    "End",
+    "Event",
+    "Failure",
+    "Job",
+    "Logprob",
+    "Messages",
+    "ModelDrafter",
+    "NgramDrafter",
+    "Options",
+    "PrefixCache",
+    "Progress",
+    "Prompt",
+    "Reasoning",
+    "Reply",
+    "Request",
+    "Resources",
+    "SamplingParams",
+    "Scheduler",
+    "Sections",
+    "Tags",
+    "Task",
+    "Text",
+    "TextStream",
+    "ToolCall",
+    "ToolCallDelta",
+    "Usage",
+    "checked",
+    "defaults_in",
+    "grammar",
+    "grammar_rules",
+    "grammar_terminals",
+    "reply_of",
+    "schema",
+    "shared_start",
+    "undecided_from",
+]

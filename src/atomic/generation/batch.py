@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from atomic.generation.generation import Generation
-from atomic.runtime.engine import Engine, Feed
+from atomic.runtime import Engine, Feed
 
 _SLICE_SECONDS = 0.1  # of each pass go to prefill, while others wait for that pass
 _LONG_SLICES = 4  # a longer prefill takes turns with other callers' decoding

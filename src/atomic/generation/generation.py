@@ -16,9 +16,8 @@ from atomic.generation.prompt import Prompt
 from atomic.generation.sampling import Sampler, likeliest, log_probabilities
 from atomic.generation.speculation import Drafter, Speculator
 from atomic.generation.stream import TextStream
-from atomic.runtime.engine import Engine, Feed
-from atomic.runtime.sequence import Sequence
-from atomic.text.tokenizer import Tokenizer
+from atomic.runtime import Engine, Feed, Sequence
+from atomic.text import Tokenizer
 
 _WORTH_A_SNAPSHOT = 32  # tokens saved; taking one costs a pass
 

@@ -15,7 +15,7 @@ from atomic.generation.grammar_rules import Rules, Values, blaming, matcher_of
 from atomic.generation.prompt import Prompt
 from atomic.generation.schema import Schema, checked_schema
 from atomic.platform.locks import Locks, importing
-from atomic.text.tokenizer import Tokenizer, any_of
+from atomic.text import Tokenizer, any_of
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atomic.plan.plan import Plan
-from atomic.runtime.sequence import Sequence
+from atomic.plan import Plan
+from atomic.runtime import Sequence
 
 DEFAULT_CACHE_BYTES = 512 << 20
 

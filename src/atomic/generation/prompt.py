@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from atomic.text.tokenizer import Tokenizer
+from atomic.text import Tokenizer
 
 
 class Tags(NamedTuple):

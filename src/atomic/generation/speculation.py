@@ -13,8 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from atomic.generation.prefix_cache import PrefixCache, shared_start
-from atomic.runtime.engine import Engine, Feed
-from atomic.runtime.sequence import Sequence
+from atomic.runtime import Engine, Feed, Sequence
 
 MOST_DRAFTS = 23  # with the token before them, whole tiles on every instruction set
 

@@ -5,8 +5,7 @@ from collections.abc import Container, Sequence
 
 from atomic.generation.events import Event, Text
 from atomic.generation.stops import Stops
-from atomic.text.tokenizer import Tokenizer
-from atomic.text.vocabulary import Kind
+from atomic.text import Kind, Tokenizer
 
 
 class TextStream:

@@ -1,1 +1,23 @@
 """The model families, a file each, and their registry. docs/extending.md shows how to add one."""
+
+from atomic.models.family import Family, Reference
+from atomic.models.registry import all_families, family_of, plan_for
+from atomic.models.weights.config import Config
+from atomic.models.weights.weight_map import Checkpoint, Entry, Floats, Key, Stored, WeightMap
+
+__all__ = [
+    "Checkpoint",
+    "Config",
+    "Entry",
+    "Family",
+    "Floats",
+    "Key",
+    "Reference",
+    "Stored",
+    "WeightMap",
+    "all_families",
+    "atomic",
+    "family_of",
+    "plan_for",
+    "pytorch",
+]

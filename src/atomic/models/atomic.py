@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from atomic.models.family import Family, ListTokens, Reference
 from atomic.models.weights.config import Config
 from atomic.models.weights.weight_map import Checkpoint, Key, WeightMap
-from atomic.plan.plan import Linear, Plan
-from atomic.plan.recurrence import glra
+from atomic.plan import Linear, Plan, glra
 
 _FORMAT_VERSION = 1
 BRANCHES = ("q", "k", "v", "decay", "gate")

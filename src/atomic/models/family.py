@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from atomic.models.weights.config import Config
 from atomic.models.weights.weight_map import Checkpoint, Key, WeightMap
-from atomic.plan.plan import Plan
+from atomic.plan import Plan
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,9 +5,7 @@ import numpy as np
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.attention import Attention
-from atomic.plan.plan import Linear, Plan
-from atomic.plan.rope import frequencies_of, turning
+from atomic.plan import Attention, Linear, Plan, frequencies_of, turning
 from atomic.plan.steps import Buffer
 
 _LAYERS_OF_27B = 62  # it scales its scores otherwise, and no key says so

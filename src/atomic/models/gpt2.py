@@ -2,9 +2,7 @@
 
 from atomic.models.family import Family
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.attention import Attention
-from atomic.plan.plan import Linear, Plan
-from atomic.plan.rope import Rope
+from atomic.plan import Attention, Linear, Plan, Rope
 
 
 def write_plan(plan: Plan) -> None:

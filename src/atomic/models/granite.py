@@ -4,10 +4,7 @@ from atomic.models import mamba
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.attention import Attention
-from atomic.plan.feed_forward import add_feed_forward
-from atomic.plan.plan import Plan
-from atomic.plan.rope import Rope
+from atomic.plan import Attention, Plan, Rope, add_feed_forward
 
 _ARCHITECTURES = {
     "granite": "granite",

@@ -4,11 +4,7 @@ from atomic.models.family import Family
 from atomic.models.weights.config import Config
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.arena import round_up
-from atomic.plan.attention import Attention
-from atomic.plan.feed_forward import add_feed_forward
-from atomic.plan.plan import Linear, Plan, split
-from atomic.plan.recurrence import convolve
+from atomic.plan import Attention, Linear, Plan, add_feed_forward, convolve, round_up, split
 
 _NAMES = ("w1", "w3", "w2")
 _SIGMOID = 2  # as `expert_gating_func` has it

@@ -5,9 +5,7 @@ from typing import Any
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.attention import Attention
-from atomic.plan.feed_forward import add_feed_forward
-from atomic.plan.plan import Plan
+from atomic.plan import Attention, Plan, add_feed_forward
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 4096},

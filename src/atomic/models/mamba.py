@@ -8,8 +8,7 @@ from atomic._kernels.native import BLOCK
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, Floats, WeightMap
-from atomic.plan.plan import Linear, Normed, Plan, split
-from atomic.plan.recurrence import convolve, recur
+from atomic.plan import Linear, Normed, Plan, convolve, recur, split
 from atomic.plan.steps import Buffer
 
 

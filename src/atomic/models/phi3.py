@@ -3,8 +3,7 @@
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.attention import Attention
-from atomic.plan.plan import Linear, Plan
+from atomic.plan import Attention, Linear, Plan
 
 
 def write_plan(plan: Plan) -> None:

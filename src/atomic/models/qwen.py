@@ -3,9 +3,7 @@
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.attention import Attention
-from atomic.plan.feed_forward import add_feed_forward
-from atomic.plan.plan import Plan
+from atomic.plan import Attention, Plan, add_feed_forward
 
 
 def write_plan(plan: Plan) -> None:

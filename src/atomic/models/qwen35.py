@@ -7,10 +7,7 @@ import numpy as np
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, Floats, WeightMap
-from atomic.plan.attention import Attention
-from atomic.plan.feed_forward import add_feed_forward
-from atomic.plan.plan import Linear, Normed, Plan, split
-from atomic.plan.recurrence import convolve, recur
+from atomic.plan import Attention, Linear, Normed, Plan, add_feed_forward, convolve, recur, split
 from atomic.plan.steps import Buffer
 
 _LENGTH_EPSILON = 1e-6

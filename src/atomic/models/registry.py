@@ -3,8 +3,7 @@
 from importlib import import_module
 
 from atomic.models.family import Family
-from atomic.plan.kv import KVOptions
-from atomic.plan.plan import Plan
+from atomic.plan import KVOptions, Plan
 from atomic.platform.locks import importing
 from atomic.store.gguf import GGUF
 

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from atomic.models.family import Family, Reference
 from atomic.models.weights.decoder import decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan.plan import Linear, Plan
-from atomic.plan.recurrence import recur
+from atomic.plan import Linear, Plan, recur
 from atomic.plan.steps import Buffer
 
 _HEAD_EPSILON = 64e-5

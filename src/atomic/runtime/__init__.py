@@ -1,1 +1,16 @@
 """Runs a plan: the engine, sequences with their KV cache, and saved sessions."""
+
+from atomic.runtime.engine import Engine, Feed, Workers, on_packing
+from atomic.runtime.fitting import context_of, plan_that_fits
+from atomic.runtime.sequence import Sequence
+
+__all__ = [
+    "Engine",
+    "Feed",
+    "Sequence",
+    "Workers",
+    "context_of",
+    "on_packing",
+    "plan_that_fits",
+    "session_file",
+]

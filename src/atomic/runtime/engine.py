@@ -17,9 +17,7 @@ from numpy.typing import NDArray
 from atomic import _kernels, platform
 from atomic._kernels import native
 from atomic.errors import CLOSED, INT32_MAX, ContextError, InputError, Notice, StorageError
-from atomic.plan.arena import round_up
-from atomic.plan.kv import SINKS
-from atomic.plan.plan import Plan
+from atomic.plan import SINKS, Plan, round_up
 from atomic.plan.steps import Matrix, Step
 from atomic.platform.locks import Locks, importing
 from atomic.runtime.sequence import Sequence

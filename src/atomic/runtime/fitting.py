@@ -4,9 +4,8 @@ import warnings
 
 from atomic import platform
 from atomic.errors import InputError, Notice, StorageError
-from atomic.models.registry import plan_for
-from atomic.plan.kv import SINKS, KVOptions
-from atomic.plan.plan import Plan
+from atomic.models import plan_for
+from atomic.plan import SINKS, KVOptions, Plan
 from atomic.store.gguf import GGUF
 
 _HEADROOM = 200 << 20  # bytes, for the tokenizer and the first sessions

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from atomic import platform
 from atomic._kernels.native import PAGE_TOKENS
-from atomic.plan.plan import Plan
+from atomic.plan import Plan
 from atomic.platform.locks import cached
 
 # Rewinding replays from a snapshot of the recurrent state. Few are kept, so memory stays flat.

@@ -1,1 +1,15 @@
 """The HTTP server. `protocol` holds all that an adapter in `protocols/` uses."""
+
+# Modules, so that a command imports only those that it needs.
+__all__ = [
+    "access",
+    "body",
+    "confidence",
+    "failures",
+    "models",
+    "protocol",
+    "protocols",
+    "remote",
+    "sampling",
+    "server",
+]

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from atomic.chat.reasoning import DECLINED
-from atomic.generation.events import End, Event, Logprob
-from atomic.generation.reply import reply_of
+from atomic.chat import DECLINED
+from atomic.generation import End, Event, Logprob, reply_of
 
 # In `python -m bench.scripts.confidence --validation`, it loses under a tenth of the right answers.
 DEFAULT_THRESHOLD = 0.8

@@ -7,10 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from atomic.generation.events import Event, Failure, Logprob
-from atomic.generation.reply import Reply, reply_of
-from atomic.generation.request import Request
-from atomic.generation.scheduler import Job
+from atomic.generation import Event, Failure, Job, Logprob, Reply, Request, reply_of
 from atomic.serve.body import Body, Json, encoded
 from atomic.serve.confidence import doubt
 from atomic.serve.failures import Refusal, error_body

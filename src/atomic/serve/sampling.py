@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from atomic.errors import InputError
-from atomic.generation.params import OPTIONS
+from atomic.generation import OPTIONS
 from atomic.serve.body import Body, Json
 from atomic.serve.failures import Refusal, invalid, not_offered
 

@@ -13,7 +13,7 @@ from atomic.convert.conversion import convert
 from atomic.errors import InputError
 from atomic.model import Model, load
 from atomic.store import files
-from atomic.text.vocabulary import Kind
+from atomic.text import Kind
 from atomic.train.sources import Sample
 from atomic.train.vocabulary import CONTROL
 

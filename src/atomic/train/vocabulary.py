@@ -8,8 +8,7 @@ from typing import Any
 
 import regex
 
-from atomic.text.longest_match import LONGEST, PLACED_DIGITS, Matcher, spelled
-from atomic.text.tokenizer import any_of
+from atomic.text import LONGEST, PLACED_DIGITS, Matcher, any_of, spelled
 
 SPECIAL = ("<pad>", "<unk>", "<bos>", "<eos>", "<think>", "</think>", "<answer>", "</answer>")
 CONTROL = SPECIAL[:4]  # text that spells one of these stays text

@@ -10,11 +10,8 @@ from atomic.chat.tools.parser import CallDelta, Parser
 from atomic.chat.tools.replies import reply_grammar
 from atomic.chat.tools.request import Tool, checked_history, checked_tools, chosen
 from atomic.chat.tools.template import template_of
-from atomic.generation.constraint import Constraint
+from atomic.generation import Constraint, Messages, Prompt, SamplingParams
 from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
-from atomic.generation.params import SamplingParams
-from atomic.generation.prompt import Prompt
-from atomic.generation.request import Messages
 
 __all__ = ["CallDelta", "Parser", "ToolUse", "prepare"]
 

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 from atomic.chat.tools.formats import END_OF_PARAMETER, Format
 from atomic.chat.tools.replies import xml_parameter
 from atomic.chat.tools.request import NAME, Tool
+from atomic.generation import undecided_from
 from atomic.generation.grammar_rules import accepts
 from atomic.generation.grammar_terminals import SHORT_ESCAPES
-from atomic.generation.stops import undecided_from
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # pauses whenever it needs more text

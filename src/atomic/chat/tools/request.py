@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from atomic.chat.messages import Message, checked_messages
 from atomic.errors import InputError
-from atomic.generation.request import Messages
+from atomic.generation import Messages
 from atomic.generation.schema import checked_json, checked_schema
-from atomic.text.tokenizer import checked_text
+from atomic.text import checked_text
 
 MAX_TOOLS = 128
 NAME = r"[A-Za-z0-9_.:-]{1,128}"

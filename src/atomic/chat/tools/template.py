@@ -11,7 +11,7 @@ from atomic.chat.template import ChatFormat
 from atomic.chat.tools.formats import HERMES, LFM2, format_of
 from atomic.chat.tools.request import Tool, checked_history
 from atomic.errors import AtomicError
-from atomic.generation.prompt import Prompt
+from atomic.generation import Prompt
 
 _INSTRUCTIONS = """You can call these functions:
 {tools}

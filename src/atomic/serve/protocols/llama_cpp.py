@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from atomic.serve.body import Body, encoded
 from atomic.serve.protocol import Call, Content, Protocol, Response
-from atomic.text.tokenizer import Tokenizer
+from atomic.text import Tokenizer
 
 _LONGEST_IN_PIECES = 250_000  # characters; each piece takes some 300 bytes of memory
 

@@ -7,7 +7,7 @@ from functools import partial
 from random import Random
 from typing import NamedTuple
 
-from atomic.chat.reasoning import DECLINED
+from atomic.chat import DECLINED
 from atomic.train.tasks import lists, logic, question_sets, typing_habits
 from atomic.train.tasks.cast import SLOT, Cast
 from atomic.train.tasks.grammar import Split, grammar_for

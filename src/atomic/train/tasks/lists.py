@@ -4,7 +4,7 @@ from decimal import Decimal
 from itertools import accumulate
 from random import Random
 
-from atomic.chat.reasoning import DECLINED
+from atomic.chat import DECLINED
 from atomic.train.tasks import numbers
 from atomic.train.tasks.arithmetic import Working
 from atomic.train.tasks.cast import Cast

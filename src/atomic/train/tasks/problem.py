@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from atomic.chat.reasoning import DECLINED
+from atomic.chat import DECLINED
 
 # Around words of the question that the reply repeats as they were typed, as {0}, {1} and so on.
 QUOTE_START, QUOTE_END = "\x02", "\x03"

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-from atomic.chat.reasoning import DECLINED
+from atomic.chat import DECLINED
 from atomic.train.tasks import numbers
 from atomic.train.tasks.arithmetic import CENT, OutOfRangeError, Working, places, plain
 from atomic.train.tasks.cast import SLOT, Cast

@@ -6,12 +6,11 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from atomic.generation.events import End, Event, Logprob, Reasoning, Text, ToolCallDelta
-from atomic.generation.request import Request
+from atomic.generation import End, Event, Logprob, Reasoning, Request, Text, ToolCallDelta
 from atomic.serve.body import Body, Json
 from atomic.serve.protocol import Step
 from atomic.serve.protocols.openai.requests import chat_request, text_requests
-from atomic.text.tokenizer import Tokenizer
+from atomic.text import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # OpenAI's log of zero; JSON has no infinity
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from atomic.generation.request import MOST_LOGPROBS, Request
+from atomic.generation import MOST_LOGPROBS, Request
 from atomic.serve.body import Body, Json
 from atomic.serve.failures import invalid, not_offered
 from atomic.serve.sampling import options_in, refuse_lacking
