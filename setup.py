@@ -1,4 +1,4 @@
-"""Builds the C kernels and their Cython binding, and finds the packages. All else is in pyproject.toml."""
+"""Builds the C kernels and their binding, and finds the packages. All else is in pyproject.toml."""
 
 import hashlib
 import os
