@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -140,6 +141,78 @@ def test_cancelling_a_coroutine_stops_its_reply(model):
 
     asyncio.run(cancel())
     assert ended.wait(60) and ends == ["cancelled"]
+
+
+def request_for(prompt, tokens=None):
+    return Request(prompt=prompt, options={"max_tokens": tokens} | ENDLESS)
+
+
+def test_a_batch_does_not_keep_the_only_slot(model):
+    model.scheduler.slots, ends, run = 1, [], model.engine.run
+    model.scheduler.on_end = lambda end: ends.append(end.usage.prompt_tokens)
+    jobs = [model.submit(*[request_for("a", 2)] * 9), model.submit(request_for("bb", 2))]
+    both_wait = threading.Event()
+    model.engine.run = lambda feeds: both_wait.wait(60) and run(feeds)
+
+    async def follow(job):
+        return [event async for event in job]
+
+    async def both():
+        asyncio.get_running_loop().call_soon(asyncio.get_running_loop().call_soon, both_wait.set)
+        await asyncio.gather(*map(follow, jobs))
+
+    asyncio.run(both())
+    assert ends == [1, 2] + [1] * 8
+
+
+def test_a_job_that_is_closed_during_the_last_pass_of_another_is_stopped(model):
+    stream, run = model.submit(request_for("a"), streamed=True), model.engine.run
+    stream.take()
+    model.engine.run = lambda feeds: stream.close() or run(feeds)
+    assert reply_of(event for _, event in model.submit(request_for("b", 1)).take()).usage
+    assert model.scheduler.running_count() == 0
+
+
+def test_closing_a_job_wakes_its_caller(model):
+    job, run = model.submit(request_for("a", 1), request_for("b")), model.engine.run
+
+    async def follow():
+        await job.atake()
+        model.engine.run = lambda feeds: job.close() or run(feeds)
+        await asyncio.wait_for(job.atake(), 20)
+
+    asyncio.run(follow())
+    assert not job.unfinished and not model.scheduler.running_count()
+
+
+def test_a_closed_job_has_nothing_left_to_wait_for(model):
+    job, ended = model.submit(request_for("a", 1), request_for("b", 9)), threading.Event()
+    model.scheduler.on_end = lambda end: end.usage.completion_tokens == 9 and ended.set()
+    asyncio.run(job.atake())
+    assert ended.wait(60)
+    job.close()
+    job.take()
+    assert job.unfinished == 0
+
+
+def test_a_finished_job_is_freed_without_being_closed(model):
+    job = model.submit(request_for("a", 1))
+    job.take()
+    job = weakref.ref(job)
+    model.chat([user("b")], max_tokens=1)
+    assert job() is None
+
+
+def test_a_fault_between_passes_leaves_no_caller_waiting(model, monkeypatch):
+    async def ask():
+        return await asyncio.wait_for(model.achat([user("b")], **SHORT), 20)
+
+    expected = asyncio.run(ask())
+    with monkeypatch.context() as patch:
+        patch.setattr(model.scheduler, "on_end", lambda _: {}["a bug"])
+        with pytest.raises(KeyError):
+            asyncio.run(ask())
+    assert asyncio.run(ask()) == expected
 
 
 def test_ctrl_c_in_one_thread_harms_no_other(model, monkeypatch):

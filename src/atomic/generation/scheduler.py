@@ -40,28 +40,44 @@ class Job:
         self._scheduler, self._streamed = scheduler, streamed
         self.backlog: float = 256  # unread events, at which a stream pauses and lends its slots
         self.count = 0  # of its replies
-        self.unfinished = 0  # replies whose last event has not been taken
+        self._open: set[int] = set()  # replies whose last event has not been taken
         # The scheduler works on these:
         self._waiting: deque[tuple[int, Task]] = deque()
         self._running: dict[Generation, int] = {}
         self._mailbox: deque[Indexed] = deque()
         self._wake: Callable[[], None] | None = None  # while the caller waits for the thread
         self._woken = 0.0
+        self._queued = time.perf_counter()  # when it arrived, or last got a slot
         self._due = self._on_thread = self._closed = False
+
+    @property
+    def unfinished(self) -> int:
+        return 0 if self._closed else len(self._open)
 
     def add(self, request: Request) -> range:
         """Checks a request, and builds its prompt and grammar. Returns its replies' numbers."""
         tasks = self._scheduler.prepare(request)
         numbers = range(self.count, self.count + len(tasks))
-        self.count, self.unfinished = numbers.stop, self.unfinished + len(tasks)
+        self.count = numbers.stop
+        self._open.update(numbers)
         self._waiting.extend(zip(numbers, tasks, strict=True))
         return numbers
 
     def _taken(self) -> list[Indexed]:
-        self._due = False
-        events = [self._mailbox.popleft() for _ in range(len(self._mailbox))]
-        self.unfinished -= sum(isinstance(event, End | Failure) for _, event in events)
+        self._due, events = False, []
+        for _ in range(len(self._mailbox)):
+            number, event = self._mailbox.popleft()
+            if number in self._open:
+                events.append((number, event))
+            if isinstance(event, End | Failure):
+                self._open.discard(number)
         return events
+
+    def _abort(self, error: Exception) -> None:
+        """Fails each reply that has not ended, whatever state it is in."""
+        self._running, self._waiting = {}, deque()
+        self._mailbox.extend([(number, Failure(error)) for number in sorted(self._open)])
+        self._due = True
 
     def take(self) -> list[Indexed]:
         """Waits for a reply to end or, if streamed, for a pass. Returns the events until then."""
@@ -99,7 +115,7 @@ class Job:
 
     def close(self) -> None:
         """Stops its replies. What they have prefilled and decoded stays in the prefix cache."""
-        self._closed, self.unfinished = True, 0
+        self._closed = True
         self._scheduler._step_here(None)
 
     def __enter__(self) -> Self:
@@ -143,7 +159,13 @@ class Scheduler:
             self._step([job] if job else [])
         finally:
             self._turn.release()
+        self._after_turn()
         return True
+
+    def _after_turn(self) -> None:
+        """Tidies up for a job that was closed while the turn was taken."""
+        if not self._passes and any(job._closed for job in list(self._jobs)):
+            self._step_here(None)
 
     def _hand_over(self, job: Job, wake: Callable[[], None]) -> None:
         with self._lock:
@@ -174,16 +196,26 @@ class Scheduler:
                     ]
                     if not jobs or _exiting.is_set():
                         self._thread, jobs = None, []
-                self._step(jobs)
+                try:
+                    self._step(jobs)
+                except Exception as error:  # or the callers would wait for ever
+                    for job in jobs:
+                        job._abort(error)
+                        self._tell(job)
             if not jobs:
-                return
+                return self._after_turn()
 
-    def _drop_closed(self) -> None:
-        for job in [job for job in list(self._jobs) if job._closed]:
-            job._waiting.clear()
-            for generation in list(job._running):
-                self._retire(job, generation)
-            self._jobs.pop(job, None)
+    def _tidy(self) -> None:
+        """Stops the closed jobs, and forgets those with nothing to run."""
+        for job in list(self._jobs):
+            if job._closed:
+                job._waiting.clear()
+                for generation in list(job._running):
+                    self._retire(job, generation)
+                self._tell(job)
+            with self._lock:
+                if not (job._running or job._waiting):
+                    del self._jobs[job]
 
     def _retire(self, job: Job, generation: Generation) -> None:
         del job._running[generation]
@@ -193,11 +225,12 @@ class Scheduler:
             self.on_end(generation.end)
 
     def _admit(self, jobs: list[Job]) -> None:
-        """Gives each free slot to the job that has the fewest."""
+        """Gives each free slot to the job that has the fewest, and has waited longest for one."""
         while (waiting := [job for job in jobs if job._waiting]) and (
             sum(len(job._running) for job in jobs) < self.slots
         ):
-            job = min(waiting, key=lambda each: len(each._running))
+            job = min(waiting, key=lambda each: (len(each._running), each._queued))
+            job._queued = time.perf_counter()
             number, task = job._waiting.popleft()
             try:
                 job._running[Generation(self.shared, task)] = number
@@ -228,7 +261,7 @@ class Scheduler:
         outermost, self._passes = not self._passes, self._passes + 1
         try:
             if outermost:
-                self._drop_closed()
+                self._tidy()
             self._admit(jobs)
             callers = {each: job for job in jobs for each in job._running if not each.end}
             failures = self._batcher.step(callers) if callers else {}
@@ -242,9 +275,7 @@ class Scheduler:
         if self._thread or self._passes:
             error = InputError("this reply was under way when the process forked; ask again")
             for job in self._jobs:
-                numbers = [*job._running.values(), *(number for number, _ in job._waiting)]
-                job._mailbox.extend((number, Failure(error)) for number in numbers)
-                job._running, job._waiting, job._due = {}, deque(), True
+                job._abort(error)
             self._jobs = {}
         self._reset()
 
