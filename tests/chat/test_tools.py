@@ -6,9 +6,9 @@ from random import Random
 import jsonschema
 import pytest
 
-from atomic.chat.tools import CallDelta, formats, prepare
+from atomic.chat.tools import formats
 from atomic.errors import InputError
-from atomic.generation import SamplingParams
+from atomic.generation import ToolCallDelta
 from support import constraints, schemas, tiny
 from support.constraints import CONTROL, USER_DEFINED, allows, parsed, random_reply
 
@@ -168,9 +168,7 @@ def model(model_of, name):
 
 
 def use_of(model, tools=TOOLS, choice="auto", parallel=True, messages=QUESTION, **options):
-    return prepare(
-        model.chat_format, messages, SamplingParams({}, **options), tools, choice, parallel
-    )
+    return constraints.tool_use(model.chat_format, messages, tools, choice, parallel, **options)
 
 
 def any_reply(model, use, random):
@@ -210,7 +208,7 @@ def test_arguments_stream(model, name):
     reply = FAMILIES[name][2]
     parser = use_of(model).parser()
     parts = parser.push(reply[: reply.index("é") + 1]) + parser.finish()
-    assert parts == [CallDelta(0, "note", JSON[: JSON.index("é") + 1])]
+    assert parts == [ToolCallDelta(0, parts[0].id, "note", JSON[: JSON.index("é") + 1])]
 
 
 def test_what_each_choice_forbids(model, name):
@@ -319,7 +317,7 @@ def test_allowed_tools_narrow_the_calls_and_not_the_prompt(model_of, mode):
     assert use.prompt == use_of(model).prompt
     assert read(model, use, f"<tool_call>{ping}\n<tool_call>{ping}")[1] == [("ping", {})] * 2
     assert not allows(model, use.constraint(), note)
-    assert allows(model, use.constraint(), "Hello") == (mode == "auto") != use.required
+    assert allows(model, use.constraint(), "Hello") == (mode == "auto")
 
 
 @pytest.mark.parametrize(

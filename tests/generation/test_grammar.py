@@ -41,8 +41,7 @@ def model(tmp_path_factory):
 
 def constraint_for(model, schema, thinking=False, spaced=False, text="Hi", sections=SECTIONS):
     prompt = Prompt(model.tokenizer.encode(text), thinking, spaced, sections=sections)
-    options = {grammar.ANSWER_SCHEMA: grammar.answer_grammar(schema, prompt)}
-    return grammar.Grammar(model.tokenizer, options).constraint(prompt)
+    return grammar.Grammar(model.tokenizer, prompt, schema).constraint()
 
 
 def takes(model, schema, text):

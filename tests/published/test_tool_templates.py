@@ -8,11 +8,9 @@ import jinja2
 import pytest
 
 from atomic.chat import ChatFormat
-from atomic.chat.tools import prepare
 from atomic.errors import AtomicError
-from atomic.generation import SamplingParams
 from support import constraints, schemas, templates
-from support.constraints import allows, parsed
+from support.constraints import allows, parsed, tool_use
 
 pytestmark = pytest.mark.published
 
@@ -44,10 +42,6 @@ def model(tmp_path_factory):
 
 def chat_of(model, source):
     return ChatFormat(model.chat_format.file, model.tokenizer, source)
-
-
-def use_of(chat, messages, tools):
-    return prepare(chat, messages, SamplingParams({}), tools, "auto", True)
 
 
 def turn(calls):
@@ -101,7 +95,7 @@ def test_calls_that_a_template_writes_are_allowed_and_read_back(model, sources, 
             {"role": "tool", "tool_call_id": f"call0000{n}", "content": "done"}
             for n in range(len(calls))
         ]
-        use, text = use_of(chat, [QUESTION, turn(calls), *results], tools), write(calls)
+        use, text = tool_use(chat, [QUESTION, turn(calls), *results], tools), write(calls)
         assert "You can call these functions" not in model.tokenizer.decode(use.prompt.ids)
         assert allows(model, use.constraint(), text), (tools, text)
         assert parsed(use, text) == parsed(use, [text]) == ("", calls), (tools, text)
@@ -110,7 +104,7 @@ def test_calls_that_a_template_writes_are_allowed_and_read_back(model, sources, 
 @pytest.mark.parametrize("name", [name for name in NATIVE if "Hermes" in name])
 def test_a_template_for_tools_also_chats_without_them(model, sources, name):
     chat = chat_of(model, sources[name])
-    for prompt in (chat.prompt([QUESTION]), use_of(chat, [QUESTION], None).prompt):
+    for prompt in (chat.prompt([QUESTION]), tool_use(chat, [QUESTION], None).prompt):
         assert "Question?" in model.tokenizer.decode(prompt.ids)
 
 
@@ -128,7 +122,7 @@ def test_every_other_template_gets_instructions(model, sources):
                 continue
         except AtomicError:  # it is not for plain chat, such as one for speech
             continue
-        use = use_of(chat, [QUESTION, turn(calls), result], tools)
+        use = tool_use(chat, [QUESTION, turn(calls), result], tools)
         prompt = model.tokenizer.decode(use.prompt.ids)
         assert all(part in prompt for part in ('"NAME"', reply, "Sunny")), name
         assert allows(model, use.constraint(), reply), name

@@ -2,11 +2,14 @@
 
 import json
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 
 import atomic
-from atomic.chat.tools import CallDelta
+from atomic.chat.tools import prepare
+from atomic.generation import Request, ToolCallDelta
+from atomic.generation.grammar import Grammar
 from support import tiny
 
 CONTROL, USER_DEFINED = 3, 4
@@ -77,12 +80,22 @@ def random_reply(model, constraint, random):
         assert len(text) < 50_000, "the reply does not end"
 
 
+def tool_use(chat, messages, tools, choice="auto", parallel=True, json_schema=None):
+    """Returns a request's `prompt`, and functions that make a `constraint` and a `parser`."""
+    request = Request(tools=tools, tool_choice=choice, parallel_tool_calls=parallel)
+    prompt, grammar, parser = prepare(chat, messages, request, json_schema, {})
+    if not grammar and json_schema is not None:
+        grammar = Grammar(chat.tokenizer, prompt, json_schema)
+    constraint = grammar.constraint if grammar else lambda: None
+    return SimpleNamespace(prompt=prompt, constraint=constraint, parser=parser)
+
+
 def parsed(use, pieces, parse_float=float):
     """Returns a reply's text, and each call's name and arguments."""
     parser, text, calls = use.parser(), "", []
     for part in [part for piece in pieces for part in parser.push(piece)] + parser.finish():
         assert part
-        if not isinstance(part, CallDelta):
+        if not isinstance(part, ToolCallDelta):
             text += part
             continue
         if part.name is not None:

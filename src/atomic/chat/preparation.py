@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from atomic.chat.messages import checked_messages
@@ -12,7 +11,6 @@ from atomic.chat.template import ChatFormat
 from atomic.errors import InputError, token_ids, whole_number
 from atomic.generation import (
     MOST_LOGPROBS,
-    Constraint,
     Messages,
     Prompt,
     Request,
@@ -25,10 +23,11 @@ from atomic.platform.locks import cached, importing
 from atomic.store.names import Located
 
 if TYPE_CHECKING:
-    from atomic.chat.tools import ToolUse
+    from atomic.chat.tools import Parser
+    from atomic.generation.grammar import Grammar
 
-# Names that the template, or a function on the way there, gets from the request itself.
-_RESERVED = {"self", "chat", "messages", "params", "tools", "tool_choice", "parallel"}
+# Names that the template, or a method on the way there, gets from the request itself.
+_RESERVED = {"self", "messages", "tools"}
 
 # Tokens. A tiny reasoning model can loop on a question beyond it, and no context would end that.
 _LONGEST_WORKING = 8192
@@ -98,11 +97,14 @@ class Preparer:
             raise InputError("the prompt must be a string, not None")
         return Prompt(token_ids(given, engine.plan.vocabulary).tolist())
 
-    def _prompt(self, request: Request, params: SamplingParams) -> tuple[Prompt, "ToolUse | None"]:
+    def _prompt(
+        self, request: Request, params: SamplingParams
+    ) -> tuple[Prompt, "Grammar | None", "Callable[[], Parser] | None"]:
+        """Returns the prompt, with the grammar and the parser of any tool calls."""
         if request.messages is None:
-            return self._plain_prompt(request.prompt), None
+            return self._plain_prompt(request.prompt), None, None
         chat, messages = self.chat_format, self._messages(request.messages)
-        variables, use = _variables(request), None
+        variables = _variables(request)
         if params.think is not None:
             variables["enable_thinking"] = params.think
         if not isinstance(request.parallel_tool_calls, bool):
@@ -111,16 +113,17 @@ class Preparer:
             with importing:
                 from atomic.chat import tools
 
-            offer = request.tools, request.tool_choice or "auto", request.parallel_tool_calls
-            use = tools.prepare(chat, messages, params, *offer, **variables)
-        prompt = use.prompt if use else chat.prompt(messages, **variables)
+            schema = params.json_schema
+            prompt, grammar, parser = tools.prepare(chat, messages, request, schema, variables)
+        else:
+            prompt, grammar, parser = chat.prompt(messages, **variables), None, None
         if request.varying_bytes and prompt.tails:
             tails = sorted([*prompt.tails, prompt.tails[0] + request.varying_bytes])
             prompt = prompt._replace(tails=tails)
         answer = prompt.sections.answer
         if prompt.thinking and answer and answer.opening in chat.tokenizer.vocabulary.special:
             prompt = prompt._replace(needs_scratchpad=True)
-        return prompt, use
+        return prompt, grammar, parser
 
     def prompt(self, request: Request) -> Prompt:
         return self._prompt(request, self.params(request))[0]
@@ -131,7 +134,7 @@ class Preparer:
         params = self.params(request)
         if request.logprobs is not None:
             whole_number("logprobs", request.logprobs, 0, MOST_LOGPROBS)
-        prompt, use = self._prompt(request, params)
+        prompt, grammar, parser = self._prompt(request, params)
         if not prompt.ids:
             raise InputError("the prompt is empty; give some text to continue")
         engine.check_fit(len(prompt.ids), "the prompt")
@@ -139,31 +142,25 @@ class Preparer:
             params.max_tokens = _LONGEST_WORKING
         limits = [limit for limit in (params.max_tokens, request.token_limit) if limit is not None]
         params.max_tokens = min(limits, default=None)
-        constrain: Callable[[], Constraint | None] = use.constraint if use else lambda: None
-        if not use and params.json_schema is not None:
+        if not grammar and params.json_schema is not None:
             with importing:
-                from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
+                from atomic.generation.grammar import Grammar
 
-            options = {ANSWER_SCHEMA: answer_grammar(params.json_schema, prompt)}
-            markers = [tag for tags in prompt.sections if tags for tag in tags]
-            constrain = partial(Grammar(tokenizer, options, markers).constraint, prompt)
+            grammar = Grammar(tokenizer, prompt, params.json_schema)
+        spoken = grammar.spoken if grammar else frozenset()
 
-        def parsing() -> tuple[TextStream, Constraint | None]:
-            constraint = constrain()
-            spoken = constraint.spoken if constraint else frozenset()
+        def stream() -> TextStream:
             if prompt.thinking is None:
                 control = tokenizer.vocabulary.control
                 tags = {control[tag] for tag in ALL_TAGS if tag in control}
-                return TextStream(tokenizer, params.stop, spoken | tags), constraint
+                return TextStream(tokenizer, params.stop, spoken | tags)
             hidden = prompt.needs_scratchpad and (params.think is False or params.think_budget == 0)
-            parser = use.parser() if use else None
-            return ChatStream(
-                tokenizer, params.stop, spoken, prompt, parser, not hidden
-            ), constraint
+            calls = parser() if parser else None
+            return ChatStream(tokenizer, params.stop, spoken, prompt, calls, not hidden)
 
         tasks = []
         for offset in range(request.n):
             own = copy(params)
             own.seed = None if params.seed is None else (params.seed + offset) % 2**64
-            tasks.append(Task(prompt, own, parsing, request.logprobs, request.owner))
+            tasks.append(Task(prompt, own, stream, grammar, request.logprobs, request.owner))
         return tasks

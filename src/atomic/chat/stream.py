@@ -1,6 +1,5 @@
 """From a chat reply's tokens to its scratchpad, answer and tool calls."""
 
-import os
 from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,7 @@ from atomic.generation import Event, Prompt, Reasoning, Sections, Tags, TextStre
 from atomic.text import Tokenizer
 
 if TYPE_CHECKING:
-    from atomic.chat.tools import CallDelta, Parser
+    from atomic.chat.tools import Parser
 
 _MARKS = 0xD800  # surrogates, which decoded text cannot hold
 
@@ -54,15 +53,13 @@ class ChatStream(TextStream):
             return self.decoder.decode(b"", final=True) + self._marks[token]
         return super().text_of(token)
 
-    def _parsed(self, parts: Iterable["str | CallDelta"]) -> list[Event]:
+    def _parsed(self, parts: Iterable[str | ToolCallDelta]) -> list[Event]:
         events: list[Event] = []
         for part in parts:
             if isinstance(part, str):
                 events += self.answer_events(part)
             elif not self.stopped:
-                identity = None if part.name is None else f"call_{os.urandom(12).hex()}"
-                events += self.answer_events("", last=True)
-                events.append(ToolCallDelta(part.index, identity, part.name, part.arguments))
+                events += [*self.answer_events("", last=True), part]
                 self.called = True
         return events
 

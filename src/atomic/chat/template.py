@@ -26,8 +26,6 @@ from atomic.text import TokenCache, Tokenizer, any_of, checked_text, rwkv, split
 if TYPE_CHECKING:
     from atomic.chat.sandbox import Template
 
-__all__ = ["ChatFormat", "Messages"]
-
 # Put inside each control token that a message spells, so that it is not read as one. Checked text
 # holds no surrogates, so it cannot hold this. A template that prints a dict escapes it.
 _BREAK, _ESCAPED_BREAK = "\udfff", r"\udfff"

@@ -1,6 +1,5 @@
 """From a request to its events: sampling, grammars, speculation and the scheduler."""
 
-from atomic.generation.constraint import Constraint
 from atomic.generation.events import (
     End,
     Event,
@@ -30,7 +29,6 @@ __all__ = [
     "NOTES",
     "OPTIONS",
     "Assembler",
-    "Constraint",
     "Drafter",
     "End",
     "Event",

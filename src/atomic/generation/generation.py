@@ -3,12 +3,11 @@
 import time
 from array import array
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic.generation.constraint import Constraint
 from atomic.generation.events import Cause, End, Event, FinishReason, Logprob, Progress, Usage
 from atomic.generation.params import SamplingParams
 from atomic.generation.prefix_cache import PrefixCache, shared_start
@@ -18,6 +17,9 @@ from atomic.generation.speculation import Drafter, Speculator
 from atomic.generation.stream import TextStream
 from atomic.runtime import Engine, Feed, Sequence
 from atomic.text import Tokenizer
+
+if TYPE_CHECKING:
+    from atomic.generation.grammar import Grammar
 
 _WORTH_A_SNAPSHOT = 32  # tokens saved; taking one costs a pass
 
@@ -36,7 +38,8 @@ class Task(NamedTuple):
 
     prompt: Prompt
     params: SamplingParams
-    parsing: Callable[[], tuple[TextStream, Constraint | None]]  # makes fresh ones
+    stream: Callable[[], TextStream]  # makes a fresh one
+    grammar: "Grammar | None"
     logprobs: int | None
     owner: str
 
@@ -46,7 +49,8 @@ class Generation:
         engine, vocabulary = shared.engine, shared.tokenizer.vocabulary
         self._shared, self._task = shared, task
         self._prompt, self._params = task.prompt, task.params
-        self._stream, self._constraint = task.parsing()
+        self._stream = task.stream()
+        self._constraint = task.grammar.constraint() if task.grammar else None
         self._sampler = Sampler(task.params, engine.isa, engine.plan.vocabulary, vocabulary.unused)
         self._endings = vocabulary.endings
         self._speculator = shared.drafter and Speculator(shared.drafter(task.owner), engine)

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atomic.errors import AtomicError, InputError, ModelError
-from atomic.generation.constraint import Constraint
 from atomic.generation.grammar_rules import Rules, Values, blaming, matcher_of
 from atomic.generation.prompt import Prompt
 from atomic.generation.schema import Schema, checked_schema
@@ -20,20 +19,16 @@ from atomic.text import Tokenizer, any_of
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-ANSWER_SCHEMA = "json_schema"
 CACHED_GRAMMARS = 8  # the latest are kept, since a batch repeats one many times
 
+_ANSWER = "json_schema"  # what an error calls it
 _BLANKS = 3  # tokens of white space beside a tag
-
-
-def answer_grammar(schema: Schema, prompt: Prompt) -> str:
-    """Returns the grammar, in llguidance's Lark, of a reply that is one value of the schema."""
-    return _answer_grammar(checked_schema(schema, ANSWER_SCHEMA), prompt.spaced)
 
 
 @lru_cache(CACHED_GRAMMARS)
 def _answer_grammar(schema: str, spaced: bool) -> str:
-    with blaming(ANSWER_SCHEMA):
+    """Returns the grammar, in llguidance's Lark, of a reply that is one value of the schema."""
+    with blaming(_ANSWER):
         values = Values(Rules(), schema, strict=True)
         if not (value := values.value([values.root])):
             raise ValueError("no value fits it")
@@ -108,18 +103,31 @@ class Grammar:
     """Compiled once, for any number of replies."""
 
     def __init__(
-        self, tokenizer: Tokenizer, options: Mapping[str, str], markers: Iterable[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        schema: Schema | None,
+        calls: str | None = None,
+        markers: Iterable[str] = (),
     ) -> None:
-        """A reply follows one of `options`: grammars in Lark, by what an error calls them.
+        """A reply is a value of `schema`, or follows `calls`, a grammar in Lark.
 
         They are matched apart, as llguidance's lexer could not tell two that start alike. One that
-        has made a capture rules out the others. `markers` are texts in them that the vocabulary
+        has made a capture rules out the other. `markers` are texts in `calls` that the vocabulary
         may have as control tokens.
         """
+        larks = {}
+        if schema is not None:
+            larks[_ANSWER] = _answer_grammar(checked_schema(schema, _ANSWER), prompt.spaced)
+        if calls:
+            larks["tools"] = calls
         control = tokenizer.vocabulary.control
-        self._spoken = frozenset(control[text] for text in markers if text in control)
-        self._tokenizer, self._tokens = tokenizer, _tokens_of(tokenizer, self._spoken)
-        self._matchers = [self._compiled(lark, what) for what, lark in options.items()]
+        texts = [*markers, *(tag for tags in prompt.sections if tags for tag in tags)]
+        # The control tokens that belong to the text.
+        self.spoken = frozenset(control[text] for text in texts if text in control)
+        self._tokenizer, self._prompt = tokenizer, prompt
+        self._tokens = _tokens_of(tokenizer, self.spoken)
+        self._matchers = [self._compiled(lark, what) for what, lark in larks.items()]
 
     def _compiled(self, lark: str, what: str) -> "LLMatcher":
         cache = self._tokens.matchers
@@ -134,25 +142,27 @@ class Grammar:
                 del cache[next(iter(cache))]
         return matcher
 
-    def constraint(self, prompt: Prompt) -> Constraint:
+    def constraint(self) -> "Constraint":
         """Returns a fresh one, for one reply."""
+        prompt = self._prompt
         reasoning, answer = prompt.sections
         end = b"".join(map(self._tokenizer.bytes_of, prompt.ids[-16:])).rstrip()
         if prompt.thinking or (reasoning and end.endswith(reasoning.closing.encode())):
             reasoning = None
         tags = reasoning and reasoning.opening, *(answer or (None, None))
         special = {} if prompt.thinking is None else self._tokenizer.vocabulary.special
-        return _Constraint(
+        return Constraint(
             [matcher.deep_copy() for matcher in self._matchers],
             self._tokens,
-            self._spoken,
             [special.get(tag or "") for tag in tags],
             prompt.spaced or bool(prompt.thinking),
         )
 
 
-class _Constraint:
-    """Around the grammar's text, allows the tags that a chat takes out again, each part optional:
+class Constraint:
+    """Says which tokens may come next, outside the scratchpad.
+
+    Around the grammar's text, it allows the tags that a chat takes out again, all optional:
 
         blanks <think>…</think> blanks <answer> blanks TEXT blanks </answer>
 
@@ -161,15 +171,9 @@ class _Constraint:
     """
 
     def __init__(
-        self,
-        matchers: list["LLMatcher"],
-        tokens: _Tokens,
-        spoken: frozenset[int],
-        tags: list[int | None],
-        spaced: bool,
+        self, matchers: list["LLMatcher"], tokens: _Tokens, tags: list[int | None], spaced: bool
     ) -> None:
         """`tags` are the tokens, if any, that open the scratchpad and open and close the answer."""
-        self.spoken = spoken
         self._matchers, self._tokens = matchers, tokens
         self._openings, self._answer, self._end = tags[:2], tags[1], tags[2]
         self._closing: int | None = None  # once the answer has been opened
@@ -187,6 +191,7 @@ class _Constraint:
         return [tag for tag in tags if tag is not None] + self._tokens.blanks * bool(self._blanks)
 
     def restrict(self, logits: NDArray[np.float32]) -> None:
+        """Sets the logits of the other tokens to minus infinity."""
         allowed = np.zeros(len(logits), np.bool_)
         allowed[self._tokens.endings] = self._finished
         for matcher in () if self._finished else self._matchers:

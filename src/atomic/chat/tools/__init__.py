@@ -1,65 +1,42 @@
 """Tool calls, in the formats of the supported families."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from atomic.chat.template import ChatFormat
-from atomic.chat.tools.formats import Format
-from atomic.chat.tools.parser import CallDelta, Parser
+from atomic.chat.tools.parser import Parser
 from atomic.chat.tools.replies import reply_grammar
-from atomic.chat.tools.request import Tool, checked_history, checked_tools, chosen
+from atomic.chat.tools.request import checked_history, checked_tools, chosen
 from atomic.chat.tools.template import template_of
-from atomic.generation import Constraint, Messages, Prompt, SamplingParams
-from atomic.generation.grammar import ANSWER_SCHEMA, Grammar, answer_grammar
+from atomic.generation import Messages, Prompt, Request
+from atomic.generation.grammar import Grammar
+from atomic.generation.schema import Schema
 
-__all__ = ["CallDelta", "Parser", "ToolUse", "prepare"]
-
-
-@dataclass(frozen=True)
-class ToolUse:
-    prompt: Prompt
-    required: bool  # the reply is calls alone
-    _grammar: Grammar | None
-    _format: Format
-    _callable: Sequence[Tool]
-    _answers_json: bool
-
-    def constraint(self) -> Constraint | None:
-        """A fresh one, for one reply."""
-        return self._grammar.constraint(self.prompt) if self._grammar else None
-
-    def parser(self) -> Parser:
-        """A fresh one, for a reply that was made under `constraint`."""
-        return Parser(self._format, self._callable, self._answers_json)
+__all__ = ["Parser", "prepare"]
 
 
 def prepare(
     chat: ChatFormat,
     messages: Messages,
-    params: SamplingParams,
-    tools: object,
-    tool_choice: object,
-    parallel: bool,
-    **template_variables: Any,
-) -> ToolUse:
-    """Checks a request in OpenAI's terms, with or without tools."""
-    offered, history = checked_tools(tools), checked_history(messages)
-    allowed, required, several = chosen(offered, tool_choice)
+    request: Request,
+    schema: Schema | None,
+    variables: Mapping[str, Any],
+) -> tuple[Prompt, Grammar | None, Callable[[], Parser]]:
+    """Checks a request's tools. Returns its prompt, its grammar, and what makes a reply's parser.
+
+    `schema` is for an answer without calls, and `variables` are the template's.
+    """
+    offered, history = checked_tools(request.tools), checked_history(messages)
+    allowed, required, several = chosen(offered, request.tool_choice or "auto")
     shown = offered if allowed else []
     has_called = any("tool_calls" in message for message in history)
     template = template_of(chat, uses_tools=bool(shown) or has_called)
-    if params.think is not None:
-        template_variables["enable_thinking"] = params.think
-    prompt = template.prompt(history, shown, template_variables)
+    prompt, form = template.prompt(history, shown, variables), template.format
 
-    form, schema, options = template.format, params.json_schema, {}
-    if schema is not None and not required:
-        options[ANSWER_SCHEMA] = answer_grammar(schema, prompt)
-    free_text = schema is None and not required
-    markers = form.tokens if allowed or (free_text and has_called) else ()
-    if markers:
-        options["tools"] = reply_grammar(form, tuple(allowed), free_text, several and parallel)
-    tags = [tag for section in prompt.sections if section for tag in section]
-    grammar = Grammar(chat.tokenizer, options, [*markers, *tags]) if options else None
-    return ToolUse(prompt, required, grammar, form, allowed, schema is not None)
+    free_text, grammar = schema is None and not required, None
+    if allowed or (free_text and has_called):
+        several = several and request.parallel_tool_calls
+        calls = reply_grammar(form, tuple(allowed), free_text, several)
+        grammar = Grammar(chat.tokenizer, prompt, None if required else schema, calls, form.tokens)
+    return prompt, grammar, partial(Parser, form, allowed, schema is not None)

@@ -1,14 +1,15 @@
 """Tells a reply's calls from its text, as it arrives."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from atomic.chat.tools.formats import END_OF_PARAMETER, Format
 from atomic.chat.tools.replies import xml_parameter
 from atomic.chat.tools.request import NAME, Tool
-from atomic.generation import undecided_from
+from atomic.generation import ToolCallDelta, undecided_from
 from atomic.generation.grammar_rules import accepts
 from atomic.generation.grammar_terminals import SHORT_ESCAPES
 
@@ -26,12 +27,6 @@ _NUMBERED = re.compile(
 _UNFINISHED = re.compile(r"\\([uxU][0-9a-fA-F\\u]{0,9})?")
 
 
-class CallDelta(NamedTuple):
-    index: int  # type: ignore[assignment]  # OpenAI's word, though tuples have a method of that name
-    name: str | None  # in the first of a call only
-    arguments: str
-
-
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
@@ -42,18 +37,18 @@ class Parser:
     def __init__(self, form: Format, tools: Sequence[Tool], answers_json: bool) -> None:
         self._format, self._tools = form, {tool.name: tool for tool in tools}
         self._held = ""
-        self._parts: list[str | CallDelta] = []
+        self._parts: list[str | ToolCallDelta] = []
         self._index = -1
         self._calling = False
         self._reading = self._reply(first_only=answers_json or bool(form.bare))
 
-    def push(self, text: str) -> list[str | CallDelta]:
+    def push(self, text: str) -> list[str | ToolCallDelta]:
         self._held += text
         next(self._reading)
         parts, self._parts = self._parts, []
         return parts
 
-    def finish(self) -> list[str | CallDelta]:
+    def finish(self) -> list[str | ToolCallDelta]:
         held, self._held = self._held, ""
         return [held] if held and not self._calling else []
 
@@ -66,10 +61,10 @@ class Parser:
             self._parts.append(self._take(count))
 
     def _argue(self, text: str) -> None:
-        if self._parts and isinstance(last := self._parts[-1], CallDelta):
-            self._parts[-1] = last._replace(arguments=last.arguments + text)
+        if self._parts and isinstance(last := self._parts[-1], ToolCallDelta):
+            last.arguments += text
         elif text:
-            self._parts.append(CallDelta(self._index, None, text))
+            self._parts.append(ToolCallDelta(self._index, None, None, text))
 
     def _in_string(self, text: str) -> None:
         self._argue(_quoted(text)[1:-1])
@@ -126,7 +121,9 @@ class Parser:
             return False
         yield from self._until(form.after_name)
         self._index += 1
-        self._parts.append(CallDelta(self._index, tool.name, ""))
+        self._parts.append(
+            ToolCallDelta(self._index, f"call_{os.urandom(12).hex()}", tool.name, "")
+        )
         if form.arguments == "json":
             yield from self._literal()
         else:
