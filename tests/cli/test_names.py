@@ -18,7 +18,7 @@ from huggingface_hub import constants, hf_hub_download
 import atomic
 from atomic import model as model_module
 from atomic.cli.listing import main
-from atomic.errors import Notice
+from atomic.errors import Notice, StorageError
 from atomic.store import ollama
 from atomic.store.names import locate
 from support import tiny
@@ -63,9 +63,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.rfile.read(1)
         data = files[found[2]]
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(data)}"'}
+        data = bytes(len(data)) if hub.garbles else data
         if start := int(re.sub(r"\D", "", self.headers["Range"] or "0")):
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        if hub.cut and self.command == "GET":
+        if hub.cut and self.command == "GET" and not hub.garbles:
             hub.down = 500
         return self.reply(206 if start else 200, data[start:], headers, hub.cut)
 
@@ -75,6 +76,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     down = None  # a status, or "silent"
     cut = None  # go down after so many bytes of a file
+    garbles = False  # send wrong bytes, and stay up after a cut
     token = None
     stall = None  # a barrier, at which downloads hang
 
@@ -236,6 +238,29 @@ def test_a_download_resumes(hub, tmp_path, damaged):
     ranges = [span for verb, path, span in hub.requests if verb == "GET" and "resolve" in path]
     assert ranges == ["bytes=3000-"] + [None] * damaged
     assert not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_wrong_bytes_over_a_connection_that_breaks_are_not_fetched_for_ever(hub, tmp_path):
+    hub.repositories["Org/Repo"] = {"m.gguf": bytes(range(256)) * 20}
+    hub.cut, hub.garbles = 3000, True
+    assert "does not match its checksum" in error("Org/Repo")
+    assert [span for verb, _, span in hub.requests if span] == ["bytes=3000-"]
+    assert not list(tmp_path.glob("hub/*/blobs/*"))
+
+
+def test_a_cache_that_cannot_be_locked_is_not_blamed_on_the_network(hub, tmp_path):
+    hub.offer("m.gguf")
+    (tmp_path / f"hub/models--Org--Repo/blobs/.{sha256(b'm.gguf')}.lock").mkdir(parents=True)
+    with pytest.raises(StorageError, match=r"^cannot write"):
+        locate("Org/Repo")
+
+
+def test_the_default_conversion_is_kept_beside_one_of_fewer_bits(hub, tmp_path):
+    (folder := tmp_path / "cache/atomic/Org/Repo").mkdir(parents=True)
+    for kind in ("Q4_0", "Q8_0"):
+        (folder / f"{kind}.gguf").write_text(kind)
+    assert (content("Org/Repo"), content("Org/Repo:q4_0")) == ("Q8_0", "Q4_0")
+    assert not hub.requests
 
 
 def test_a_gated_repository(hub, monkeypatch):

@@ -23,6 +23,8 @@ def _asking_hub(name: str) -> Iterator[None]:
     try:
         yield
         return
+    except StorageError:
+        raise
     except errors.GatedRepoError:
         problem = "is gated: accept its terms on huggingface.co and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -72,6 +74,16 @@ def _append_rest(url: str, partial: Path, size: int, label: str) -> None:
                     bar.update(output.write(piece))
 
 
+def _complete(url: str, partial: Path, size: int, label: str) -> None:
+    """Appends what is missing. Connects again for as long as each connection brings more."""
+    while (kept := partial.stat().st_size) < size:
+        try:
+            return _append_rest(url, partial, size, label)
+        except Exception:
+            if partial.stat().st_size <= kept:
+                raise
+
+
 def _download_blob(name: str, file: str) -> None:
     """Resumes a download, which the hub's client cannot, into its cache's documented `blobs`."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
@@ -82,27 +94,19 @@ def _download_blob(name: str, file: str) -> None:
         return  # not stored by its SHA-256, so small; or there already
     blob = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "blobs", digest)
     blob.parent.mkdir(parents=True, exist_ok=True)
-    partial, url = (
-        blob.with_suffix(".incomplete"),
-        hf_hub_url(name, file, revision=about.commit_hash),
-    )
+    partial = blob.with_suffix(".incomplete")
     with files.locked(blob, wait=-1):
         while not blob.exists():
-            kept = partial.stat().st_size if partial.exists() else 0
-            try:
-                if kept < size:
-                    _append_rest(url, partial, size, repr(file))
-            except Exception:
-                if partial.stat().st_size > kept:  # a connection that broke off is worth another
-                    continue
-                raise
+            from_earlier_run = partial.exists()
+            partial.touch()
+            _complete(hf_hub_url(name, file, revision=about.commit_hash), partial, size, repr(file))
             with partial.open("rb") as whole:
                 intact = hashlib.file_digest(whole, "sha256").hexdigest() == digest
             if intact:
                 partial.replace(blob)
-            else:  # a crash can leave the kept bytes wrong
+            else:
                 partial.unlink()
-                if not kept:
+                if not from_earlier_run:  # whose crash can leave the kept bytes wrong
                     raise OSError("the file does not match its checksum")
 
 

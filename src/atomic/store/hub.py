@@ -168,12 +168,11 @@ class Repository:
 
     def find(self, tag: str) -> Path | None:
         """A cached file, if the hub would be expected to give that same one."""
+        if not (tag or self._offered):  # the hub may have more, so only its first choice will do
+            converted = [self._folder / f"{_CONVERTED_TYPE}.gguf"] in self._cached.values()
+            tag = _CONVERTED_TYPE if converted else _PREFERRED[0]
         file = _choose(self._offered | self._cached.keys(), tag)
-        if file not in self._cached:
-            return None
-        path = self._cached[file][0]
-        default = _CONVERTED_TYPE if path.parent == self._folder else _PREFERRED[0]
-        return path if tag or self._offered or _type_of(file) == default else None
+        return self._cached[file][0] if file in self._cached else None
 
     def fetch(self, tag: str) -> Path:
         try:
