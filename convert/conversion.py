@@ -17,7 +17,7 @@ from atomic.convert.vocabulary import TEMPLATE_KEY, HuggingFaceTokenizer, token_
 from atomic.errors import AtomicError, InputError, ModelError, Notice
 from atomic.model import load
 from atomic.models import Family, WeightMap, all_families
-from atomic.store import files
+from atomic.store import files, gguf
 from atomic.text import checked_text
 
 
@@ -57,7 +57,9 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> None:
     try:
         model = load(path, pack=False)
     except ModelError as error:
-        raise ModelError(str(error).replace(str(path), str(checkpoint.folder))) from None
+        problem = str(error).replace(str(path), str(checkpoint.folder))
+        cure = "it does not load once converted; check config.json, or a new family's weight map"
+        raise ModelError(problem.replace(gguf.DAMAGED, cure)) from None
     with model:
         logits = model.session().feed([0])
     if not np.isfinite(logits).all():

@@ -17,6 +17,9 @@ from atomic.text import BYTES, SCHEME_KEY, SPACE, STRIP_KEY, Kind, Strip, checke
 TEMPLATE_KEY = "tokenizer.chat_template"
 RWKV_FILE = "rwkv_vocab_v20230424.txt"
 
+# GGUF's names for the tokens of each role, in the order that they are filled.
+_ROLES = {"bos": ["bos"], "eos": ["eos", "eot", "eom"], "pad": ["padding"], "unk": ["unknown"]}
+
 Token = tuple[Any, str, int]  # id, text, `Kind`
 
 
@@ -33,10 +36,8 @@ def token_keys(source: Config, tokens: Iterable[Token], size: int) -> dict[str, 
             )
         if kinds[token] != Kind.UNUSED and texts[token] != text:
             raise source.error(f"{texts[token]!r} and {text!r} share id {token}; give each its own")
-        texts[token], kinds[token] = (
-            checked_text(text, f"token {token} of {source.path}"),
-            int(kind),
-        )
+        texts[token] = checked_text(text, f"token {token} of {source.path}")
+        kinds[token] = int(kind)
     return {"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": kinds}
 
 
@@ -112,7 +113,7 @@ class HuggingFaceTokenizer:
         older = self._checkpoint.read_json("added_tokens.json", required=False)
         found = {older.get(text, int): {"content": text} for text in older.values}
         ids = ids | older.values
-        named = {self._spelling(role) for role in ("bos", "eos", "unk", "pad")} | {"<|endoftext|>"}
+        named = {self._spelling(role) for role in _ROLES} | {"<|endoftext|>"}
         found |= {ids[text]: {"content": text, "special": True} for text in named & ids.keys()}
         described = self._config.section("added_tokens_decoder")
         for token in described.values:
@@ -176,18 +177,12 @@ class HuggingFaceTokenizer:
                 found.append(self._pieces.roles.get(role))
             return list(dict.fromkeys(t for t in found if type(t) is int and 0 <= t < size))
 
-        roles = {
-            "bos": ["bos"],
-            "eos": ["eos", "eot", "eom"],
-            "pad": ["padding"],
-            "unk": ["unknown"],
-        }
         keys: dict[str, Key] = {
             f"tokenizer.ggml.{name}_token_id": token
-            for role, names in roles.items()
+            for role, names in _ROLES.items()
             for name, token in zip(names, candidates(role), strict=False)
         }
-        if len(endings := candidates("eos")) > len(roles["eos"]):  # llama.cpp has no key for more
+        if len(endings := candidates("eos")) > len(_ROLES["eos"]):  # llama.cpp has no key for more
             keys["tokenizer.ggml.eos_token_ids"] = endings
         return keys
 
@@ -261,9 +256,8 @@ class HuggingFaceTokenizer:
         # Without the key, a Phi-3 file is taken to strip as the published ones do.
         if any(strips := self._strips(added, size)) or self._model == "llama":
             keys[STRIP_KEY] = strips
-        return (
-            keys | self._named_ids(ids, size) | {"tokenizer.ggml.add_bos_token": self._adds_bos()}
-        )
+        keys |= self._named_ids(ids, size)
+        return keys | {"tokenizer.ggml.add_bos_token": self._adds_bos()}
 
     def keys(self, size: int) -> dict[str, Key]:
         if self._model == "none":

@@ -25,9 +25,7 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Key) -> None:
     elif isinstance(value, float):
         writer.add_float32(key, value)
     elif isinstance(value, str):
-        writer.add_string(
-            key, value.encode(errors="replace").decode()
-        )  # a folder's name may be odd
+        writer.add_string(key, value.encode(errors="replace").decode())  # a folder's odd name
     else:
         writer.add_array(key, value)
 
@@ -73,10 +71,9 @@ def _encode(
 
 
 def general_keys(mix: str) -> dict[str, int]:
+    file_type = "ALL_F32" if mix.upper() == "F32" else f"MOSTLY_{mix.upper()}"
     return {
-        "general.file_type": gguf.LlamaFileType[
-            "ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"
-        ].value,
+        "general.file_type": gguf.LlamaFileType[file_type].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
 

@@ -41,13 +41,8 @@ class Edits:
                 values = self.added[name] if name in self.added else files.floats(source, name)
                 for how in self.changes.get(name, ()):
                     values = how(values)
-                files.check_range(
-                    source,
-                    name,
-                    values,
-                    kind := slots[name].type,
-                    "leave out --rotate and calibration",
-                )
+                kind, cure = slots[name].type, "leave out --rotate and calibration"
+                files.check_range(source, name, values, kind, cure)
                 writer.add(name, np.ascontiguousarray(values, f"<f{kind.block_bytes}").view("B"))
         return GGUF(path)
 

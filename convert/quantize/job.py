@@ -54,10 +54,6 @@ def _weights_in(file: GGUF) -> Counter[str]:
     return counts
 
 
-def _keys(mix: str) -> files.Keys:
-    return general_keys(mix.upper())
-
-
 class _Job:
     def __init__(
         self, model: Model, request: Request, folder: Path, pool: Executor, progress: Progress
@@ -100,23 +96,16 @@ class _Job:
         self._edit(rotation.edits_for(stepper.plan, stepper.flow.scalables()))
 
     def _types(self, chosen: dict[str, int]) -> dict[str, TensorType]:
-        return {
-            name: self._choices[name][chosen.get(name, 0)]
-            if name in self._choices
-            else BY_NAME["F16"]
-            for name in self._matrices
-        }
+        types = {name: kinds[chosen.get(name, 0)] for name, kinds in self._choices.items()}
+        return dict.fromkeys(self._matrices, BY_NAME["F16"]) | types
 
     def spare_bytes(self) -> int:
         """Over the smallest file that there can be."""
         slots, request = files.slots_of(self._file, self._types({})), self._request
         tensors, weights = sum(s.size for s in slots.values()), _weights_in(self._file).total()
-        size = files.size_of(self._file, slots, _keys("q8_0"))
-        spare = (
-            request.size - size
-            if request.size
-            else int((request.bits or 0) * weights / 8) - tensors
-        )
+        size = files.size_of(self._file, slots, general_keys("q8_0"))
+        most = int((request.bits or 0) * weights / 8)
+        spare = request.size - size if request.size else most - tensors
         if spare >= 0:
             return spare
         narrow = any(self._matrices[name] % 256 for name in self._choices)
@@ -136,7 +125,7 @@ class _Job:
 
     def write_plainly(self, path: Path, mix: str) -> None:
         file, types, finished = self._file, self._mix_types(mix), self._phase("rounding")
-        with files.rewriting(file, path, files.slots_of(file, types), _keys(mix)) as writer:
+        with files.rewriting(file, path, files.slots_of(file, types), general_keys(mix)) as writer:
             for name, kind in types.items():
                 for rows in files.float_rows(file, name) if kind != file.tensors[name].type else ():
                     files.check_range(file, name, rows, kind)
@@ -169,7 +158,7 @@ class _Job:
             types = self._mix_types(mix)
             if TABLE in self._choices and "output.weight" not in self._matrices:
                 survey.run({TABLE: []}, self._phase("probing"))
-        table_metric, keys = survey.table_metric, _keys(mix or self._nearest_mix(types))
+        table_metric, keys = survey.table_metric, general_keys(mix or self._nearest_mix(types))
         del survey
         with files.rewriting(self._file, path, files.slots_of(self._file, types), keys) as writer:
             calibration.write(
@@ -230,11 +219,9 @@ def quantize(
         ThreadPoolExecutor(model.engine.threads) as pool,
     ):
         job = _Job(model, request, folder, pool, progress)
-        read = (
-            texts.from_file(model, request.text, request.encoding, request.chunks)
-            if isinstance(request.text, Path)
-            else None
-        )
+        read = None
+        if isinstance(request.text, Path):
+            read = texts.from_file(model, request.text, request.encoding, request.chunks)
         if request.rotate:
             job.rotate()
         if not request.mix:

@@ -4,7 +4,6 @@ import math
 from array import array
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +20,7 @@ _HELD_OUT = 4  # chunks
 _WRITTEN_AT_ONCE = 34
 
 
-class Texts(NamedTuple):
-    calibration: list[Text]
-    held_out: list[Text]
+Texts = tuple[list[Text], list[Text]]  # to calibrate on, and held out
 
 
 def spread(texts: list[Text], count: int) -> list[Text]:
@@ -34,7 +31,7 @@ def spread(texts: list[Text], count: int) -> list[Text]:
 
 def _split(chunks: list[Text]) -> Texts:
     held_out = spread(chunks, _HELD_OUT)
-    return Texts([c for c in chunks if not any(c is other for other in held_out)], held_out)
+    return [c for c in chunks if not any(c is other for other in held_out)], held_out
 
 
 def _start_and_length(model: Model) -> tuple[Text, int]:

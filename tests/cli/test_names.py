@@ -419,6 +419,7 @@ def test_ollama_settings(store, tmp_path):
     assert found(parameters | more, template=b"[{{ .Prompt }}]", **layers) == expected
     unset = {"seed": -1, "num_predict": -2, "num_ctx": 0, "mirostat": 0, "top_p": None, "top_k": -1}
     assert found(unset) == ("smol:latest", "", (), {"top_k": 0}, None, False)
+    assert found({"num_predict": 0})[3] == {}  # no limit, in Ollama
     assert found({"num_ctx": 10**9})[4] == model.keys["llama.context_length"]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import atomic
-from support import tiny
+from support import families, tiny
 
 
 def refusal(model, tmp_path):
@@ -82,3 +82,9 @@ def test_a_nan_in_any_tensor_is_reported_not_sampled(isa, family, kind, value, t
             continue  # an infinite score or gate can have a finite effect
         with pytest.raises(atomic.ModelError, match="NaN"):
             list(atomic.load(path).generate("the", max_tokens=1))
+
+
+@pytest.mark.parametrize("sections", [[2, 1.0, 1], [-1, 2, 2], ["2"]])
+def test_rotary_sections_that_a_file_cannot_hold(tmp_path, sections):
+    with pytest.raises(atomic.ModelError, match="'mrope_section' is not a list of channel counts"):
+        families.write_random(tmp_path / "m", "qwen35", rope_parameters={"mrope_section": sections})

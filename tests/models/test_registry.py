@@ -48,6 +48,14 @@ def test_the_guides_family_computes_what_transformers_does(toy, tmp_path):
     np.testing.assert_allclose(actual, checkpoints.logits_of(model, references.IDS), atol=0.01)
 
 
+def test_a_weight_map_that_lacks_a_tensor_is_not_called_a_damaged_file(toy, tmp_path):
+    source = tmp_path / "toy.py"
+    source.write_text(source.read_text().replace('model.norm("output_norm", "model.norm")', ""))
+    with pytest.raises(atomic.ModelError, match=r"'output_norm\.weight' is missing.*weight map$"):
+        convert("random:toy-tiny", tmp_path / "toy.gguf", "f32")
+    assert not (tmp_path / "toy.gguf").exists()
+
+
 def test_loading_imports_one_family_and_nothing_of_the_converter(tiny_file):
     program = f"import sys, atomic; atomic.load({str(tiny_file('rwkv7'))!r}); print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())

@@ -6,13 +6,14 @@ from collections import Counter
 from fractions import Fraction
 from importlib import resources
 from random import Random
+from typing import get_args
 
 import pytest
 
 from atomic.chat import DECLINED
 from atomic.train.tasks import generator, logic, question_sets
 from atomic.train.tasks.cast import Cast
-from atomic.train.tasks.grammar import SPLITS, _lines, grammar_for
+from atomic.train.tasks.grammar import Split, _lines, grammar_for
 from atomic.train.tasks.word_problems import FORMULAS
 
 NUMBER = r"\d+(?:\.\d+)?"
@@ -128,7 +129,8 @@ def test_verdicts_are_balanced(kind):
 
 
 @pytest.mark.parametrize(
-    "wordings", [pytest.param(s, marks=[pytest.mark.slow] * (s != "train")) for s in SPLITS]
+    "wordings",
+    [pytest.param(s, marks=[pytest.mark.slow] * (s != "train")) for s in get_args(Split)],
 )
 def test_every_kind_gives_whole_questions_from_its_seed(wordings):
     for kind in generator.KINDS:

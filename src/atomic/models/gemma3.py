@@ -90,10 +90,8 @@ def write_plan(plan: Plan) -> None:
         add_normed(x, attended, f"{block}.attn_output", f"{block}.post_attention_norm")
 
         n = plan.rmsnorm(x, f"{block}.ffn_norm")
-        gate, up = (
-            Linear(n, f"{block}.ffn_gate", hidden, "gelu"),
-            Linear(n, f"{block}.ffn_up", hidden),
-        )
+        gate = Linear(n, f"{block}.ffn_gate", hidden, "gelu")
+        up = Linear(n, f"{block}.ffn_up", hidden)
         add_normed(x, plan.gated(gate, up), f"{block}.ffn_down", f"{block}.post_ffw_norm")
     plan.logits(plan.rmsnorm(x, "output_norm"))
 

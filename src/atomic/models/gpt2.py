@@ -2,7 +2,7 @@
 
 from atomic.models.family import Family
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan import Attention, Linear, Plan, Rope
+from atomic.plan import Attention, Linear, Plan
 
 
 def write_plan(plan: Plan) -> None:
@@ -12,7 +12,7 @@ def write_plan(plan: Plan) -> None:
     plan.add_positions(x, "position_embd", plan.count("context_length"))
     for layer, block in plan.layers():
         qkv = attention.project(plan.layer_norm(x, f"{block}.attn_norm", epsilon), layer)
-        plan.add_mixed(x, attention(qkv, Rope()), f"{block}.attn_output")
+        plan.add_mixed(x, attention(qkv), f"{block}.attn_output")
 
         n = plan.layer_norm(x, f"{block}.ffn_norm", epsilon)
         (up,) = plan.project(Linear(n, f"{block}.ffn_up", hidden, "gelu"))
@@ -43,27 +43,23 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     )
     root = "" if "wte.weight" in weights.tensors else "transformer."
 
-    def norm(name: str, source: str) -> None:
-        for part in ("weight", "bias"):
-            weights.tensor(f"{name}.{part}", f"{root}{source}.{part}", (width,))
-
     def linear(name: str, source: str, rows: int, cols: int) -> None:
-        weights.transposed(f"{name}.weight", f"{root}{source}.weight", (rows, cols))
-        weights.tensor(f"{name}.bias", f"{root}{source}.bias", (rows,))
+        weights.transposed(f"{name}.weight", f"{source}.weight", (rows, cols))
+        weights.tensor(f"{name}.bias", f"{source}.bias", (rows,))
 
     weights.embeddings(
         f"{root}wte.weight", (vocabulary, width), config.get("tie_word_embeddings", bool, True)
     )
     weights.tensor("position_embd.weight", f"{root}wpe.weight", (context, width), least="F32")
     for layer in range(layers):
-        ours, theirs = f"blk.{layer}", f"h.{layer}"
-        norm(f"{ours}.attn_norm", f"{theirs}.ln_1")
+        ours, theirs = f"blk.{layer}", f"{root}h.{layer}"
+        weights.layer_norm(f"{ours}.attn_norm", f"{theirs}.ln_1", width)
         linear(f"{ours}.attn_qkv", f"{theirs}.attn.c_attn", 3 * width, width)
         linear(f"{ours}.attn_output", f"{theirs}.attn.c_proj", width, width)
-        norm(f"{ours}.ffn_norm", f"{theirs}.ln_2")
+        weights.layer_norm(f"{ours}.ffn_norm", f"{theirs}.ln_2", width)
         linear(f"{ours}.ffn_up", f"{theirs}.mlp.c_fc", hidden, width)
         linear(f"{ours}.ffn_down", f"{theirs}.mlp.c_proj", width, hidden)
-    norm("output_norm", "ln_f")
+    weights.layer_norm("output_norm", f"{root}ln_f", width)
     weights.ignored = ".attn.bias", ".attn.masked_bias"  # the causal mask
     return weights
 

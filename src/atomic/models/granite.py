@@ -4,7 +4,7 @@ from atomic.models import mamba
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan import Attention, Plan, Rope, add_feed_forward
+from atomic.plan import Attention, Plan, add_feed_forward
 
 _ARCHITECTURES = {
     "granite": "granite",
@@ -25,7 +25,7 @@ def write_plan(plan: Plan) -> None:
     score_scale = plan.positive("attention.scale", attention.head_dim**-0.5)
     x = plan.embed(plan.count("embedding_length"), plan.positive("embedding_scale", 1.0))
     rotates = plan.file.get(plan.key("rope.scaling.finetuned"), bool, True)
-    rope = attention.rope(halves=False) if rotates else Rope()
+    rope = attention.rope(halves=False) if rotates else None
     for layer, block in plan.layers():
         n = plan.rmsnorm(x, f"{block}.attn_norm")
         if attention.kv_heads(layer):

@@ -28,9 +28,7 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     kind = checkpoint.config.get("model_type", str)
     model = Decoder(checkpoint, "llama", **_DEFAULTS.get(kind, {}))
     model.use_attention()
-    hidden, context = (
-        model.config.count(key) for key in ("intermediate_size", "max_position_embeddings")
-    )
+    hidden, context = map(model.config.count, ("intermediate_size", "max_position_embeddings"))
     if kind != "llama":
         # The file has no key for Mistral's sliding window, so it ends where that would slide.
         context = min(context, model.config.count("sliding_window", context))

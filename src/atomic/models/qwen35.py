@@ -4,6 +4,7 @@ from itertools import chain
 
 import numpy as np
 
+from atomic.errors import INT32_MAX
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, Floats, WeightMap
@@ -98,11 +99,8 @@ def _map_delta_net(model: Decoder, ours: str, theirs: str) -> None:
     model.linear(
         f"{ours}.attn_qkv", f"{theirs}.in_proj_qkv", (keys + values, width), False, after_keys
     )
-    for name, source, rows in (
-        ("attn_gate", "z", values),
-        ("ssm_alpha", "a", heads),
-        ("ssm_beta", "b", heads),
-    ):
+    parts = ("attn_gate", "z", values), ("ssm_alpha", "a", heads), ("ssm_beta", "b", heads)
+    for name, source, rows in parts:
         model.linear(f"{ours}.{name}", f"{theirs}.in_proj_{source}", (rows, width), False, in_turn)
     model.linear(
         f"{ours}.ssm_conv1d", f"{theirs}.conv1d", (keys + values, taps), False, after_keys, "F32"
@@ -130,6 +128,8 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     if attends and attends != [(layer + 1) % interval == 0 for layer in range(count)]:
         raise config.error("its attention layers are not evenly spaced; use a published model")
     sections = config.section("rope_parameters").get("mrope_section", list, [11, 11, 10])
+    if not all(type(size) is int and 0 <= size <= INT32_MAX for size in sections):
+        raise config.error("'mrope_section' is not a list of channel counts; repair it")
     model.model_keys(
         {"full_attention_interval": interval, "rope.dimension_sections": [*sections, 0][:4]}
     )
@@ -142,10 +142,8 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
             model.attention(ours, theirs, norm="norm", q_parts=2)
         if has_experts:
             model.experts(ours, f"{theirs}.mlp", config.count("moe_intermediate_size"))
-            hidden, shared = (
-                config.count("shared_expert_intermediate_size"),
-                f"{theirs}.mlp.shared_expert",
-            )
+            hidden = config.count("shared_expert_intermediate_size")
+            shared = f"{theirs}.mlp.shared_expert"
             model.feed_forward(ours, shared, hidden, suffix="_shexp")
             model.tensor(
                 f"{ours}.ffn_gate_inp_shexp.weight", f"{shared}_gate.weight", (model.width,)

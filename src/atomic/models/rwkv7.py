@@ -115,9 +115,7 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     config = checkpoint.config
     if "w_rank" not in config.values:
         raise config.error("only the makers' form of RWKV-7 converts; name their .pth file")
-    width, hidden, size = (
-        config.count(key) for key in ("hidden_size", "intermediate_size", "head_dim")
-    )
+    width, hidden, size = map(config.count, ("hidden_size", "intermediate_size", "head_dim"))
     layers, vocabulary = config.count("num_hidden_layers"), config.count("vocab_size")
     ranks = {letter: config.count(f"{letter}_rank") for letter in _RANKS}
     weights = WeightMap(checkpoint, "rwkv7")
@@ -134,10 +132,6 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
             **{f"attention.{_RANKS[letter]}_lora_rank": rank for letter, rank in ranks.items()},
         }
     )
-
-    def norm(name: str, source: str) -> None:
-        for part in ("weight", "bias"):
-            weights.tensor(f"{name}.{part}", f"{source}.{part}", (width,))
 
     def time_mix(ours: str, theirs: str, is_first: bool) -> None:
         mixes = [f"{theirs}.x_{letter}" for letter in "rwkvag"]
@@ -156,19 +150,19 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
             weights.tensor(f"{ours}_{part}.weight", f"{theirs}.{part}", (width,))
         weights.tensor(f"{ours}_r_k.weight", f"{theirs}.r_k", (width // size, size))
         weights.reshape_last(width)
-        norm(f"{ours}_ln", f"{theirs}.ln_x")
+        weights.layer_norm(f"{ours}_ln", f"{theirs}.ln_x", width)
 
     weights.embeddings("emb.weight", (vocabulary, width), tied=False, head="head.weight")
-    norm("token_embd_norm", "blocks.0.ln0")
+    weights.layer_norm("token_embd_norm", "blocks.0.ln0", width)
     for layer in range(layers):
         ours, theirs = f"blk.{layer}", f"blocks.{layer}"
-        norm(f"{ours}.attn_norm", f"{theirs}.ln1")
+        weights.layer_norm(f"{ours}.attn_norm", f"{theirs}.ln1", width)
         time_mix(f"{ours}.time_mix", f"{theirs}.att", layer == 0)
-        norm(f"{ours}.attn_norm_2", f"{theirs}.ln2")
+        weights.layer_norm(f"{ours}.attn_norm_2", f"{theirs}.ln2", width)
         weights.tensor(f"{ours}.channel_mix_lerp_k.weight", f"{theirs}.ffn.x_k", (width,))
         weights.linear(f"{ours}.channel_mix_key", f"{theirs}.ffn.key", (hidden, width))
         weights.linear(f"{ours}.channel_mix_value", f"{theirs}.ffn.value", (width, hidden))
-    norm("output_norm", "ln_out")
+    weights.layer_norm("output_norm", "ln_out", width)
     weights.ignored = tuple(f"blocks.0.att.v{part}" for part in "012")
     return weights
 

@@ -6,7 +6,7 @@ from atomic.plan.feed_forward import add_feed_forward
 from atomic.plan.kv import KV_TYPES, SINKS, KVOptions
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, glra, recur
-from atomic.plan.rope import Rope, frequencies_of, turning
+from atomic.plan.rope import frequencies_of, turning
 
 __all__ = [
     "KV_TYPES",
@@ -16,7 +16,6 @@ __all__ = [
     "Linear",
     "Normed",
     "Plan",
-    "Rope",
     "add_feed_forward",
     "convolve",
     "frequencies_of",

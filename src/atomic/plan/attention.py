@@ -86,6 +86,6 @@ class Attention:
         return qkv
 
     def __call__(
-        self, qkv: Sequence[Buffer], rope: Rope, scale: float = 0, window: int = 0
+        self, qkv: Sequence[Buffer], rope: Rope | None = None, scale: float = 0, window: int = 0
     ) -> Buffer:
-        return attend(self._plan, qkv, self.heads, rope, scale, window)
+        return attend(self._plan, qkv, self.heads, rope or Rope(), scale, window)

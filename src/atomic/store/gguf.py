@@ -30,22 +30,11 @@ T = TypeVar("T")
 # that other engines refuse it. Its keys are those of the architecture that it was.
 ROTATED, ROTATED_VERSION = "atomic-rotated", 1
 
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+# The `struct` code of each type of number.
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_DIMENSIONS = 4
-_DAMAGED = "the file is damaged; download or convert it again"
+DAMAGED = "the file is damaged; download or convert it again"
 
 
 class TensorType(NamedTuple):
@@ -106,7 +95,7 @@ class _Cursor:
         self._counts: Counter[str] = Counter()
 
     def _too_many(self, most: int, what: str) -> ModelError:
-        return ModelError(f"{self.path} has more than {most:,} {what} in its header: {_DAMAGED}")
+        return ModelError(f"{self.path} has more than {most:,} {what} in its header: {DAMAGED}")
 
     def _cut_short(self) -> ModelError:
         if self._end < len(self.data):
@@ -150,7 +139,7 @@ class _Cursor:
         if kind == _STRING:
             return self.strings(1)[0]
         if kind != _ARRAY:
-            raise ModelError(f"{self.path} has a header value of unknown type {kind}: {_DAMAGED}")
+            raise ModelError(f"{self.path} has a header value of unknown type {kind}: {DAMAGED}")
         if depth == limits.NESTING:
             raise self._too_many(depth, "levels of lists")
         kind = self.number("I")
@@ -353,7 +342,7 @@ class GGUF:
         return ModelError(f"{self.path}: {problem}")
 
     def damaged(self, problem: str) -> ModelError:
-        return self.error(f"{problem}: {_DAMAGED}")
+        return self.error(f"{problem}: {DAMAGED}")
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A key's value; without a default, the key is required."""

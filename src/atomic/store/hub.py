@@ -144,12 +144,10 @@ class Repository:
             if all(part.is_file() for part in parts):
                 self._cached.setdefault(file, parts)
         if folder.parent.parent == _own_cache():
-            self._folder = folder
+            self._folder, name = folder, "/".join(folder.parts[-2:])
             self._offered = _ggufs((folder / "files.txt").read_text("utf-8", "replace").split("\n"))
             for file in self._offered:
-                found = [
-                    downloads.cached_file("/".join(folder.parts[-2:]), p) for p in _parts(file)
-                ]
+                found = [downloads.cached_file(name, part) for part in _parts(file)]
                 if all(found):
                     self._cached[file] = list(filter(None, found))
 

@@ -29,7 +29,7 @@ _SAME_OPTIONS = (
     *("temperature", "top_p", "min_p", "stop"),
     *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
 )
-_UNSET_IF_NEGATIVE = {"seed": "seed", "num_predict": "max_tokens"}
+_LIMITS = {"num_predict": "max_tokens", "num_ctx": "context"}  # unset unless positive
 _NEUTRAL = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}  # samplers that we lack, when switched off
 _NO_EFFECT = (
     *("num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "draft_num_predict"),
@@ -118,11 +118,10 @@ class Manifest(NamedTuple):
             options = self._options(json.loads(text("params") or "{}") or {})
             context = options.pop("context", None)
             config = self._read().get("config") or {}
-            renderer = config.get("digest") and json.loads(_text(self._blob(config))).get(
-                "renderer"
-            )
+            described = json.loads(_text(self._blob(config))) if config.get("digest") else {}
             template = "".join((text("template") or text("prompt")).split())
-            has_template = bool(renderer) or template not in ("", "{{.Prompt}}")  # that is raw text
+            is_raw = template in ("", "{{.Prompt}}")
+            has_template = bool(described.get("renderer")) or not is_raw
             return Modelfile(text("system"), messages, options, context, has_template)
 
     def _message(self, message: dict[str, Any]) -> dict[str, str]:
@@ -139,12 +138,12 @@ class Manifest(NamedTuple):
                 continue
             if name in _SAME_OPTIONS:
                 options[name] = value
-            elif name in _UNSET_IF_NEGATIVE:
-                options |= {_UNSET_IF_NEGATIVE[name]: value} if value >= 0 else {}
+            elif name in _LIMITS:
+                options |= {_LIMITS[name]: operator.index(value)} if value > 0 else {}
+            elif name == "seed":
+                options |= {name: value} if value >= 0 else {}
             elif name == "top_k":
                 options[name] = max(value, 0)
-            elif name == "num_ctx":
-                options |= {"context": operator.index(value)} if value > 0 else {}
             else:
                 raise self._refusal(f"the parameter {name:.80} = {value!r:.80}")
         return options

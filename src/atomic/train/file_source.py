@@ -124,10 +124,8 @@ class FileSource:
         for place, question in questions:
             prompt, reply = reasoning_turn(*question)
             if self.chat_template:  # a model has one template, so the questions become chats
-                prompt, reply = (
-                    f"User:\n{question.question.strip()}\nAssistant:\n",
-                    f"<think>\n{reply}",
-                )
+                prompt = f"User:\n{question.question.strip()}\nAssistant:\n"
+                reply = f"<think>\n{reply}"
             chats.append((place, [(prompt, reply)]))
         self._dialogues = chats
         content = [text for _, text in self._texts], [turns for _, turns in chats]

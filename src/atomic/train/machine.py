@@ -19,18 +19,14 @@ def activations_type(precision: str) -> torch.dtype:
     return torch.bfloat16 if native_bf16 and precision != "f32" else torch.float32
 
 
-def _single_threaded() -> None:
-    torch.set_num_threads(1)
-
-
 @contextmanager
 def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that each run whole operations. At these sizes that beats splitting each one."""
     platform.keep_freed_memory()  # page faults would cost more than the arithmetic
     before = torch.get_num_threads()
-    _single_threaded()
+    torch.set_num_threads(1)
     try:
-        with ThreadPoolExecutor(threads, initializer=_single_threaded) as pool:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             yield pool
     except RuntimeError as error:
         if "allocate memory" not in str(error):

@@ -106,10 +106,9 @@ class Trainer:
         if distributed.is_initialized():
             shards = shards[distributed.get_rank() :: distributed.get_world_size()]
         results = self._pool.map(run, shards)
-        flat, sums = next(results, None) or (
-            torch.zeros(self.network.size),
-            torch.zeros(3).double(),
-        )
+        # A process may have no shard.
+        first = next(results, None)
+        flat, sums = first or (torch.zeros(self.network.size), torch.zeros(3).double())
         for gradient, more in results:
             flat += gradient
             sums += more

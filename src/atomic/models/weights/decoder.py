@@ -56,12 +56,11 @@ class Decoder(WeightMap):
         self.heads = config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
         self.head_dim = config.count("head_dim", self.width // self.heads)
+        kv_heads = [self.kv_heads * has for has in layers] if layers else self.kv_heads
         self.model_keys(
             {
                 "attention.head_count": self.heads,
-                "attention.head_count_kv": [self.kv_heads * has for has in layers]
-                if layers
-                else self.kv_heads,
+                "attention.head_count_kv": kv_heads,
                 "attention.key_length": self.head_dim,
                 "attention.value_length": self.head_dim,
             }
@@ -104,11 +103,8 @@ class Decoder(WeightMap):
     ) -> None:
         """`norm` ends the names of the heads' norms; `paired` rotates neighbouring channels."""
         bias, size = self.config.get("attention_bias", bool, False), self.head_dim
-        for letter, count in (
-            ("q", q_parts * self.heads),
-            ("k", self.kv_heads),
-            ("v", self.kv_heads),
-        ):
+        counts = {"q": q_parts * self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        for letter, count in counts.items():
             name, source = f"{ours}.attn_{letter}", f"{theirs}.self_attn.{letter}"
             order = partial(rope.pair_up, heads=count) if paired and letter != "v" else None
             self.linear(name, f"{source}_proj", (count * size, self.width), bias or qkv_bias, order)
@@ -130,12 +126,8 @@ class Decoder(WeightMap):
         self, hidden: int, names: tuple[str, ...]
     ) -> Iterator[tuple[str, str, tuple[int, int]]]:
         shapes = (hidden, self.width), (hidden, self.width), (self.width, hidden)
-        return zip(
-            ("gate", "up", "down"),
-            names or ("gate_proj", "up_proj", "down_proj"),
-            shapes,
-            strict=True,
-        )
+        theirs = names or ("gate_proj", "up_proj", "down_proj")
+        return zip(("gate", "up", "down"), theirs, shapes, strict=True)
 
     def router(self, ours: str, source: str) -> int:
         """Gives the number of experts."""

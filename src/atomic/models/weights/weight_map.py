@@ -123,6 +123,10 @@ class WeightMap:
         if needs_bias or f"{source}.bias" in self.tensors:
             self.tensor(f"{name}.bias", f"{source}.bias", shape[:1], transform)
 
+    def layer_norm(self, name: str, source: str, width: int) -> None:
+        for part in ("weight", "bias"):
+            self.tensor(f"{name}.{part}", f"{source}.{part}", (width,))
+
     def transposed(self, name: str, source: str, shape: tuple[int, int], least: str = "") -> None:
         read = self.take(source, *shape[::-1])
         self.entries.append(Entry(name, source, shape, lambda: read().T, least))

@@ -13,32 +13,12 @@ _ONSETS = (  # noqa: SIM905
 _VOWELS = [*"aaeeiioouu", "ai", "ea", "ee", "oo", "ou", "ia", "y"]
 _CODAS = [""] * 12 + "b ck d ff g k l ll m mp n nd ng nt p r rk rt t x zz".split()  # noqa: SIM905
 _PRONOUNS = {"women": ("she", "her", "her"), "men": ("he", "him", "his")}
-_UNITS = [
-    "kg",
-    "g",
-    "kilograms",
-    "grams",
-    "pounds",
-    "tons",
-    "litres",
-    "liters",
-    "ml",
-    "gallons",
-    "cups",
-    "m",
-    "cm",
-    "mm",
-    "km",
-    "meters",
-    "metres",
-    "miles",
-    "feet",
-    "inches",
-    "yards",
-    "hours",
-    "minutes",
-    "days",
-]
+_UNITS = (
+    *("kg", "g", "kilograms", "grams", "pounds", "tons"),
+    *("litres", "liters", "ml", "gallons", "cups"),
+    *("m", "cm", "mm", "km", "meters", "metres", "miles", "feet", "inches", "yards"),
+    *("hours", "minutes", "days"),
+)
 
 
 def plural(noun: str) -> str:
@@ -66,10 +46,10 @@ class Cast:
         while True:
             if self.random.random() >= strange:
                 forms = self.expand(rule).split(", ")
+            elif self.random.random() < 0.5:
+                forms = [self.made_up()]
             else:
-                forms = [
-                    self.made_up() if self.random.random() < 0.5 else self.expand("common_word")
-                ]
+                forms = [self.expand("common_word")]
             if forms[0].lower() not in self._taken:
                 self._taken.add(forms[0].lower())
                 return forms

@@ -37,12 +37,8 @@ def _on_list(cast: Cast, in_range: bool = True, *, kind: str) -> Problem:
     return lists.list_problem(cast, cast.random.choice(_LIST_RULES[kind]), in_range)
 
 
-def _story(cast: Cast, in_range: bool = True, *, kind: str) -> Problem:
-    return word_problem(cast, kind, in_range)
-
-
 _NUMERIC: dict[str, Callable[..., Problem]] = {
-    **{kind: partial(_story, kind=kind) for kind in FORMULAS if kind not in _WORDED},
+    **{kind: partial(word_problem, rule=kind) for kind in FORMULAS if kind not in _WORDED},
     **{kind: partial(_on_list, kind=kind) for kind in _LIST_RULES},
     "expression": _expression,
 }
@@ -50,7 +46,7 @@ _NUMERIC: dict[str, Callable[..., Problem]] = {
 
 def _out_of_range(cast: Cast) -> Problem:
     kinds = [*_NUMERIC, *["expression"] * 8, *["divide", "multiply", "progression"] * 2]
-    while not (problem := _NUMERIC[cast.random.choice(kinds)](cast, False)).declined:
+    while not (problem := _NUMERIC[cast.random.choice(kinds)](cast, in_range=False)).declined:
         pass
     return problem
 

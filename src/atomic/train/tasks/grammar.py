@@ -22,7 +22,6 @@ from random import Random
 from typing import Literal, NamedTuple
 
 Split = Literal["train", "validation", "test"]
-SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 _HELD_OUT: dict[int, Split] = {5: "validation", 11: "test"}  # by a line's index, modulo 12
 _HEADER = re.compile(r"\[(\w+)\](?: (split|train))?")
@@ -73,12 +72,9 @@ def _lines(split: Split) -> Iterator[tuple[str, float, str]]:
             elif line and not line.startswith("#"):
                 owner = _HELD_OUT.get(index % 12, "train") if use == "split" else use
                 if owner in (None, split):
-                    weight = re.match(r"([\d.]+)\* ", line)
-                    yield (
-                        (rule, float(weight[1]), line[weight.end() :])
-                        if weight
-                        else (rule, 1, line)
-                    )
+                    weight = re.match(r"(?:([\d.]+)\* )?", line)
+                    assert weight
+                    yield rule, float(weight[1] or 1), line[weight.end() :]
                 index += 1
 
 

@@ -1,6 +1,6 @@
-"""Wrote the generated test sets: `python -m atomic.train.tasks.freeze FOLDER`.
+"""Writes the generated test sets: `python -m bench.scripts.freeze_questions FOLDER`.
 
-Scores are comparable only while `questions/` stays as it is.
+Scores are comparable only while `src/atomic/train/questions/` stays as it is.
 """
 
 import json
