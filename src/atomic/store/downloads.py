@@ -78,7 +78,8 @@ def _complete(url: str, partial: Path, size: int, label: str) -> None:
     """Appends what is missing. Connects again for as long as each connection brings more."""
     while (kept := partial.stat().st_size) < size:
         try:
-            return _append_rest(url, partial, size, label)
+            _append_rest(url, partial, size, label)
+            return
         except Exception:
             if partial.stat().st_size <= kept:
                 raise
