@@ -103,6 +103,24 @@ def test_a_pydantic_class_as_the_schema(model):
     assert model.chat(HI, json_schema=Verdict, max_tokens=3).parsed is None
 
 
+def test_the_last_piece_of_a_stream_has_the_message_and_the_value(model):
+    options = {"json_schema": Verdict, "think": False, "seed": 0}
+    whole, (*_, last) = model.chat(HI, **options), model.chat(HI, stream=True, **options)
+    assert whole.parsed and (last.text, last.parsed) == ("", whole.parsed)
+    assert last.message == whole.message
+
+
+def test_an_answer_that_a_validator_refuses_is_kept(model):
+    class Refusing(Verdict):
+        def model_post_init(self, _):
+            raise ValueError("never right")
+
+    reply = model.chat(HI, json_schema=Refusing, think=False)
+    with pytest.raises(atomic.AtomicError, match=r"^the answer.*never right.*`text`$"):
+        _ = reply.parsed
+    assert Verdict.model_validate_json(reply.text)
+
+
 BASE = """
 for name in ("pydantic", "fastapi", "starlette", "uvicorn", "torch"):
     sys.modules[name] = None

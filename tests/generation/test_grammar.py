@@ -12,7 +12,7 @@ import pytest
 
 import atomic
 from atomic.errors import InputError
-from atomic.generation import Prompt, Sections, Tags, grammar
+from atomic.generation import Prompt, Sections, Tags, grammar, grammar_lark
 from support import constraints, schemas, tiny
 from support.constraints import USER_DEFINED, allowed, allows, random_reply
 
@@ -205,6 +205,13 @@ def test_a_scratchpad_that_is_cut_short_is_followed_by_json(tmp_path):
         jsonschema.validate(json.loads(reply.text), SCHEMA)
 
 
+def test_a_token_that_closes_the_scratchpad_cannot_start_the_answer(tmp_path):
+    blueprint = constraints.blueprint(tiny.CHATML + "<think>", [">x"], kind=1)
+    model = constraints.load(tiny.scripted(blueprint, [258, *b"a</think", 262]), tmp_path)
+    reply = model.chat(QUESTION, json_schema={"const": 7}, temperature=0)
+    assert (reply.reasoning, reply.text) == ("a", "7")
+
+
 def test_a_model_may_open_its_own_scratchpad(tmp_path):
     blueprint = constraints.blueprint(tokens=TAGS, kind=USER_DEFINED)
     script = [ord("\n"), 258, ord("x"), 262, ord(" "), 263, ord("7"), 264, 257]
@@ -290,6 +297,8 @@ def holding_itself():
         (chain(999, "items"), "deep"),
         ({"pattern": "(?=a)"}, "looks ahead"),
         ({"format": "colour"}, "colour"),
+        ({"items": {"format": "path", "title": "Folder"}}, "'path' in 'Folder'"),
+        ({"items": {"uniqueItems": True, "title": "Tags"}}, "uniqueItems in 'Tags'"),
         ({"oneOf": [{"type": "integer"}, {"minimum": 0}]}, "oneOf"),
         ({"allOf": [{"anyOf": [{}, {}]}] * 60}, "too large"),
         ({"minimum": "1"}, "minimum"),
@@ -323,9 +332,9 @@ def test_a_matcher_that_fails_raises(model):
 
 def test_the_vocabulary_and_grammars_are_kept_and_freed_with_their_model(tmp_path, monkeypatch):
     made = []
-    for name in ("TokenizerWrapper", "LLMatcher"):
-        real = getattr(llguidance, name)
-        monkeypatch.setattr(llguidance, name, lambda *a, f=real, **k: made.append(f) or f(*a, **k))
+    for module, name in ((llguidance, "TokenizerWrapper"), (grammar_lark, "LLMatcher")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, f=real, **k: made.append(f) or f(*a, **k))
     model = constraints.load(tiny.llama(), tmp_path)
     for schema in [{}, SCHEMA] * 3:
         assert not takes(model, schema, "{")

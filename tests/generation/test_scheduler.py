@@ -37,6 +37,11 @@ def exactly(replies):
     return [(reply, reply.logprobs) for reply in replies]
 
 
+async def follow(job):
+    while job.unfinished:
+        await job.atake()
+
+
 def together(model, chats, how):
     async def gathered():
         return await asyncio.gather(*(model.achat(chat, **SHORT) for chat in chats))
@@ -80,9 +85,6 @@ def test_a_short_request_overtakes_a_long_prefill(model, monkeypatch):
         for rest in ("ab " * 600, "?")
     )
     ends, run = [], model.engine.run
-
-    async def follow(job):
-        return [event async for _, event in job]
 
     async def both():
         await asyncio.gather(follow(long), follow(short))
@@ -154,9 +156,6 @@ def test_a_batch_does_not_keep_the_only_slot(model):
     both_wait = threading.Event()
     model.engine.run = lambda feeds: both_wait.wait(60) and run(feeds)
 
-    async def follow(job):
-        return [event async for event in job]
-
     async def both():
         asyncio.get_running_loop().call_soon(asyncio.get_running_loop().call_soon, both_wait.set)
         await asyncio.gather(*map(follow, jobs))
@@ -176,12 +175,12 @@ def test_a_job_that_is_closed_during_the_last_pass_of_another_is_stopped(model):
 def test_closing_a_job_wakes_its_caller(model):
     job, run = model.submit(request_for("a", 1), request_for("b")), model.engine.run
 
-    async def follow():
+    async def wait():
         await job.atake()
         model.engine.run = lambda feeds: job.close() or run(feeds)
         await asyncio.wait_for(job.atake(), 20)
 
-    asyncio.run(follow())
+    asyncio.run(wait())
     assert not job.unfinished and not model.scheduler.running_count()
 
 

@@ -125,11 +125,14 @@ class ChatFormat:
         except AtomicError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            if not self._is_the_files:
-                raise InputError(f"the chat template failed ({error}); correct it") from None
-            raise self.file.error(
-                f"its chat template failed ({error}); continue plain text with --raw or `generate`"
-            ) from None
+            raise self._faulty(f"failed ({error})") from None
+
+    def _faulty(self, fault: str) -> AtomicError:
+        if not self._is_the_files:
+            return InputError(f"the chat template {fault}; correct its Jinja text")
+        return self.file.error(
+            f"its chat template {fault}; continue plain text with --raw or `generate`"
+        )
 
     def _keeps(self, tools: object, shape: str) -> bool:
         """Returns whether a conversation of this shape renders with all that was said in it."""
@@ -162,19 +165,27 @@ class ChatFormat:
         if variables.get("tools") is None and not self._keeps(None, "u") and self._keeps([], "u"):
             variables["tools"] = []  # Hermes' template for tools cannot do without the list
         keeps = partial(self._keeps, variables.get("tools"))
+
+        def shown(indices: list[int]) -> set[str]:
+            marked = [*checked]
+            for index in indices:
+                marked[index] = checked[index] | {"content": marker(index)}
+            return markers_in(self._run(arranged(marked, keeps), variables).lower())
+
         # A template may know other roles, such as `ipython`. Marked content shows whether it does.
         others = [n for n, m in enumerate(checked) if m["role"] not in LETTERS and m["content"]]
-        if others:
-            marked = [*checked]
-            for index in others:
-                marked[index] = checked[index] | {"content": marker(index)}
-            shown = markers_in(self._run(arranged(marked, keeps), variables))
-            for index in (index for index in others if marker(index) not in shown):
-                raise InputError(
-                    f"the chat template leaves out messages[{index}], whose role is "
-                    f"{checked[index]['role']!r}; use one of {', '.join(LETTERS)}"
-                )
-        return self._run(arranged(checked, keeps), variables)
+        found = shown(others) if others else set()
+        for index in (index for index in others if marker(index) not in found):
+            raise InputError(
+                f"the chat template leaves out messages[{index}], whose role is "
+                f"{checked[index]['role']!r}; use one of {', '.join(LETTERS)}"
+            )
+        text = self._run(arranged(checked, keeps), variables)
+        asked = [index for index, each in enumerate(checked) if each["role"] == "user"]
+        verbatim = any(checked[index]["content"].strip() in text for index in asked)
+        if asked and not (verbatim or shown(asked)):
+            raise self._faulty("leaves out what the user says")
+        return text
 
     def text(self, messages: Messages, go_on: bool) -> str:
         """Returns the prompt's text. With `go_on`, it ends inside the last message."""

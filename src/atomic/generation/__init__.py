@@ -59,6 +59,7 @@ __all__ = [
     "checked",
     "defaults_in",
     "grammar",
+    "grammar_lark",
     "grammar_rules",
     "grammar_terminals",
     "reply_of",

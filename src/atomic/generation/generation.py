@@ -187,7 +187,10 @@ class Generation:
                 constraint.accept(token)
             if logprobs is not None:
                 self.events.append(self._logprob(logprobs, token))
-            self._append(token)
+            if thinking and self._constraint and (cut := self._up_to_closing(token)):
+                self._write(cut)
+            else:
+                self._append(token)
             self._enforce_budget()
         elif thinking and not self._was_closed:
             self._close_scratchpad()
@@ -226,9 +229,26 @@ class Generation:
             self._sampler.ban(tokenizer.vocabulary.special[tags.opening])
         self._was_closed = True
         at_line_start = tokenizer.bytes_of(self._history[-1]).endswith(b"\n")
-        for token in tokenizer.continuation("\n" * (not at_line_start) + tags.closing):
+        self._write("\n" * (not at_line_start) + tags.closing)
+
+    def _write(self, text: str) -> None:
+        """Appends the last text of the scratchpad."""
+        for token in self._shared.tokenizer.continuation(text):
             if not self.end and self._stream.thinking:
                 self._append(token)
+
+    def _up_to_closing(self, token: int) -> str:
+        """For a token such as `>{`, which ends the closing tag and starts the answer: its `>`.
+
+        The rest was drawn without the grammar. For any other token, returns nothing.
+        """
+        tokenizer, tags = self._shared.tokenizer, self._prompt.sections.reasoning
+        if not tags or tags.closing in tokenizer.vocabulary.special:
+            return ""
+        size = len(tag := tags.closing.encode())
+        before = b"".join(map(tokenizer.bytes_of, self._history[-size:]))[1 - size :]
+        inside, _, after = (before + tokenizer.bytes_of(token)).partition(tag)
+        return (inside + tag)[len(before) :].decode(errors="ignore") if after.strip() else ""
 
     def _finish(self, cause: Cause) -> None:
         stream = self._stream

@@ -4,20 +4,19 @@ import re
 import weakref
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
+import llguidance
 import numpy as np
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from atomic.errors import AtomicError, InputError, ModelError
-from atomic.generation.grammar_rules import Rules, Values, blaming, matcher_of
+from atomic.generation.grammar_lark import Rules, matcher_of
+from atomic.generation.grammar_rules import Values, blaming
 from atomic.generation.prompt import Prompt
 from atomic.generation.schema import Schema, checked_schema
-from atomic.platform.locks import Locks, importing
+from atomic.platform.locks import Locks
 from atomic.text import Tokenizer, any_of
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 CACHED_GRAMMARS = 8  # the latest are kept, since a batch repeats one many times
 
@@ -41,9 +40,6 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, spoken: frozenset[int]) -> None:
-        with importing:
-            import llguidance
-
         vocabulary = tokenizer.vocabulary
         self.endings = [t for t in range(vocabulary.rows) if t in vocabulary.endings]
         if not self.endings:
@@ -84,18 +80,18 @@ def _tokens_of(tokenizer: Tokenizer, spoken: frozenset[int]) -> _Tokens:
         return known[spoken]
 
 
-def _allowed(matcher: "LLMatcher", tokens: _Tokens) -> NDArray[np.bool_]:
+def _allowed(matcher: LLMatcher, tokens: _Tokens) -> NDArray[np.bool_]:
     allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
     allowed[tokens.endings] = matcher.is_accepting()
     return allowed
 
 
-def _reason(matcher: "LLMatcher") -> str:
+def _reason(matcher: LLMatcher) -> str:
     line = re.sub(r"^(at \d+\(\d+\): )+", "", matcher.get_error().partition("\n")[0])
     return "".join(filter(str.isprintable, line[:200])) or "no value fits it"
 
 
-def _failure(matcher: "LLMatcher") -> AtomicError:
+def _failure(matcher: LLMatcher) -> AtomicError:
     return AtomicError(f"the reply cannot follow its schema ({_reason(matcher)}); simplify it")
 
 
@@ -129,7 +125,7 @@ class Grammar:
         self._tokens = _tokens_of(tokenizer, self.spoken)
         self._matchers = [self._compiled(lark, what) for what, lark in larks.items()]
 
-    def _compiled(self, lark: str, what: str) -> "LLMatcher":
+    def _compiled(self, lark: str, what: str) -> LLMatcher:
         cache = self._tokens.matchers
         if not (matcher := cache.get(lark)):
             matcher = matcher_of(lark, self._tokens.compiled)
@@ -171,7 +167,7 @@ class Constraint:
     """
 
     def __init__(
-        self, matchers: list["LLMatcher"], tokens: _Tokens, tags: list[int | None], spaced: bool
+        self, matchers: list[LLMatcher], tokens: _Tokens, tags: list[int | None], spaced: bool
     ) -> None:
         """`tags` are the tokens, if any, that open the scratchpad and open and close the answer."""
         self._matchers, self._tokens = matchers, tokens

@@ -6,32 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, lru_cache
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from atomic.errors import InputError
-from atomic.generation.grammar_terminals import (
-    BARE,
-    FORMATS,
-    JSON,
-    Bound,
-    Quoting,
-    Text,
-    either,
-    literal,
-    number,
-)
+from atomic.generation.grammar_lark import Rules, either, is_possible, literal
+from atomic.generation.grammar_terminals import BARE, FORMATS, JSON, Bound, Quoting, Text, number
 from atomic.generation.schema import Document, Shape
-from atomic.platform.locks import importing
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
 
 SPACE = r"/( |\n[ \t]{0,40})?/"  # bounded, so that no reply loops on it
 PYTHON = (Quoting('"', python=True), Quoting("'", python=True))
 
-_BUDGET = 8_000_000  # characters of one grammar, with other work counted in the same unit
 _PROBE_COST = 2000
 _LONG = 4096  # characters; with any other limit, a greater maxLength takes seconds to compile
 _MAX_NESTING = 100  # values within one another, through references too
@@ -40,79 +25,6 @@ _MAX_NESTING = 100  # values within one another, through references too
 _CONDITIONAL = {"if", "dependentSchemas", "dependencies", "$dynamicRef", "$recursiveRef"}
 _UNENFORCED = _CONDITIONAL | {"not", "propertyNames", "dependentRequired", "uniqueItems"}
 _UNENFORCED |= {"contains", "unevaluatedItems", "unevaluatedProperties"}
-
-
-def matcher_of(lark: str, tokenizer: "LLTokenizer | None" = None) -> "LLMatcher":
-    """Compiles a grammar, by default over single bytes."""
-    with importing:
-        from llguidance import LLMatcher, LLParserLimits
-
-    limits = LLParserLimits(  # the defaults end a reply midway through a wide object
-        max_items_in_row=100_000,
-        step_max_items=5_000_000,
-        initial_lexer_fuel=20_000_000,
-        step_lexer_fuel=20_000_000,
-        verbose_errors=False,
-    )
-    return LLMatcher(tokenizer or _bytes(), lark, log_level=0, limits=limits)
-
-
-@cache
-def _bytes() -> "LLTokenizer":
-    from llguidance import LLTokenizer
-
-    return LLTokenizer("byte")
-
-
-def accepts(lark: str, text: str) -> bool:
-    matcher, data = matcher_of(lark), list(text.encode())
-    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
-
-
-@lru_cache(256)
-def _is_possible(body: str) -> bool:
-    """Returns whether any text fits a terminal. One that none fits would strand a reply."""
-    matcher = matcher_of(f"start: {body}" if body.startswith("%json") else f"start: T\nT: {body}")
-    possible = any(matcher.compute_bitmask())
-    if matcher.is_error() and not any(w in matcher.get_error() for w in ("Unsatisf", "NoExten")):
-        raise ValueError("a pattern or a multipleOf is beyond what a grammar can follow")
-    return possible and not matcher.is_error()
-
-
-class Rules:
-    """A grammar in the making."""
-
-    def __init__(self) -> None:
-        self._names: dict[tuple[str, str], str] = {}
-        self._lines: list[str] = []
-        self._count = self._spent = 0
-
-    def charge(self, cost: int) -> None:
-        self._spent += cost
-        if self._spent > _BUDGET:
-            raise ValueError("the grammar would be too large")
-
-    def reserve(self, kind: str = "rule") -> str:
-        self._count += 1
-        return f"{kind}_{self._count}"
-
-    def define(self, head: str, body: str) -> None:
-        self.charge(len(body))
-        self._lines.append(f"{head}: {body}")
-
-    def add(self, body: str, kind: str = "rule", options: str = "") -> str:
-        """Returns the name of a rule, which is defined only once."""
-        if (key := (kind + options, body)) not in self._names:
-            self._names[key] = self.reserve(kind)
-            self.define(self._names[key] + options, body)
-        return self._names[key]
-
-    def terminal(self, body: str) -> str:
-        """Returns the name of a lexeme. The lexer takes the longest, and never backs up."""
-        return self.add(body, "TERMINAL")
-
-    def lark(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
 
 
 class Pairs(NamedTuple):
@@ -187,7 +99,7 @@ class Values:
             for part in shape if self._strict else ():
                 for keyword in sorted(_UNENFORCED & part.keys()):
                     if (keyword, part[keyword]) != ("uniqueItems", False):
-                        raise ValueError(f"{keyword} is not supported")
+                        raise ValueError(f"{keyword}{Shape([part]).place} is not supported")
                 if "oneOf" in part and id(part) not in self._exclusive:
                     self._check_exclusive(part)
             yield shape
@@ -256,7 +168,7 @@ class Values:
 
     def _is_possible(self, body: str) -> bool:
         self.rules.charge(_PROBE_COST + len(body))
-        return _is_possible(body)
+        return is_possible(body)
 
     def _enforceable(self, patterns: Sequence[str]) -> list[str]:
         kept = []
@@ -276,7 +188,7 @@ class Values:
             if name in FORMATS:
                 patterns.append(f"^({FORMATS[name]})$")
             elif self._strict:
-                raise ValueError(f"format {name!r} is not known")
+                raise ValueError(f"format {name!r}{shape.place} is not supported")
         if strings == [] or (most is not None and least > most):
             return None
         if not self._strict and (most or 0) > _LONG and (patterns or self._python):

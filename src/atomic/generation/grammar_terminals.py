@@ -4,9 +4,8 @@ llguidance's own JSON has no `\\/`, no `\\u00fc` in an enum or under a pattern, 
 in a number with bounds. A model that writes one of these would be steered to another value.
 """
 
-import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from decimal import ROUND_DOWN, ROUND_UP, Context, Decimal
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-ANY = "/(?s:.*)/"
+from atomic.generation.grammar_lark import either
+
 SHORT_ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, ends included
@@ -73,18 +73,6 @@ FORMATS = {
     "uri": rf"[a-zA-Z][a-zA-Z\d+.-]*:(//{_AUTHORITY}(/{_IN_PATH}*)*|/?({_IN_PATH}({_IN_PATH}|/)*)?)"
     rf"(\?{_QUERY})?(#{_QUERY})?",
 }
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def either(options: Iterable[str]) -> str:
-    return f"({' | '.join(options)})"
-
-
-def lacking(text: str) -> str:
-    return f"~({ANY} {literal(text)} {ANY})"
 
 
 def _spans(low: int, high: int, base: int, width: int) -> list[Ranges]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from atomic.errors import Notice
+from atomic.errors import AtomicError, Notice
 from atomic.generation.events import (
     End,
     Event,
@@ -44,13 +44,19 @@ class Reply:
     finish_reason: FinishReason | None = field(default=None, compare=False)
     usage: Usage | None = field(default=None, compare=False)
     _schema: Any = field(default=None, repr=False, compare=False)  # that a finished text fits
+    _streamed: str = field(default="", repr=False, compare=False)  # in a last piece: all the text
 
     @property
     def parsed(self) -> Any:
         """The value that `json_schema` asked for; None without a finished answer."""
-        if hasattr(self._schema, "model_validate_json"):
-            return self._schema.model_validate_json(self.text)
-        return None if self._schema is None else json.loads(self.text)
+        text = self._streamed or self.text
+        if not hasattr(self._schema, "model_validate_json"):
+            return None if self._schema is None else json.loads(text)
+        try:
+            return self._schema.model_validate_json(text)
+        except ValueError as error:  # from a validator, which no schema describes
+            reason = " ".join(each.strip() for each in str(error).splitlines()[:3])
+            raise AtomicError(f"the answer has {reason}; ask again, or read `text`") from error
 
     @property
     def message(self) -> dict[str, Any]:
@@ -63,7 +69,7 @@ class Reply:
             }
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | (
+        return {"role": "assistant", "content": self._streamed or self.text} | (
             {"tool_calls": calls} if calls else {}
         )
 
@@ -127,7 +133,8 @@ class Assembler:
         logprobs, self._logprobs = self._logprobs, []
         if isinstance(event, End):
             self._end(event)
-            return replace(self.whole, text="", reasoning="", logprobs=logprobs, _schema=None)
+            whole = self.whole
+            return replace(whole, text="", reasoning="", logprobs=logprobs, _streamed=whole.text)
         if isinstance(event, Text):
             return Reply(event.text, logprobs=logprobs)
         return Reply(reasoning=event.text, logprobs=logprobs)

@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -32,8 +32,7 @@ Indexed = tuple[int, Event]
 class Job:
     """The replies that one caller waits for, numbered from 0. Leaving its `with` stops them.
 
-    Nothing runs before the first wait. Iterating it, plainly or with `async for`, gives each event
-    with the number of its reply.
+    Nothing runs before the first wait. Iterating it gives each event with its reply's number.
     """
 
     def __init__(self, scheduler: "Scheduler", streamed: bool) -> None:
@@ -106,12 +105,6 @@ class Job:
         with self:
             while self.unfinished:
                 yield from self.take()
-
-    async def __aiter__(self) -> AsyncIterator[Indexed]:
-        with self:
-            while self.unfinished:
-                for event in await self.atake():
-                    yield event
 
     def close(self) -> None:
         """Stops its replies. What they have prefilled and decoded stays in the prefix cache."""

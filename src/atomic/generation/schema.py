@@ -66,6 +66,11 @@ class Shape(tuple[Schema, ...]):
             raise ValueError(f"{keyword} has a value of the wrong type")
         return values
 
+    @property
+    def place(self) -> str:
+        """For a message: its title, which Pydantic makes from a field's name."""
+        return next((f" in {part['title']!r}" for part in self if "title" in part), "")
+
     def counts(self, noun: str) -> tuple[int, int | None]:
         """Returns the bounds on Length, Items or Properties."""
         least, most = (self.all(bound + noun, int, float) for bound in ("min", "max"))

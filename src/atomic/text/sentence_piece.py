@@ -22,11 +22,9 @@ class Prefix(NamedTuple):
     after_token: bool = False  # a special one
     doubles: bool = False  # even if the text starts with a space
 
-    def applies(self, first: bool) -> bool:
-        return self.at_start if first else self.after_token
-
     def added(self, text: str, first: bool) -> str:
-        wanted = self.applies(first) and (self.doubles or not text.startswith((" ", SPACE)))
+        applies = self.at_start if first else self.after_token
+        wanted = applies and (self.doubles or not text.startswith((" ", SPACE)))
         return " " + text if wanted else text
 
 

@@ -10,7 +10,7 @@ from atomic.chat.tools.formats import END_OF_PARAMETER, Format
 from atomic.chat.tools.replies import xml_parameter
 from atomic.chat.tools.request import NAME, Tool
 from atomic.generation import ToolCallDelta, undecided_from
-from atomic.generation.grammar_rules import accepts
+from atomic.generation.grammar_lark import accepts
 from atomic.generation.grammar_terminals import SHORT_ESCAPES
 
 T = TypeVar("T")

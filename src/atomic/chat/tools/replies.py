@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from atomic.chat.tools.formats import END_OF_PARAMETER, Format
 from atomic.chat.tools.request import Tool
 from atomic.generation.grammar import CACHED_GRAMMARS
-from atomic.generation.grammar_rules import PYTHON, SPACE, Options, Pairs, Rules, Values, blaming
-from atomic.generation.grammar_terminals import ANY, BARE, Quoting, Text, either, lacking, literal
+from atomic.generation.grammar_lark import ANY, Rules, either, lacking, literal
+from atomic.generation.grammar_rules import PYTHON, SPACE, Options, Pairs, Values, blaming
+from atomic.generation.grammar_terminals import BARE, Quoting, Text
 from atomic.generation.schema import Shape
 
 MAX_CALLS = 32  # in one reply
