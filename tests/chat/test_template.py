@@ -4,6 +4,7 @@ import pytest
 
 import atomic
 from atomic.chat import ChatFormat
+from atomic.generation import Request
 from support import tiny
 
 HI = [{"role": "user", "content": "hi"}]
@@ -47,6 +48,18 @@ def test_a_template_that_drops_the_question_is_refused(tiny_file, with_template,
         atomic.load(tiny_file(), chat_template=template).chat(HI)
     with pytest.raises(atomic.ModelError, match="leaves out what the user says"):
         with_template(template).chat(HI)
+
+
+def test_the_bundled_model_reads_the_last_question_alone():
+    model, system = atomic.load(threads=1), {"role": "system", "content": "Today is 29 May."}
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    alone = model.preparer.prompt(Request(messages=HI)).ids
+    for request in (
+        Request(messages=[system, *HI]),
+        Request(messages=[{"role": "user", "content": "12"}, *HI]),
+        Request(messages=HI, tools=tools),
+    ):
+        assert model.preparer.prompt(request).ids == alone
 
 
 def test_a_control_token_in_a_message_stays_text(tiny_file):

@@ -106,7 +106,8 @@ TREE = {"$defs": {"t": {"$anchor": "t", "type": "array", "items": {"$ref": "#t"}
         ({"properties": {"a": {"pattern": "^a$", "minLength": 2, "type": "string"}}}, ["{}"], []),
         ({"multipleOf": 0.25, "maximum": 2**63 - 1}, ["-1.75", "3"], ["0.3"]),
         ({"minimum": 1, "exclusiveMinimum": True}, ["1.01"], ["1", "1.0"]),
-        ({"type": "integer"}, ["-5"], ["5.5", "05"]),
+        ({"type": "integer"}, ["-5", "5.0", "1e3", "-12E+02"], ["5.5", "05", "1e-1"]),
+        ({"type": "integer", "maximum": 1000}, ["1000.0", "1e3", "-2e3"], ["1001.0", "2e3"]),
     ],
 )
 def test_what_a_schema_allows(model, schema, valid, invalid):

@@ -95,10 +95,21 @@ def example(random, words=WORDS, depth=2):
     return random.choice([schema] * 3 + wrapped), value
 
 
+def _is_integer(_, value):
+    """As the specification says, and as `jsonschema` does for a float: 5.0 is one."""
+    return type(value) is int or (type(value) is Decimal and value == value.to_integral_value())
+
+
+_Validator = jsonschema.validators.extend(
+    jsonschema.Draft202012Validator,
+    type_checker=jsonschema.Draft202012Validator.TYPE_CHECKER.redefine("integer", _is_integer),
+)
+
+
 def validate(value, schema):
     """Checks a value whose fractions are Decimal, since a float would read 1e-999 as 0."""
     exact = json.loads(json.dumps(schema), parse_float=Decimal)
-    jsonschema.Draft202012Validator(exact).validate(value)
+    _Validator(exact).validate(value)
 
 
 def _escaped(random, character):

@@ -148,6 +148,17 @@ class ChatFormat:
             self._probes[key] = kept
         return kept
 
+    @cached
+    def _is_single_turn(self) -> bool:
+        """Whether it shows the last question alone. Such a model has learnt to read no more."""
+        try:
+            return markers_in(self._run(example_of("suau"), {})) == {marker(3)}
+        except AtomicError:
+            return False
+
+    def _arranged(self, messages: list[Message], tools: object) -> list[Message]:
+        return messages if self._is_single_turn else arranged(messages, partial(self._keeps, tools))
+
     def _refuse_if_far_too_long(self, messages: list[Message]) -> None:
         """Saves rendering megabytes. Replies are not counted, since templates cut out reasoning."""
         if self.longest and sum(len(each["content"]) + 8 for each in messages) > 16 * self.longest:
@@ -164,13 +175,13 @@ class ChatFormat:
         variables = {name: self._defused(value, name) for name, value in variables.items()}
         if variables.get("tools") is None and not self._keeps(None, "u") and self._keeps([], "u"):
             variables["tools"] = []  # Hermes' template for tools cannot do without the list
-        keeps = partial(self._keeps, variables.get("tools"))
+        tools = variables.get("tools")
 
         def shown(indices: list[int]) -> set[str]:
             marked = [*checked]
             for index in indices:
                 marked[index] = checked[index] | {"content": marker(index)}
-            return markers_in(self._run(arranged(marked, keeps), variables).lower())
+            return markers_in(self._run(self._arranged(marked, tools), variables).lower())
 
         # A template may know other roles, such as `ipython`. Marked content shows whether it does.
         others = [n for n, m in enumerate(checked) if m["role"] not in LETTERS and m["content"]]
@@ -180,7 +191,7 @@ class ChatFormat:
                 f"the chat template leaves out messages[{index}], whose role is "
                 f"{checked[index]['role']!r}; use one of {', '.join(LETTERS)}"
             )
-        text = self._run(arranged(checked, keeps), variables)
+        text = self._run(self._arranged(checked, tools), variables)
         asked = [index for index, each in enumerate(checked) if each["role"] == "user"]
         verbatim = any(checked[index]["content"].strip() in text for index in asked)
         if asked and not (verbatim or shown(asked)):

@@ -294,11 +294,15 @@ def _beside(bound: Bound, above: bool) -> str:
 
 
 def number(integer: bool, low: Bound | None, high: Bound | None) -> str:
-    """Returns a terminal. An integer is digits alone, since typed clients cannot read `5.0`."""
-    form = r"(0|[1-9][0-9]*)" + r"(\.[0-9]+)?" * (not integer)
+    """Returns a terminal.
+
+    An integer may be `5.0` or `1e3`, but not `2.5e3`: a model that meant 2.5 would be led to 25.
+    """
+    fraction, minus = (r"(\.0{1,17})?", "") if integer else (r"(\.[0-9]+)?", "-")
+    form, exponent = f"(0|[1-9][0-9]*){fraction}", f"[eE][+{minus}]?[0-9]"
     if not low and not high:
-        return f"/-?{form}{'([eE][+-]?[0-9]+)?' * (not integer)}/"
-    form += r"|[1-9](\.[0-9]+)?[eE][+-]?[0-9]{1,3}" * (not integer)
+        return f"/-?{form}({exponent}{'{1,2}' if integer else '+'})?/"
+    form += f"|[1-9]{fraction}{exponent}{{1,{2 if integer else 3}}}"
     negated = [each and Bound(each.value.copy_negate(), each.exclusive) for each in (high, low)]
     options = []
     for sign, (least, most) in (("", (low, high)), ('"-" ', negated)):
