@@ -5,8 +5,7 @@ predictions made in its second half are scored.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -55,39 +54,33 @@ def predictions(model: Model, chunk: list[int]) -> Predictions:
     return predictions_after(model, session, chunk[half:])
 
 
-@dataclass
-class Loss:
-    tokens: int = 0
-    total: float = 0.0
-
-    def add(self, predicted: NDArray[np.float64], following: int) -> None:
-        self.tokens += 1
-        self.total -= float(predicted[following])
-
-    @property
-    def perplexity(self) -> float:
-        return math.exp(min(self.total / self.tokens, 700))  # beyond that a float overflows
+def _perplexity(loss: float, tokens: int) -> float:
+    return math.exp(min(loss / tokens, 700))  # beyond that a float overflows
 
 
-@dataclass
-class Evaluation:
-    model: Model
-    base: Model | None
-    loss: Loss = field(default_factory=Loss)
-    base_loss: Loss = field(default_factory=Loss)
-    divergence: Divergence = field(default_factory=Divergence)
-
-    def __post_init__(self) -> None:
-        if self.base:
-            ours, theirs = self.model.tokenizer.vocabulary, self.base.tokenizer.vocabulary
-            if (ours.rows, ours.tokens) != (theirs.rows, theirs.tokens):
-                raise ModelError("--base has another vocabulary; use a file of the same model")
-
-    def add(self, chunk: list[int]) -> None:
-        from_base = predictions(self.base, chunk) if self.base else None
-        for predicted, following in predictions(self.model, chunk):
-            self.loss.add(predicted, following)
+def evaluate(
+    model: Model,
+    base: Model | None,
+    chunks: list[list[int]],
+    progress: Callable[[str, int, int], None],
+) -> dict[str, float]:
+    """Returns the perplexity and, with a `base`, that model's and the divergence from it."""
+    ours, theirs = model.tokenizer.vocabulary, (base or model).tokenizer.vocabulary
+    if (ours.rows, ours.tokens) != (theirs.rows, theirs.tokens):
+        raise ModelError("--base has another vocabulary; use a file of the same model")
+    tokens, loss, base_loss, divergence = 0, 0.0, 0.0, Divergence()
+    for done, chunk in enumerate(chunks):
+        progress(f"perplexity {_perplexity(loss, tokens):,.3f}" if done else "", done, len(chunks))
+        from_base = predictions(base, chunk) if base else None
+        for predicted, following in predictions(model, chunk):
+            tokens += 1
+            loss -= float(predicted[following])
             if from_base:
                 expected, _ = next(from_base)
-                self.base_loss.add(expected, following)
-                self.divergence.add(expected, predicted)
+                base_loss -= float(expected[following])
+                divergence.add(expected, predicted)
+    result = {"perplexity": _perplexity(loss, tokens)}
+    if base:
+        result["base_perplexity"] = _perplexity(base_loss, tokens)
+        result["kl_divergence"], result["top1_agreement"] = divergence.kl, divergence.top1
+    return result | {"tokens": tokens}

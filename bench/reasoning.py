@@ -1,17 +1,17 @@
 """Exact answers and valid format on questions, through the engine."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from atomic.chat import DECLINED
 from atomic.errors import InputError
 from atomic.generation import End, Event, Request, reply_of
 from atomic.model import Model
 from atomic.store import files
 from atomic.train.records import records
+from atomic.train.tasks import question_sets
 
 MAX_TOKENS = 1024  # of a reply; one that goes on is wrong
 
@@ -29,6 +29,10 @@ class Graded(NamedTuple):
     output: str
     valid: bool
     exact: bool
+
+
+def frozen(name: str) -> list[Question]:
+    return [Question(q["kind"], q["question"], q["answer"]) for q in question_sets.frozen(name)]
 
 
 def questions_in(path: Path, encoding: str | None = None) -> list[Question]:
@@ -68,29 +72,32 @@ def greedy_events(model: Model, asked: Question, logprobs: int | None = None) ->
     return [event for _, event in model.submit(request)]
 
 
-def grade(model: Model, questions: Iterable[Question]) -> Iterator[Graded]:
-    for asked in questions:
-        events = greedy_events(model, asked)
-        answer = reply_of(events).text
-        (end,) = (event for event in events if isinstance(event, End))
-        output = model.tokenizer.decode(end.tokens)
-        yield Graded(
-            asked, output, is_valid(output) and end.cause == "turn", is_exact(answer, asked)
-        )
+def grade(model: Model, asked: Question) -> Graded:
+    events = greedy_events(model, asked)
+    answer = reply_of(events).text
+    (end,) = (event for event in events if isinstance(event, End))
+    output = model.tokenizer.decode(end.tokens)
+    return Graded(asked, output, is_valid(output) and end.cause == "turn", is_exact(answer, asked))
 
 
-@dataclass
-class Score:
-    graded: list[Graded] = field(default_factory=list)
+def _shares(graded: list[Graded]) -> dict[str, Any]:
+    return {
+        "questions": len(graded),
+        "valid_format": fmean(each.valid for each in graded) if graded else None,
+        "exact": fmean(each.exact for each in graded) if graded else None,
+    }
 
-    def of(self, counts: Callable[[Question], bool]) -> dict[str, float | None]:
-        some = [each for each in self.graded if counts(each.asked)]
-        return {
-            "questions": len(some),
-            "valid_format": fmean(each.valid for each in some) if some else None,
-            "exact": fmean(each.exact for each in some) if some else None,
-        }
 
-    def by_kind(self) -> dict[str, dict[str, float | None]]:
-        kinds = dict.fromkeys(each.asked.kind for each in self.graded)
-        return {kind: self.of(lambda asked: asked.kind == kind) for kind in kinds}  # noqa: B023
+def summary(graded: list[Graded], mistakes: bool) -> dict[str, Any]:
+    """Returns the scores. `exact` is of questions with an answer, and `declined` of the others."""
+    kinds = dict.fromkeys(each.asked.kind for each in graded)
+    scores = _shares(graded) | {
+        "exact": _shares([g for g in graded if g.asked.answer != DECLINED])["exact"],
+        "declined": _shares([g for g in graded if g.asked.answer == DECLINED])["exact"],
+        "kinds": {kind: _shares([g for g in graded if g.asked.kind == kind]) for kind in kinds},
+    }
+    if mistakes:
+        scores["mistakes"] = [
+            {**g.asked._asdict(), "reply": g.output} for g in graded if not g.exact
+        ]
+    return scores

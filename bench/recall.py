@@ -16,7 +16,7 @@ from atomic.train.sources import Sample
 if TYPE_CHECKING:
     from atomic.train.run import Listener
 
-GAPS = {"near": 0, "far": mqar.FAR}
+_GAPS = {"near": 0, "far": mqar.FAR}
 
 
 def of_predictor(
@@ -24,7 +24,7 @@ def of_predictor(
 ) -> dict[str, float]:
     """The share of queries whose value is the likeliest token of the whole vocabulary."""
     shares = {}
-    for name, gap in GAPS.items():
+    for name, gap in _GAPS.items():
         random, hits = Random(f"test {gap}"), []
         for _ in range(count):
             sample = mqar.sequence(ids, random, mqar.PAIRS, mqar.LENGTH, gap)

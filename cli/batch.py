@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from atomic.cli import loading, sampling, terminal
+from atomic.cli.loading import changed
 from atomic.errors import InputError, ModelError
 from atomic.store import files
 
@@ -41,17 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling.add_arguments(parser)
 
 
-def _with(arguments: argparse.Namespace, **changes: object) -> argparse.Namespace:
-    return argparse.Namespace(**vars(arguments) | changes)
-
-
 def _load(
     arguments: argparse.Namespace, origin: "Located | None" = None
 ) -> tuple["Model", dict[str, Any]]:
     """Returns the model, and all about it that decides an answer."""
     import hashlib
 
-    model = loading.load_for_generation(arguments.model, arguments, parallel=arguments.parallel)
+    model = loading.load_for_generation(arguments, parallel=arguments.parallel)
     model.origin = origin = origin or model.origin
     identity = {"model": model.engine.plan.file.digest, "context": model.engine.context}
     identity |= {"kv": arguments.kv, "window": arguments.window}
@@ -65,7 +62,7 @@ def _load(
 def _load_on_worker(
     arguments: argparse.Namespace, origin: "Located", expected: dict[str, Any], threads: int
 ) -> "Model":
-    model, identity = _load(_with(arguments, threads=threads), origin)
+    model, identity = _load(changed(arguments, threads=threads), origin)
     if identity != expected:
         raise ModelError("the model or its template is another file; copy it to every node")
     return model
@@ -87,7 +84,7 @@ def _on_ray(
         paths["draft"] = str(names.locate(arguments.draft).path.absolute())
     if arguments.chat_template_file is not None:
         paths["chat_template_file"] = str(files.as_path(arguments.chat_template_file).absolute())
-    on_worker = _with(arguments, ctx_size=arguments.ctx_size or origin.context, **paths)
+    on_worker = changed(arguments, ctx_size=arguments.ctx_size or origin.context, **paths)
     load = partial(_load_on_worker, on_worker, origin, identity)
     with ray_cluster.connected(arguments.ray):
         from atomic.batch import ray_job
@@ -103,9 +100,8 @@ def _write(answers: Iterator["Answer"], output: "Output", total: int) -> None:
         show(f"{before:,} of {total:,} rows", 0, total - before)
         for answer in answers:
             output.add(answer)
-            show(
-                label := f"{output.done:,} of {total:,} rows", output.done - before, total - before
-            )
+            label = f"{output.done:,} of {total:,} rows"
+            show(label, output.done - before, total - before)
             if not sys.stderr.isatty() and time.monotonic() > logged + _LOG_SECONDS:
                 logged = time.monotonic()
                 terminal.say(label)
@@ -133,7 +129,7 @@ def main(arguments: argparse.Namespace) -> None:
     if on_ray := arguments.ray is not None:
         arguments.ray = ray_cluster.checked(arguments.ray)
     # Ray's driver only checks the model.
-    model, identity = _load(_with(arguments, no_pack=True, threads=1) if on_ray else arguments)
+    model, identity = _load(changed(arguments, no_pack=True, threads=1) if on_ray else arguments)
     record = {"input": digest(rows), **identity, "raw": job.raw, **options}
     for name in {"max_tokens", "seed"} - model.origin.options.keys():
         if record.get(name) == -1:  # the same job as without the flag

@@ -1,7 +1,6 @@
 """Associative recall. With no MODEL, trains an ATOMIC model and a transformer to compare."""
 
 import argparse
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,6 @@ from atomic.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_arguments(parser)
     add = parser.add_argument
     add("--sequences", type=at_least(1), default=50, metavar="N", help="at each distance; 50")
     add("--steps", type=at_least(1), metavar="N", help="of training; default: the mqar recipe's")
@@ -33,7 +31,7 @@ def _trained_alike(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder, train.progress_display() as listener:
         result = run.train(Path(folder), settings, listener, threads)
         assert result
-        model = loading.load(str(result.model), arguments, None)
+        model = loading.load(str(result.model), arguments)
         ours = recall.of_model(model, arguments.sequences)
         parameters, theirs = recall.of_transformer(settings, listener, threads, arguments.sequences)
     return [
@@ -42,23 +40,21 @@ def _trained_alike(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     ]
 
 
-def main(arguments: argparse.Namespace) -> None:
+def measure(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     from atomic.bench import recall
-    from atomic.train.mqar import LENGTH, PAIRS
 
     if arguments.model is None:
-        results = _trained_alike(arguments)
-    elif arguments.steps:
+        return _trained_alike(arguments)
+    if arguments.steps:
         raise InputError("a MODEL is tested as it is; leave out --steps")
-    else:
-        model = loading.load(arguments.model, arguments, None)
-        results = [
-            {"model": arguments.model, "recall": recall.of_model(model, arguments.sequences)}
-        ]
-    if arguments.json:
-        print(json.dumps(results, indent=2))
-        return
-    heading = ["model", "parameters", f"{PAIRS} pairs in {LENGTH}", f"{recall.GAPS['far']:,} away"]
+    model = loading.load(arguments.model, arguments)
+    return [{"model": arguments.model, "recall": recall.of_model(model, arguments.sequences)}]
+
+
+def show(results: list[dict[str, Any]]) -> None:
+    from atomic.train.mqar import FAR, LENGTH, PAIRS
+
+    heading = ["model", "parameters", f"{PAIRS} pairs in {LENGTH}", f"{FAR:,} away"]
     rows = [
         [
             result["model"],

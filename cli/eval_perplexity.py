@@ -1,7 +1,6 @@
 """Perplexity on a text, and divergence from a base model."""
 
 import argparse
-import json
 import math
 
 from atomic.cli import loading, terminal
@@ -18,7 +17,6 @@ _LINES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_arguments(parser)
     loading.add_encoding(parser)
     add = parser.add_argument
     add("-f", "--file", required=True, help="the text")
@@ -27,34 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--base", metavar="F16.gguf", help="also give KL divergence and top-1 agreement")
 
 
-def main(arguments: argparse.Namespace) -> None:
-    from atomic.bench.perplexity import Evaluation, chunks_of
+def measure(arguments: argparse.Namespace) -> dict[str, float]:
+    from atomic.bench.perplexity import chunks_of, evaluate
 
     text = files.read_text(files.as_path(arguments.file), arguments.encoding, math.inf)
     context = arguments.ctx_size
     model = loading.load(arguments.model, arguments, context)
     base = None if arguments.base is None else loading.load(arguments.base, arguments, context)
-    evaluation = Evaluation(model, base)
     chunks = chunks_of(model, text, context, arguments.chunks)
     with terminal.progress_bar() as progress:
-        for done, chunk in enumerate(chunks):
-            so_far = f"perplexity {evaluation.loss.perplexity:,.3f}" if done else ""
-            progress(so_far, done, len(chunks))
-            evaluation.add(chunk)
+        return evaluate(model, base, chunks, progress) | {"chunks": len(chunks), "context": context}
 
-    result = {"perplexity": evaluation.loss.perplexity}
-    if base:
-        result["base_perplexity"] = evaluation.base_loss.perplexity
-        result["kl_divergence"] = evaluation.divergence.kl
-        result["top1_agreement"] = evaluation.divergence.top1
-    result |= {"tokens": evaluation.loss.tokens, "chunks": len(chunks), "context": context}
-    if arguments.json:
-        print(json.dumps(result, indent=2))
-    else:
-        terminal.print_table(
-            [
-                [name, format(result[key], how)]
-                for key, (name, how) in _LINES.items()
-                if key in result
-            ]
-        )
+
+def show(result: dict[str, float]) -> None:
+    terminal.print_table(
+        [[name, format(result[key], how)] for key, (name, how) in _LINES.items() if key in result]
+    )

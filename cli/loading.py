@@ -77,24 +77,17 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     either("-hf", "--hf-repo", dest="model", type=_on_the_hub, metavar="REPO", help="a hub name")
 
 
+def add_threads(add: Callable[..., object]) -> None:
+    add("-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument(
-        "-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores"
-    )
-    parser.add_argument(
-        "--no-pack",
-        action="store_true",
-        help="run straight from the mapped file: slower, same results, shared between processes",
-    )
-    add = parser.add_argument
+    add_threads(add := parser.add_argument)
+    mapped = "run straight from the mapped file: slower, same results, shared between processes"
+    add("--no-pack", action="store_true", help=mapped)
     add("--kv", type=str.lower, choices=("f16", "q8_0"), default="f16", help="of keys and values")
-    add(
-        "--window",
-        type=at_least(1),
-        metavar="N",
-        help="attend to the first tokens and the latest N",
-    )
+    add("--window", type=at_least(1), metavar="N", help="attend to the start and the last N tokens")
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -112,7 +105,11 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_for_generation(name: str | None, arguments: argparse.Namespace, **more: Any) -> "Model":
+def changed(arguments: argparse.Namespace, **changes: object) -> argparse.Namespace:
+    return argparse.Namespace(**vars(arguments) | changes)
+
+
+def load_for_generation(arguments: argparse.Namespace, **more: Any) -> "Model":
     if arguments.chat_template_file is not None:
         path = files.as_path(arguments.chat_template_file)
         more["chat_template"] = files.read_text(path, arguments.encoding)
@@ -121,11 +118,11 @@ def load_for_generation(name: str | None, arguments: argparse.Namespace, **more:
     if arguments.cache_ram is not None:
         more["cache_bytes"] = arguments.cache_ram << 20
     more |= {"draft": arguments.draft, "speculate": not arguments.no_speculate}
-    return load(name, arguments, arguments.ctx_size or None, **more)
+    return load(arguments.model, arguments, arguments.ctx_size or None, **more)
 
 
 def load(
-    name: str | None, arguments: argparse.Namespace, context: int | None, **more: Any
+    name: str | None, arguments: argparse.Namespace, context: int | None = None, **more: Any
 ) -> "Model":
     """`more` are further keywords of `atomic.load`."""
     from atomic import load

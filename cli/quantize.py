@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from atomic.cli import terminal
-from atomic.cli.loading import add_encoding, at_least, number
+from atomic.cli.loading import add_encoding, add_threads, at_least, number
 from atomic.convert.quantize.mixes import ALIASES, MIXES
 from atomic.convert.quantize.request import DEFAULT_CHUNKS, LEAST_CHUNKS, Request
 from atomic.errors import InputError
@@ -60,7 +60,7 @@ def add_request_arguments(parser: argparse.ArgumentParser, default: str | None =
         help=f"of 256 tokens to calibrate on, at most; {DEFAULT_CHUNKS}",
     )
     add("--rotate", action="store_true", help="spread outliers first; for 2 and 3 bits")
-    add("-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores")
+    add_threads(add)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -73,7 +73,7 @@ def _load(arguments: argparse.Namespace) -> "Model":
 
     with terminal.progress_bar(terminal.PATIENCE) as bar:
         on_packing.set(lambda done, total: bar("loading", done, total))
-        model = loading.load_for_generation(arguments.model, arguments)
+        model = loading.load_for_generation(arguments)
         on_packing.set(None)
         if arguments.session is not None:
             _ = model.engine.plan.file.digest  # slow for a large file, and a session needs it

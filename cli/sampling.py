@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 from atomic.errors import InputError
+from atomic.generation import OPTIONS, checked
 
 _METAVARS = {int: "N", float: "X", list: "TEXT"}
 
 
 def value_of(name: str, text: str) -> Any:
     """Returns the checked value of a numeric option, given as text. None is the default."""
-    from atomic.generation import OPTIONS, checked
-
     value: Any = text  # for the check to refuse
     for kind in (float, int):
         with suppress(ValueError):
@@ -29,8 +28,6 @@ def _parse(name: str, text: str) -> Any:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    from atomic.generation import OPTIONS
-
     add = parser.add_argument_group("generation").add_argument
     for name, option in OPTIONS.items():
         if option.flags:
@@ -44,6 +41,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the options that were given, checked before a model is loaded."""
-    from atomic.generation import OPTIONS, checked
-
     return checked({name: getattr(arguments, name, None) for name in OPTIONS})

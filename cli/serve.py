@@ -75,13 +75,14 @@ def _keys(text: str | None, source: str) -> list[str]:
     return keys
 
 
-def _load(name: str | None, arguments: argparse.Namespace, alias: str | None = None) -> "Served":
+def _load(arguments: argparse.Namespace) -> "Served":
     from atomic.serve.models import Served, file_name
 
-    model = loading.load_for_generation(name, arguments, parallel=arguments.parallel)
+    model = loading.load_for_generation(arguments, parallel=arguments.parallel)
     model.chat_format  # noqa: B018 (a file with no tokenizer is refused now, not at each request)
+    name = arguments.model
     by_name = name is not None and not Path(name).expanduser().exists()  # on the hub, or Ollama's
-    return Served(model, alias or (name if name and by_name else file_name(model)))
+    return Served(model, arguments.alias or (name if by_name else file_name(model)))
 
 
 def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
@@ -92,8 +93,8 @@ def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
     if _is_url(target):
         key = ",".join(_keys(os.environ.get(_REMOTE_KEY) or None, _REMOTE_KEY))
         return Remote(target, arguments.escalate_model, key)
-    small_models_own = dict.fromkeys(("draft", "chat_template_file", "ctx_size", "window"))
-    return _load(target, argparse.Namespace(**vars(arguments) | small_models_own))
+    small_models_own = dict.fromkeys(("draft", "chat_template_file", "ctx_size", "window", "alias"))
+    return _load(loading.changed(arguments, model=target, **small_models_own))
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -109,7 +110,7 @@ def main(arguments: argparse.Namespace) -> None:
     most_tokens = None if arguments.n_predict == -1 else arguments.n_predict
     threshold = DEFAULT_THRESHOLD if arguments.escalate_below is None else arguments.escalate_below
     with listen(arguments.host, arguments.port) as listener:
-        served = _load(arguments.model, arguments, arguments.alias)
+        served = _load(arguments)
         models = Models(served, most_tokens, _larger(arguments), threshold)
         server = Server(models, access, arguments.max_queue)
         if not keys and not is_loopback(listener.getsockname()[0]):

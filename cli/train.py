@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from atomic.cli import convert, terminal
-from atomic.cli.loading import add_encoding, at_least, number
+from atomic.cli.loading import add_encoding, add_threads, at_least, number
 from atomic.errors import InputError, needs_extra
 from atomic.store import files
 from atomic.train.settings import (
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-c", "--context", type=at_least(2), metavar="N", help="longest sequence from --data; 512")
     add("-s", "--seed", type=at_least(0), metavar="N", help="0")
     add("--precision", type=str.lower, choices=("auto", "bf16", "f32"), help="of activations")
-    add("-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores")
+    add_threads(add)
     add("--teacher", metavar="MODEL", help="an ATOMIC checkpoint or GGUF file to distil")
     add("--teacher-weight", type=share, metavar="W", help="its share of the loss; 0.5")
 
