@@ -42,7 +42,7 @@ class _Finished(NamedTuple):
     peak_rss_bytes: int
 
 
-def launch(command: list[str], environment: dict[str, str]) -> _Finished:
+def _launch(command: list[str], environment: dict[str, str]) -> _Finished:
     with subprocess.Popen(
         _LAUNCHER + command,
         stdin=subprocess.DEVNULL,
@@ -110,7 +110,7 @@ class Peer:
             raise PeerError(
                 f"cannot be started: name a llama-bench program, {' or '.join(_STAND_INS)}"
             )
-        return launch(self._program + words, self._environment)
+        return _launch(self._program + words, self._environment)
 
     def _flags_in_help(self) -> set[str]:
         with suppress(PeerError):  # its first test says why

@@ -5,6 +5,7 @@ predictions made in its second half are scored.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
 
@@ -23,9 +24,8 @@ Predictions = Iterator[tuple[NDArray[np.float64], int]]
 
 def chunks_of(model: Model, text: str, context: int, most: int | None = None) -> list[list[int]]:
     vocabulary = model.tokenizer.vocabulary
-    ids = vocabulary.with_bos(
-        list(islice(model.tokenizer.encode_lazily(text), most and most * context))
-    )
+    wanted = most and min(most * context, sys.maxsize)
+    ids = vocabulary.with_bos(list(islice(model.tokenizer.encode_lazily(text), wanted)))
     if len(ids) < context:
         raise InputError(
             f"the text has {len(ids):,} tokens, fewer than one chunk of {context:,}; "

@@ -11,6 +11,7 @@ from atomic.cli import loading, sampling, terminal
 from atomic.cli.chat import piped
 from atomic.errors import InputError
 from atomic.store import files
+from atomic.text import checked_text
 
 if TYPE_CHECKING:
     from atomic import Model
@@ -54,7 +55,7 @@ def _schema(given: str, encoding: str | None) -> Any:
 def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
     """Returns a piped document and the text to follow it, either perhaps empty; None for a chat."""
     wanted = piped.is_offered() if arguments.stdin is None else arguments.stdin
-    text: str = arguments.prompt or ""
+    text = checked_text(arguments.prompt or "", "the -p text")
     if arguments.file is not None:
         path = files.as_path(arguments.file)
         text = files.read_text(path, arguments.encoding).removesuffix("\n")
@@ -109,13 +110,13 @@ def main(arguments: argparse.Namespace) -> None:
         if session:
             conversation.open(session)
         if arguments.system_prompt not in (None, conversation.branch.system):
-            conversation.set_system(arguments.system_prompt)
+            conversation.set_system(checked_text(arguments.system_prompt, "the -sys text"))
         if not prompt:
             from atomic.cli.chat.loop import chat
 
             chat(conversation, output, arguments.encoding)
             return
         conversation.ask(prompt[1], output.show, prompt[0])
-    if output.latest and output.latest.cause == "no_answer":
+    if output.unanswered:
         sys.stdout.flush()
         raise SystemExit(_NO_ANSWER)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 import atomic
-from atomic.bench.reasoning import Question, greedy_events, is_exact
+from atomic.bench.reasoning import Question, frozen, greedy_events, is_exact
 from atomic.chat import reasoning
 from atomic.generation import reply_of
 from atomic.serve.confidence import DEFAULT_THRESHOLD, confidence
-from atomic.train.tasks import generator, question_sets
+from atomic.train.tasks import generator
 
 _THRESHOLDS = sorted({0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, DEFAULT_THRESHOLD})
 
@@ -61,8 +61,8 @@ def _validation(count: int) -> list[Question]:
     return [Question(each.kind, each.question, each.answer) for each in drawn]
 
 
-def _frozen(name: str, count: int | None) -> list[Question]:
-    every = [Question(q["kind"], q["question"], q["answer"]) for q in question_sets.frozen(name)]
+def _sample(name: str, count: int | None) -> list[Question]:
+    every = frozen(name)
     return Random(0).sample(every, min(count or len(every), len(every)))
 
 
@@ -80,7 +80,7 @@ def main() -> None:
         return
     together: list[Outcome] = []
     for name in ("numbers", "wordings", "free"):
-        _report(name, found := list(outcomes(model, _frozen(name, arguments.limit))))
+        _report(name, found := list(outcomes(model, _sample(name, arguments.limit))))
         together += found
     _report("together", together)
 

@@ -160,6 +160,7 @@ class Display:
     tagged: bool = False  # the model puts a short answer between tags
     context_full: str = NOTES["context"]  # what to say when that ends a reply
     latest: End | None = None
+    unanswered: bool = False  # the latest reply ended in its scratchpad, or right after it
     drawing_seconds: float = 0  # of the latest reply
 
     def _stream(self, job: Job, shown: list[Piece]) -> End:
@@ -187,6 +188,8 @@ class Display:
         self.latest, self.drawing_seconds = None, 0
         end = self.latest = _run(job, shown.append) if self.as_json else self._stream(job, shown)
         reply = reply_of(shown)
+        cut = end.finish_reason == "length" and end.usage.reasoning_tokens > 0 and not reply.text
+        self.unanswered = cut or end.cause == "no_answer"
         if self.as_json:
             print(_as_json(reply, end))
         if self.tagged and reply.text == DECLINED:
@@ -195,7 +198,7 @@ class Display:
             terminal.say(f"note: {self.context_full}")
         elif end.cause == "no_answer":
             terminal.say(f"error: {NOTES[end.cause]}")
-        elif end.cause == "max_tokens" and end.usage.reasoning_tokens and not reply.text:
-            terminal.say("note: the reply ended in the scratchpad, with no answer; raise -n")
+        elif cut:
+            terminal.say("error: the reply ended in the scratchpad, with no answer; raise -n")
         if end.usage.completion_tokens and not self.as_json:
             terminal.say(_summary(end.usage), terminal.DIM)

@@ -102,6 +102,7 @@ def test_perplexity_and_divergence_against_pytorch(tiny_file, tmp_path):
     files = [tiny_file("llama", kind) for kind in ("q4_0", "f16")]
     words = ["eval", "perplexity", files[0], "-f", tmp_path / "text", "-c", 200, "--base", files[1]]
     result = json.loads(output(*words, "--chunks", 2, "--json"))
+    assert json.loads(output(*words, "--chunks", 10**30, "--json"))["chunks"] > 2
 
     chunks = torch.tensor(list(text.encode()[:400])).reshape(2, 200)
     ours, base = (

@@ -101,7 +101,9 @@ def test_a_reply_with_no_answer_is_said(reasoner, tmp_path):
         assert (done.returncode, done.stdout) == (1, "") and "gave no answer" in done.stderr
     done = run("run", silent, "-p", "q", "--json")
     assert (done.returncode, json.loads(done.stdout)["ending"]) == (1, "no_answer")
-    assert "with no answer" in run("run", reasoner, "-p", "q", "-n", 2, "--think", "off").stderr
+    for said, *limit in [("with no answer", "-n", 2), ("context", "-c", 32)]:
+        done = run("run", "-p", "What is 347 times 26?", "--think", "off", "-t", 1, *limit)
+        assert (done.returncode, done.stdout) == (1, "") and said in done.stderr
 
 
 def test_an_encoding_is_named_or_asked_for(tmp_path):
@@ -288,7 +290,8 @@ def test_a_full_disk_under_the_output(endless):
         (["-p", "word " * 50, "-c", 64], "the context holds 64"),
         (["-p", " "], "the prompt is empty"),
         ([], "the prompt is empty"),
-        (["-p", "a\udcff"], "not valid Unicode"),
+        (["-p", "a\udcff"], "-p text is not valid Unicode"),
+        (["-p", "a", "-sys", "\udcff"], "-sys text is not valid Unicode"),
         (["-f", "missing\n\x1b[2J.txt"], "missing\\n\\x1b[2J.txt does not exist"),
         (["-p", "a", "-f", "b"], "not allowed with"),
         (["-p", "a", "-m", "b"], "two models are named"),
