@@ -125,11 +125,13 @@ def main(arguments: argparse.Namespace) -> None:
     options = sampling.options_of(arguments)
     source, target = _paths(arguments)
     rows = read(source, arguments.encoding)
-    job = BatchJob(options, arguments.raw, arguments.parallel)
     if on_ray := arguments.ray is not None:
         arguments.ray = ray_cluster.checked(arguments.ray)
     # Ray's driver only checks the model.
     model, identity = _load(changed(arguments, no_pack=True, threads=1) if on_ray else arguments)
+    job = BatchJob(
+        loading.name_of(model, arguments.model), options, arguments.raw, arguments.parallel
+    )
     record = {"input": digest(rows), **identity, "raw": job.raw, **options}
     for name in {"max_tokens", "seed"} - model.origin.options.keys():
         if record.get(name) == -1:  # the same job as without the flag

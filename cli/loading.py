@@ -109,6 +109,13 @@ def changed(arguments: argparse.Namespace, **changes: object) -> argparse.Namesp
     return argparse.Namespace(**vars(arguments) | changes)
 
 
+def name_of(model: "Model", given: str | None) -> str:
+    """Returns its name in responses: a hub or Ollama name as it was given, or else its file's."""
+    return (
+        given if given and not files.as_path(given).exists() else model.engine.plan.file.path.stem
+    )
+
+
 def load_for_generation(arguments: argparse.Namespace, **more: Any) -> "Model":
     if arguments.chat_template_file is not None:
         path = files.as_path(arguments.chat_template_file)

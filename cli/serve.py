@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from atomic.cli import loading, terminal
@@ -76,13 +75,11 @@ def _keys(text: str | None, source: str) -> list[str]:
 
 
 def _load(arguments: argparse.Namespace) -> "Served":
-    from atomic.serve.models import Served, file_name
+    from atomic.serve.models import Served
 
     model = loading.load_for_generation(arguments, parallel=arguments.parallel)
     model.chat_format  # noqa: B018 (a file with no tokenizer is refused now, not at each request)
-    name = arguments.model
-    by_name = name is not None and not Path(name).expanduser().exists()  # on the hub, or Ollama's
-    return Served(model, arguments.alias or (name if by_name else file_name(model)))
+    return Served(model, arguments.alias or loading.name_of(model, arguments.model))
 
 
 def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":

@@ -140,6 +140,7 @@ def test_a_bug_in_one_row_does_not_block_the_job(batch, monkeypatch, caplog, met
         ("1" * 5000, "too many digits"),
         ('{"text": "a"}', "either 'prompt' or 'messages'"),
         ('{"prompt": "a", "messages": []}', "either 'prompt' or 'messages'"),
+        (f'{{"messages": [{{"content": {"[" * 500 + "]" * 500}}}]}}', "nested over 64"),
         ('{"prompt": 1}', "'prompt' is not text"),
         ('{"messages": "a"}', "'messages' must be"),
         ('{"prompt": "a", "id": NaN}', "'id' must be"),
@@ -236,10 +237,11 @@ def test_an_ollama_models_presets_apply_and_belong_to_the_job(batch, tiny_file, 
     for folder in (manifest.parent, Path("blobs")):
         folder.mkdir(parents=True)
     spelt = [{"role": "system", "content": "Be a pirate"}, {"role": "user", "content": "a"}]
-    write(IN, ["a", {"id": 1, "messages": spelt}])
+    write(IN, ["a", {"id": 1, "messages": spelt}, request("named")])
     install("Be a pirate")
     batch(model="pirate")
     assert read(OUT)[0] == read(OUT)[1]
+    assert read(OUT)[2]["response"]["body"]["model"] == "pirate"
     install("Be a poet")
     assert "another Modelfile;" in batch(model="pirate", status=2)
 

@@ -86,10 +86,9 @@ def test_a_budget_closes_the_scratchpad(tmp_path):
     model = tiny.llama()
     model.keys["tokenizer.chat_template"] = REWRITING
     words = ["run", model.write(tmp_path / "m"), "-p", "q", "-s", 1, "-n", 30, "-t", 1, "--json"]
-    thought, cut, off = (
-        json.loads(output(*words, *flags))
-        for flags in ([], ["--think-budget", 3], ["--think", "off"])
-    )
+    runs = [run(*words, *flags) for flags in ([], ["--think-budget", 3], ["--think", "off"])]
+    assert [done.returncode for done in runs] == [1, 0, 0]
+    thought, cut, off = (json.loads(done.stdout) for done in runs)
     assert thought["reasoning"].startswith(cut["reasoning"][:1]) and not thought["answer"]
     assert cut["reasoning"] and cut["answer"] and off["answer"] and not off["reasoning"]
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from atomic.serve.admission import footprint
-from atomic.serve.body import parse
+from atomic.serve.body import Body, parse
+from atomic.serve.protocols.openai.requests import text_requests
 from support import tiny
 from support.server import ENDLESS, TEXT, Server, error_of, send, upload, wait_until
 
@@ -98,6 +99,13 @@ def test_large_uploads_take_bounded_memory(server, count, unsent):
         assert set(map(status_of, answered(sent))) == {429}
         assert answers(server) and peak_bytes(server) - before < 100 << 20
     wait_until(lambda: server.metric("replies_running") == 0)
+
+
+def test_a_long_cache_salt_is_not_kept():
+    salts = ["\ud800" * 10**6 + end for end in "ab"]
+    bodies = [Body({"prompt": "a", "cache_salt": salt}) for salt in salts]
+    one, other = (text_requests(body)[0].owner for body in bodies)
+    assert one != other and len(one) < 100
 
 
 def test_slow_uploads_give_way_to_a_whole_request(server):

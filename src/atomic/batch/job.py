@@ -11,7 +11,6 @@ from atomic.generation import End, Failure, Request, reply_of
 from atomic.model import Model
 from atomic.serve.body import Body
 from atomic.serve.failures import error_body, refusal_of
-from atomic.serve.models import file_name
 from atomic.serve.protocol import Step
 from atomic.serve.protocols.openai.completions import BY_URL, Completion, answer_logprobs
 
@@ -82,6 +81,7 @@ class _Task:
 
 @dataclass(frozen=True)
 class BatchJob:
+    model_name: str  # in responses
     defaults: dict[str, Any]  # options for what a row leaves out
     raw: bool
     parallel: int
@@ -134,4 +134,4 @@ class BatchJob:
                         if isinstance(event, End | Failure):
                             del running[number]
                             if running.keys().isdisjoint(task.numbers):
-                                task.finish(file_name(model))
+                                task.finish(self.model_name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from atomic.errors import InputError, Notice
 from atomic.generation import MOST_LOGPROBS, Request
-from atomic.serve.body import Body
+from atomic.serve.body import Body, check_nesting
 from atomic.serve.failures import Refusal
 from atomic.serve.protocols.openai.completions import BY_URL
 from atomic.serve.sampling import FIELDS, options_in
@@ -106,6 +106,7 @@ def read(path: Path, encoding: str | None) -> list[Row]:
             else:
                 ignored |= fields.keys() - _PLAIN_KEYS
                 fields = _plain(fields)
+            check_nesting(fields.get("body", fields))
         except (InputError, Refusal) as error:
             raise InputError(f"{path}, line {line}: {error}") from None
         rows.append(Row(len(rows) + 1, fields))

@@ -69,20 +69,29 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
-def parse(data: bytes | bytearray) -> Body:
-    too_deep = Refusal(400, f"the body is nested over {_MOST_NESTING} levels deep; flatten it")
-    try:
-        body = Body(json.loads(data, parse_constant=_no_constant))
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON ({error}); correct it") from None
-    level: list[Any] = [body.fields]
+def _too_deep() -> Refusal:
+    return Refusal(400, f"the JSON is nested over {_MOST_NESTING} levels deep; flatten it")
+
+
+def check_nesting(fields: Json) -> None:
+    """Refuses what would overflow the stack of code that recurses over it."""
+    level: list[Any] = [fields]
     for _ in range(_MOST_NESTING):
         inner = (x for outer in level for x in (outer.values() if type(outer) is dict else outer))
         if not (level := [each for each in inner if type(each) in (dict, list)]):
-            return body
-    raise too_deep
+            return
+    raise _too_deep()
+
+
+def parse(data: bytes | bytearray) -> Body:
+    try:
+        body = Body(json.loads(data, parse_constant=_no_constant))
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise Refusal(400, f"the body is not valid JSON ({error}); correct it") from None
+    check_nesting(body.fields)
+    return body
 
 
 def encoded(value: object) -> bytes:

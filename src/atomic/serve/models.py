@@ -1,6 +1,5 @@
 """The models that the server runs."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from atomic.model import Model
@@ -12,10 +11,6 @@ if TYPE_CHECKING:
 class Served(NamedTuple):
     model: Model
     name: str  # in responses
-
-
-def file_name(model: Model) -> str:
-    return Path(model.engine.plan.file.path).stem
 
 
 class Models(NamedTuple):

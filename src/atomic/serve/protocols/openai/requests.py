@@ -1,5 +1,6 @@
 """From OpenAI's bodies to requests."""
 
+import hashlib
 from typing import Any
 
 from atomic.generation import MOST_LOGPROBS, Request
@@ -26,7 +27,10 @@ def _shared(body: Body) -> Json:
     n = body.count("n", 1, _MOST_CHOICES) or 1
     if body.get("best_of", int, 1) > n:
         raise not_offered("`best_of`", "ask for `n` choices with `logprobs`", "best_of")
-    return {"n": n, "options": options_in(body), "owner": body.get("cache_salt", str, "")}
+    # The prefix cache keeps the owner outside its budget, and a salt may fill the body.
+    salt = body.get("cache_salt", str, "")
+    owner = salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
+    return {"n": n, "options": options_in(body), "owner": owner}
 
 
 def _text_part(part: Body) -> Json:
