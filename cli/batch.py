@@ -119,14 +119,20 @@ def _paths(arguments: argparse.Namespace) -> tuple[Path, Path]:
 def main(arguments: argparse.Namespace) -> None:
     from atomic.batch import ray_cluster
     from atomic.batch.job import BatchJob
-    from atomic.batch.output import claimed
+    from atomic.batch.output import claimed, version_of
     from atomic.batch.rows import digest, read
+    from atomic.store.names import locate
 
     options = sampling.options_of(arguments)
     source, target = _paths(arguments)
-    rows = read(source, arguments.encoding)
+    rows = read(source, arguments.encoding, version := version_of(target))
     if on_ray := arguments.ray is not None:
         arguments.ray = ray_cluster.checked(arguments.ray)
+    if version == 1 and arguments.model is not None:  # which used a model's file and no presets
+        origin = locate(arguments.model)
+        if origin.system or origin.messages or origin.options or origin.context:
+            terminal.say("note: this job began without the model's Ollama presets, and so goes on")
+        arguments.model = str(origin.path)
     # Ray's driver only checks the model.
     model, identity = _load(changed(arguments, no_pack=True, threads=1) if on_ray else arguments)
     job = BatchJob(

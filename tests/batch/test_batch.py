@@ -222,27 +222,28 @@ def test_another_job_is_never_mixed_in(batch, tiny_file):
     assert "2 answered" in batch()
 
 
-def test_an_ollama_models_presets_apply_and_belong_to_the_job(batch, tiny_file, monkeypatch):
-    def install(system):
-        layers = []
-        for kind, data in {"model": tiny_file().read_bytes(), "system": system.encode()}.items():
-            digest = hashlib.sha256(data).hexdigest()
-            Path(f"blobs/sha256-{digest}").write_bytes(data)
-            media_type = f"application/vnd.ollama.image.{kind}"
-            layers.append({"mediaType": media_type, "digest": f"sha256:{digest}"})
-        manifest.write_text(json.dumps({"layers": layers}))
-
-    monkeypatch.setenv("OLLAMA_MODELS", str(Path.cwd()))
-    manifest = Path("manifests/registry.ollama.ai/library/pirate/latest")
+def install_pirate(model, system):
+    """In an Ollama store in the current folder."""
+    manifest, layers = Path("manifests/registry.ollama.ai/library/pirate/latest"), []
     for folder in (manifest.parent, Path("blobs")):
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
+    for kind, data in {"model": model.read_bytes(), "system": system.encode()}.items():
+        digest = hashlib.sha256(data).hexdigest()
+        Path(f"blobs/sha256-{digest}").write_bytes(data)
+        media_type = f"application/vnd.ollama.image.{kind}"
+        layers.append({"mediaType": media_type, "digest": f"sha256:{digest}"})
+    manifest.write_text(json.dumps({"layers": layers}))
+
+
+def test_an_ollama_models_presets_apply_and_belong_to_the_job(batch, tiny_file, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(Path.cwd()))
     spelt = [{"role": "system", "content": "Be a pirate"}, {"role": "user", "content": "a"}]
     write(IN, ["a", {"id": 1, "messages": spelt}, request("named")])
-    install("Be a pirate")
+    install_pirate(tiny_file(), "Be a pirate")
     batch(model="pirate")
     assert read(OUT)[0] == read(OUT)[1]
     assert read(OUT)[2]["response"]["body"]["model"] == "pirate"
-    install("Be a poet")
+    install_pirate(tiny_file(), "Be a poet")
     assert "another Modelfile;" in batch(model="pirate", status=2)
 
 
@@ -269,13 +270,29 @@ def test_other_files_are_never_destroyed(batch):
         assert OUT.read_bytes() == edited
 
 
-def test_a_job_of_version_1_resumes_and_a_later_one_is_refused(batch):
-    shutil.copytree(FIXTURES / "batch-v1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_job_resumes_and_a_later_version_is_refused(batch, version):
+    shutil.copytree(FIXTURES / f"batch-v{version}", ".", dirs_exist_ok=True)
     model, first = FIXTURES / "atomic-v1.gguf", read(OUT)
     assert "2 of 3 rows were done before" in batch(model=model)
     assert read(OUT)[:2] == first and len(read(OUT)) == 3
-    RECORD.write_text(RECORD.read_text().replace('"version": 1', '"version": 2'))
+    assert ("logprobs" in read(OUT)[2]) == (version == 2)
+    RECORD.write_text(RECORD.read_text().replace(f'"version": {version}', '"version": 3'))
     assert "upgrade Atomic" in batch(model=model, status=2)
+
+
+def test_a_job_of_version_1_finishes_without_newer_keys_and_presets(batch, monkeypatch):
+    shutil.copytree(FIXTURES / "batch-v1", ".", dirs_exist_ok=True)
+    begun, model = OUT.read_bytes(), FIXTURES / "atomic-v1.gguf"
+    batch(model=model)
+    whole = OUT.read_bytes()
+    OUT.write_bytes(begun)
+    IN.write_text(IN.read_text().replace('"top_k": 5', '"top_k": 5, "logprobs": 1, "grammar": "x"'))
+    monkeypatch.setenv("OLLAMA_MODELS", str(Path.cwd()))
+    install_pirate(model, "Be a pirate")
+    with pytest.warns(Warning, match="ignored: 'grammar', 'logprobs'"):
+        assert "without the model's Ollama presets" in batch(model="pirate")
+    assert OUT.read_bytes() == whole
 
 
 def test_only_ray_needs_an_extra(tiny_file, tmp_path):

@@ -17,7 +17,7 @@ from atomic.batch.rows import Row
 from atomic.errors import InputError, StorageError
 from atomic.store import files
 
-_FORMAT, _VERSION = "atomic-batch", 1
+_FORMAT, _VERSION = "atomic-batch", 2
 
 # What a terminal acts on, what some readers take for a line's end, and what UTF-8 cannot hold.
 _ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -28,16 +28,29 @@ def _encoded(answer: dict[str, Any]) -> bytes:
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
-def _recorded_job(path: Path) -> dict[str, Any] | None:
+def _record_of(output: Path) -> Path:
+    return Path(f"{os.path.realpath(output)}.job")
+
+
+def _recorded(path: Path) -> tuple[int, dict[str, Any] | None]:
+    """Returns the record's version and its job, which is None if there is no record."""
     if not os.path.lexists(path):
-        return None
+        return _VERSION, None
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         record = json.loads(files.read_text(path, "utf-8"))
         if record["format"] == _FORMAT:
             if record["version"] <= _VERSION:
-                return dict(record["job"])
+                return record["version"], dict(record["job"])
             raise StorageError(f"{path} is of version {record['version']}; upgrade Atomic to go on")
     raise InputError(f"{path} is in the way of this job's record; move it, or name another with -o")
+
+
+def version_of(output: Path) -> int:
+    """Returns the version of the job that has begun this output, or else that of a new job."""
+    with suppress(OSError):  # `claimed` says what is wrong with the path
+        if output.stat().st_size:
+            return _recorded(_record_of(output))[0]
+    return _VERSION
 
 
 class Output:
@@ -76,8 +89,7 @@ class Output:
             self._file.truncate(end)
 
     def begin(self, job: dict[str, Any]) -> None:
-        record = Path(f"{os.path.realpath(self._path)}.job")
-        recorded = _recorded_job(record)
+        _, recorded = _recorded(record := _record_of(self._path))
         if not os.fstat(self._file.fileno()).st_size:
             with files.replacing(record) as temporary:
                 text = json.dumps({"format": _FORMAT, "version": _VERSION, "job": job}, indent=1)

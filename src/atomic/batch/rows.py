@@ -18,6 +18,13 @@ from atomic.store import files, jsonl
 _REQUEST_KEYS = {"custom_id", "method", "url", "body"}
 _CHAT_KEYS = {"tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "logprobs"}
 _PLAIN_KEYS = {"id", "prompt", "messages", *_CHAT_KEYS, *FIELDS}
+# All that a job of version 1 took from a plain row.
+_VERSION_1_KEYS = {
+    *("id", "prompt", "messages"),
+    *("max_tokens", "stop", "seed", "temperature", "top_k"),
+    *("top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("repeat_last_n", "logit_bias", "think", "think_budget", "json_schema"),
+}
 
 
 class Row(NamedTuple):
@@ -63,7 +70,7 @@ def _request(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: fields[key] for key in ("custom_id", "url", "body")}
 
 
-def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+def _plain(fields: dict[str, Any], keys: set[str]) -> dict[str, Any]:
     if ("prompt" in fields) == ("messages" in fields):
         raise InputError("give it either 'prompt' or 'messages', or 'custom_id', 'url' and 'body'")
     if not isinstance(fields.get("prompt", ""), str):
@@ -73,9 +80,10 @@ def _plain(fields: dict[str, Any]) -> dict[str, Any]:
         raise InputError("""'messages' must be a list of {"role": ..., "content": ...}""")
     if type(fields.get("id", 0)) not in (str, int):
         raise InputError("'id' must be a string or a whole number")
+    kept = {key: value for key, value in fields.items() if key in keys}
     # A data set's "reasoning" is a column, and not Ollama's field.
-    Row(0, fields | {"reasoning": None}).request()
-    return {key: value for key, value in fields.items() if key in _PLAIN_KEYS}
+    Row(0, kept if keys is _VERSION_1_KEYS else fields | {"reasoning": None}).request()
+    return kept
 
 
 def _fields_of(value: object) -> dict[str, Any]:
@@ -86,7 +94,9 @@ def _fields_of(value: object) -> dict[str, Any]:
     return {key: item for key, item in jsonl.lower_keys(value).items() if item is not None}
 
 
-def read(path: Path, encoding: str | None) -> list[Row]:
+def read(path: Path, encoding: str | None, version: int) -> list[Row]:
+    """Returns the rows, with the keys that a job of this `version` honours."""
+    keys = _VERSION_1_KEYS if version == 1 else _PLAIN_KEYS
     rows: list[Row] = []
     ignored: set[str] = set()
     lines_by_id: dict[str, int] = {}
@@ -104,8 +114,8 @@ def read(path: Path, encoding: str | None) -> list[Row]:
                     )
                 lines_by_id[name] = line
             else:
-                ignored |= fields.keys() - _PLAIN_KEYS
-                fields = _plain(fields)
+                ignored |= fields.keys() - keys
+                fields = _plain(fields, keys)
             check_nesting(fields.get("body", fields))
         except (InputError, Refusal) as error:
             raise InputError(f"{path}, line {line}: {error}") from None
