@@ -15,7 +15,7 @@ from atomic import platform
 from atomic.convert import conversion, random_weights
 from atomic.errors import Notice
 from atomic.models import plan_for
-from atomic.runtime import Engine, Workers
+from atomic.runtime import Engine, Sequence, Workers
 from atomic.store.gguf import GGUF
 from support import commands, families, tiny
 
@@ -121,10 +121,11 @@ def test_a_wrong_number_in_any_key_is_refused_or_runs(name, tiny_file):
         ):
             file.keys[key] = wrong
             try:
-                model = atomic.Model(Engine(plan_for(file, False), Workers(1), None), None)
+                engine = Engine(plan_for(file, False), Workers(1), None)
             except atomic.ModelError:
                 continue
-            assert model.session().feed(IDS[:3]).shape == (families.VOCABULARY,)
+            session = atomic.Session(engine, Sequence(engine.plan))
+            assert session.feed(IDS[:3]).shape == (families.VOCABULARY,)
         file.keys[key] = value
 
 
