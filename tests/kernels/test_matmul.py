@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 from atomic.plan import Linear
 from support import tiny
@@ -20,9 +21,9 @@ def fitted(shape, kind):
     return shape[0], shape[1] + (-shape[1] % 256 if kind in HALVES_AT and kind != "iq4_nl" else 0)
 
 
-def as_int8(x):
+def as_int8(x, kind):
     """The activations that quantized weights see."""
-    blocks = x.astype(np.float32).reshape(len(x), -1, 32)
+    blocks = x.astype(np.float32).reshape(len(x), -1, 256 if kind.endswith("_k") else 32)
     top = np.abs(blocks).max(-1, keepdims=True)
     codes = np.rint(blocks * (np.float32(127) / np.where(top, top, 1)))
     return (codes * (top.astype(np.float64) / 127)).reshape(x.shape)
@@ -36,7 +37,7 @@ def product(stored, kind, shape, pack=True):
 
 
 def assert_product(actual, x, weights, kind):
-    x = as_int8(x) if "q" in kind else x.astype(np.float64)
+    x = as_int8(x, kind) if "q" in kind else x.astype(np.float64)
     error = np.abs(actual - x @ weights.T)
     assert (error <= 2e-6 * np.abs(x).sum(1, keepdims=True) * np.abs(weights).max(1)).all()
 
@@ -51,7 +52,7 @@ def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
 
     whole = packed(x)
     assert_product(whole, x, weights, kind)
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 19):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 12, 19):
         assert (packed(x[-tokens:]) == whole[-tokens:]).all()
         assert (mapped(x[-tokens:]) == whole[-tokens:]).all()
 
@@ -94,6 +95,47 @@ def test_extreme_codes_do_not_saturate(isa, kind, header, code, weight, tokens):
     stored = np.frombuffer(block * 2 * 32, np.uint8)
     x = np.resize([127, -127, 0], tokens)[:, None].repeat(64, 1)
     assert (product(stored, kind, (32, 64))(x) == 64 * weight * x[:, :1]).all()
+
+
+@pytest.mark.parametrize("kind", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5_0", "q5_1"])
+@pytest.mark.parametrize("tokens", [3, 48])
+def test_extreme_codes_and_factors_do_not_saturate(isa, kind, tokens):
+    rng, number = np.random.default_rng(6), GGMLQuantizationType[kind.upper()]
+    block, size = GGML_QUANT_SIZES[number]
+    stored = (
+        np.uint8([0, 0xFF, 0x7F, 0x80])
+        .repeat(8)[:, None, None]
+        .repeat(256 // block, 1)
+        .repeat(size, 2)
+    )
+    if kind == "q6_k":  # the extreme codes with the extreme factors
+        stored[..., 192:208] = rng.choice(np.uint8([0x7F, 0x80]), (32, 1, 1))
+    for at in HALVES_AT.get(kind, (0, 2) if kind == "q5_1" else (0,)):
+        stored[..., at : at + 2] = np.float16([1]).view(np.uint8)
+    stored = stored.reshape(32, -1)
+    x = np.resize([127.0, -127, 0], tokens)[:, None].repeat(256, 1)
+    expected = x @ dequantize(stored, number).T
+    np.testing.assert_allclose(product(stored, kind, (32, 256))(x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "q6_k"])
+def test_a_value_that_is_not_finite_reaches_its_own_row_alone(isa, kind, fault):
+    stored, _ = encode(np.random.default_rng(7).normal(size=(32, 512)), kind)
+    x = np.ones((3, 512))
+    x[1, 300] = fault
+    finite = np.isfinite(product(stored, kind, (32, 512))(x))
+    assert (finite == [[True], [False], [True]]).all()
+
+
+def test_products_of_one_input_may_each_want_it_in_another_form(isa):
+    rng, shape, kinds = np.random.default_rng(8), (32, 512), ["q8_0", "q4_k", "f16", "q6_k"]
+    encoded = {kind: encode(rng.normal(size=shape), kind) for kind in kinds}
+    rig = Rig({f"{kind}.weight": (encoded[kind][0], kind, shape) for kind in kinds})
+    source, x = rig.buffer("x", 512), rng.normal(size=(256, 512)).astype(np.float32)
+    outs = rig.plan.project(*(Linear(source, kind, 32) for kind in kinds))
+    for kind, out in zip(kinds, outs, strict=True):
+        assert_product(rig.run([(source, x)], out), x, encoded[kind][1], kind)
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -14,13 +14,16 @@
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
 enum {
-    BLOCK = 32,         // columns that share a scale; float rows are zero-padded to whole blocks
-    STRIP = 32,         // output rows that one call of `multiply` computes
-    GROUP_TOKENS = 132, // most tokens in one call of `multiply`; a multiple of every tile
-    CHUNK_BLOCKS = 32,  // most blocks of a panel that are worked on at once, to stay in L1
-    PAGE_TOKENS = 64,   // positions in a KV page
-    SPAN_TOKENS = 256,  // positions under one partial softmax; part of the order of sums
-    SPAN_QUERIES = 24,  // most queries in one call of `attend`
+    BLOCK = 32,  // columns that share a scale; float rows are zero-padded to whole blocks
+    SUPER = 256, // columns in a superblock of the K-quants
+    SUPER_BLOCKS = SUPER / BLOCK,
+    SUPER_PARTS = SUPER / 16, // the most factors that a superblock's weights have
+    STRIP = 32,               // output rows that one call of `multiply` computes
+    GROUP_TOKENS = 132,       // most tokens in one call of `multiply`; a multiple of every tile
+    CHUNK_BLOCKS = 32,        // most blocks of a panel that are worked on at once, to stay in L1
+    PAGE_TOKENS = 64,         // positions in a KV page
+    SPAN_TOKENS = 256,        // positions under one partial softmax; part of the order of sums
+    SPAN_QUERIES = 24,        // most queries in one call of `attend`
     MAX_HEAD_DIM = 256,
     CACHE_LINE = 64,
     PROBE_WORK = 3 << 24,
@@ -77,6 +80,8 @@ INLINE size_t row_bytes(format_t format, size_t blocks) {
 
 INLINE bool is_float(format_t format) { return format == F32 || format == F16 || format == BF16; }
 
+INLINE bool is_k_quant(format_t format) { return format >= Q2_K && format <= Q6_K; }
+
 typedef struct {
     const uint8_t *data; // GGUF's rows, or panels (see loops/pack.h)
     format_t format;
@@ -88,17 +93,26 @@ typedef struct {
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
-    float total;             // scale * Σ codes
-    int32_t offset_8;        // -8 * Σ codes: undoes the bias of 4-bit weights
-    int32_t offset_128;      // -128 * Σ codes: likewise where 8-bit weights are made unsigned
-    int32_t half_offset_128; // the same over the first 16 codes, for formats with a scale per 16
+    float total;        // scale * Σ codes
+    int32_t offset_8;   // -8 * Σ codes: undoes the bias of 4-bit weights
+    int32_t offset_128; // -128 * Σ codes: likewise where 8-bit weights are made unsigned
 } quantized_t;
+
+// SUPER activations likewise, for the K-quants. The sums of codes are 16-bit pairs: of parts 0 and
+// 2, 1 and 3, 4 and 6, and so on.
+typedef struct {
+    _Alignas(CACHE_LINE) int8_t codes[SUPER];
+    float scale;
+    int32_t sums_of_32[SUPER_BLOCKS / 2], sums_of_16[SUPER_PARTS / 2];
+    _Alignas(CACHE_LINE) int32_t offsets_32[SUPER_PARTS]; // a `codes_dot` of -32s with each 16
+} super_t;
 
 // The right-hand side of a product; the weights' format decides which form is read.
 typedef struct {
     const float *floats;          // [tokens][stride]
     const quantized_t *quantized; // [tokens][blocks]
-    size_t stride;
+    const super_t *supers;        // [superblocks][super_stride]
+    size_t stride, super_stride;
     int tokens;
 } tokens_t;
 
@@ -199,8 +213,10 @@ typedef struct {
 
     // These take rows zero-padded to whole blocks.
     void (*rmsnorm)(const float *x, const float *weight, int width, float epsilon, float *out);
-    // Applies the norm first, unless `weight` is NULL.
+    // These two apply the norm first, unless `weight` is NULL.
     void (*quantize)(const float *x, const float *weight, int width, float epsilon, quantized_t *);
+    void (*quantize_supers)(const float *x, const float *weight, int width, float epsilon,
+                            super_t *, size_t stride);
     void (*shift)(const float *now, const float *before, const float *mix, int width, float *out);
     void (*add_bias)(float (*strip)[STRIP], int tokens, const float *bias);
     // scale * activation(strip), or with a gate, scale * activation(gate) * strip

@@ -28,6 +28,7 @@ cdef extern from "plan.h" nogil:
         _MAX_USED_EXPERTS "MAX_USED_EXPERTS"
         _PROBE_WORK "PROBE_WORK"
         MAX_PARTIALS
+        SUPER_BLOCKS
     ctypedef enum step_kind_t:
         EMBED, NORM, SHIFT, MATMUL, TURNS, ATTENTION, GLRA, NARROW
         MAP, BONUS, CONVOLUTION, RECURRENCE, ROUTE, COMBINE
@@ -41,6 +42,8 @@ cdef extern from "plan.h" nogil:
         _LOGITS "LOGITS"
     ctypedef int format_t
     ctypedef struct quantized_t:
+        pass
+    ctypedef struct super_t:
         pass
     ctypedef struct partial_t:
         pass
@@ -202,7 +205,7 @@ ACTIVATIONS = dict(
 )
 STATE_RULES = dict(selective=SELECTIVE, delta=DELTA, rwkv7=RWKV7, by_cell=BY_CELL)
 STORE, ADD, LOGITS = _STORE, _ADD, _LOGITS
-QUANTIZED_BLOCK_BYTES = sizeof(quantized_t)
+QUANTIZED_BLOCK_BYTES = sizeof(quantized_t) + sizeof(super_t) // SUPER_BLOCKS
 PARTIALS_BYTES = MAX_PARTIALS * sizeof(partial_t)
 PROBE_WORK = _PROBE_WORK
 ROUTING_BYTES = sizeof(routing_t)

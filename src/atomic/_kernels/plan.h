@@ -114,7 +114,7 @@ typedef struct {
 typedef struct {
     buffer_t source;
     buffer_t floats;  // what float weights read: the source, a normed copy, or none
-    size_t quantized; // what quantized weights read, or none
+    size_t quantized; // room for what quantized weights read, in both forms; or none
     size_t norm;
     float epsilon;
 } operand_t;

@@ -34,6 +34,12 @@ INLINE void vi_store_i8(void *to, vi x) {
     memcpy(to, &bytes, LANES);
 }
 
+INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) {
+    int16x4_t two = (int16x4_t)vdup_n_s32(x);
+    return vmlal_lane_s16(vmlal_lane_s16(sum, vmovn_s32(pairs), two, 0), vshrn_n_s32(pairs, 16),
+                          two, 1);
+}
+
 INLINE void vi_load_columns(const uint8_t *from, size_t stride, vi out[4]) {
     vi rows[4];
     UNROLLED (i, 4) rows[i] = vi_load(from + i * stride);

@@ -1,6 +1,7 @@
 #ifdef __x86_64__
 #include "x86.h"
 BEGIN_TARGET("avx2,fma,f16c")
+#define NARROW_SUMS 1
 #include "x86_256.h"
 
 #define TILE_TOKENS 4
@@ -21,12 +22,27 @@ INLINE vi nibbles_start(int32_t offset) {
     return vi_set(0);
 }
 
-INLINE vi nibbles_dot(vi sum, vi weights, const quantized_t *x, int quad) {
+INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)vi_set(quad_of(x, quad)));
     return in_order(_mm256_add_epi16((__m256i)sum, pairs));
 }
 
 INLINE vi nibbles_total(vi sum, int32_t offset) { return (vi)widen((__m256i)sum) + vi_set(offset); }
+
+typedef vi vfactor, vscaled; // a factor is in both halves of a lane
+
+INLINE vfactor factor_prepare(vu word, int byte) {
+    const vi lanes = {0, 4, 8, 12, 0, 4, 8, 12};
+    __m256i spread = _mm256_shuffle_epi8((__m256i)word, (__m256i)((lanes + byte) * 0x01010101));
+    return (vi)_mm256_srai_epi16(spread, 8);
+}
+
+INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) {
+    return in_order((__m256i)(total + (vi)_mm256_madd_epi16((__m256i)sum, (__m256i)factor)));
+}
+
+INLINE vf scaled_total(vscaled total) { return vi_to_float(total); }
+INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) { return scaled_add(sum, pairs, vi_set(x)); }
 
 // Weights + 128 would saturate the 16-bit pairs, so their signs move onto the activations.
 typedef struct {
@@ -42,7 +58,7 @@ INLINE vi bytes_start(int32_t offset_128) {
     return vi_set(0);
 }
 
-INLINE vi bytes_dot(vi sum, vbytes weights, const quantized_t *x, int quad) {
+INLINE vi bytes_dot(vi sum, vbytes weights, const int8_t *x, int quad) {
     __m256i signed_x = _mm256_sign_epi8((__m256i)vi_set(quad_of(x, quad)), weights.signs);
     __m256i fours = widen(_mm256_maddubs_epi16(weights.magnitudes, signed_x));
     return in_order(_mm256_add_epi32((__m256i)sum, fours));

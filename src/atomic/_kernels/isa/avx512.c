@@ -66,6 +66,10 @@ INLINE vi vnni_dot(vi sum, vi weights, vi x) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
 }
 
+INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)pairs, (__m512i)vi_set(x));
+}
+
 // In assembly, since it is outside this file's target: training checks for it before asking for
 // BF16.
 #ifndef ATOMIC_SIMDE

@@ -32,14 +32,14 @@ INLINE int64x2_t half_of(int half, int64x2_t a, int64x2_t b) {
     return half ? vzip2q_s64(a, b) : vzip1q_s64(a, b);
 }
 
-INLINE void paired_dots(vi *sum_a, vi *sum_b, const vi *weights, int stride, const quantized_t *a,
-                        const quantized_t *b, int first_quad, int quads) {
+INLINE void paired_dots(vi *sum_a, vi *sum_b, const vi *weights, int stride, const int8_t *a,
+                        const int8_t *b, int first_quad, int quads) {
     vi rows[2]; // each is two rows for token a, then the same two for b
     UNROLLED (i, 2) rows[i] = (vi)half_of(i, (int64x2_t)*sum_a, (int64x2_t)*sum_b);
     UNROLLED (pair, quads / 2) {
         const int quad = first_quad + 2 * pair;
-        int64x2_t x = half_of(quad / 2 % 2, (int64x2_t)vld1q_s8(a->codes + quad / 4 * 16),
-                              (int64x2_t)vld1q_s8(b->codes + quad / 4 * 16));
+        int64x2_t x = half_of(quad / 2 % 2, (int64x2_t)vld1q_s8(a + quad / 4 * 16),
+                              (int64x2_t)vld1q_s8(b + quad / 4 * 16));
         UNROLLED (i, 2)
             rows[i] = vmmlaq_s32(rows[i], (int8x16_t)x, (int8x16_t)weights[(quad + i) * stride]);
     }

@@ -70,8 +70,12 @@ INLINE int32_t dot_of_4(int32_t w, const int8_t *x) {
     return (int8_t)w * x[0] + (int8_t)(w >> 8) * x[1] + (int8_t)(w >> 16) * x[2] + (w >> 24) * x[3];
 }
 
-INLINE vi signed_dot(vi sum, vi weights, const quantized_t *x, int quad) {
-    EACH_LANE(vi, sum[i] + dot_of_4(weights[i], x->codes + 4 * quad));
+INLINE vi signed_dot(vi sum, vi weights, const int8_t *x, int quad) {
+    EACH_LANE(vi, sum[i] + dot_of_4(weights[i], x + 4 * quad));
+}
+
+INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) {
+    EACH_LANE(vi, sum[i] + (int16_t)pairs[i] * (int16_t)x + (pairs[i] >> 16) * (x >> 16));
 }
 
 #include "signed_dots.h"

@@ -3,7 +3,7 @@
 
 INLINE vi nibbles_start(int32_t offset) { return vi_set(offset); }
 
-INLINE vi nibbles_dot(vi sum, vi weights, const quantized_t *x, int quad) {
+INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
     return signed_dot(sum, weights, x, quad);
 }
 
@@ -11,6 +11,11 @@ INLINE vi nibbles_total(vi sum, int32_t offset) {
     (void)offset;
     return sum;
 }
+
+typedef vi vfactor, vscaled;
+INLINE vfactor factor_prepare(vu word, int byte) { return signed_byte(word, byte); }
+INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) { return total + sum * factor; }
+INLINE vf scaled_total(vscaled total) { return vi_to_float(total); }
 
 typedef vi vbytes;
 INLINE vbytes bytes_prepare(vi weights) { return weights; }
@@ -20,6 +25,6 @@ INLINE vi bytes_start(int32_t offset_128) {
     return vi_set(0);
 }
 
-INLINE vi bytes_dot(vi sum, vbytes weights, const quantized_t *x, int quad) {
+INLINE vi bytes_dot(vi sum, vbytes weights, const int8_t *x, int quad) {
     return signed_dot(sum, weights, x, quad);
 }

@@ -7,9 +7,15 @@
 //   vf_load_f16, vf_store_f16, vf_round, vi_store_i8, vi_load_i8
 //   vi_look_up         each byte, from 0 to 15, in a table
 //   vi_load_columns    16 bytes from each of LANES rows, as four vectors with a row per lane
-//   nibbles_start, nibbles_dot, nibbles_total    sums of weights in 0..15 times activations
+//   nibbles_start, codes_dot, nibbles_total    sums of unsigned weights times activations
 //   vbytes, bytes_prepare, bytes_start, bytes_dot    the same for signed 8-bit weights
+//   vfactor, factor_prepare, vscaled, scaled_add, scaled_total
+//                      adds up sums of `codes_dot`, each times a factor that is a byte of a word
+//   pairs_dot          adds the products of two 16-bit numbers in each lane with two others
 // A dot adds, in each lane, that lane's four weights times activations 4 * quad to 4 * quad + 3.
+//
+// One whose `codes_dot` sums in 16 bits defines NARROW_SUMS first. A lane then holds two sums, of
+// the first and of the last two weights of each quad. They may wrap, if they end within range.
 //
 // One that can take two tokens in a dot defines PAIRED_DOTS first, and also supplies:
 //   pair_quads     rearranges two quads of weights as they are staged
@@ -43,6 +49,8 @@ INLINE void vi_store(void *to, vi x) { vf_store(to, (vf)x); }
 INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf vi_to_float(vi x) { return __builtin_convertvector(x, vf); }
 
+INLINE vi signed_byte(vu word, int byte) { return (vi)(word << (24 - 8 * byte)) >> 24; }
+
 INLINE vu vu_load_halves(const void *from) {
     vh halves;
     memcpy(&halves, from, sizeof halves);
@@ -55,11 +63,18 @@ INLINE void vi_store_halves(void *low, void *high, vi x) {
     memcpy(high, &highs, sizeof highs);
 }
 
-INLINE int32_t quad_of(const quantized_t *block, int quad) {
+INLINE int32_t quad_of(const int8_t *codes, int quad) {
     int32_t four;
-    memcpy(&four, block->codes + 4 * quad, sizeof four);
+    memcpy(&four, codes + 4 * quad, sizeof four);
     return four;
 }
+
+// Hides from the compiler what a pointer or an integer holds.
+#define FORGET(variable) __asm__ volatile("" : "+r"(variable))
+
+#ifndef NARROW_SUMS
+#define NARROW_SUMS 0
+#endif
 
 #ifndef PAIRED_DOTS
 #define PAIRED_DOTS 0

@@ -3,7 +3,7 @@
 
 INLINE vi nibbles_start(int32_t offset) { return vi_set(offset); }
 
-INLINE vi nibbles_dot(vi sum, vi weights, const quantized_t *x, int quad) {
+INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
     return vnni_dot(sum, weights, vi_set(quad_of(x, quad)));
 }
 
@@ -12,10 +12,17 @@ INLINE vi nibbles_total(vi sum, int32_t offset) {
     return sum;
 }
 
+typedef vf vfactor, vscaled; // a conversion and an FMA cost less than a 32-bit multiplication
+INLINE vfactor factor_prepare(vu word, int byte) { return vi_to_float(signed_byte(word, byte)); }
+INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) {
+    return vf_fma(vi_to_float(sum), factor, total);
+}
+INLINE vf scaled_total(vscaled total) { return total; }
+
 typedef vi vbytes; // weights + 128
 INLINE vbytes bytes_prepare(vi weights) { return weights ^ (int32_t)0x80808080; }
 INLINE vi bytes_start(int32_t offset_128) { return vi_set(offset_128); }
 
-INLINE vi bytes_dot(vi sum, vbytes weights, const quantized_t *x, int quad) {
-    return nibbles_dot(sum, weights, x, quad);
+INLINE vi bytes_dot(vi sum, vbytes weights, const int8_t *x, int quad) {
+    return codes_dot(sum, weights, x, quad);
 }

@@ -23,7 +23,7 @@
 // Q2_K, Q3_K and Q6_K have a factor for every 16 columns, the others for every 32.
 #pragma once
 
-enum { SIDES = 2, PANEL = SIDES * LANES, QUADS = BLOCK / 4, MAX_PARTS = 2 };
+enum { SIDES = 2, PANEL = SIDES * LANES, QUADS = BLOCK / 4 };
 
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
@@ -31,7 +31,7 @@ static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
 // BLOCK columns of a panel.
 typedef struct {
     const uint8_t *unit;
-    unsigned index; // within the unit
+    size_t index; // within the unit
 } block_t;
 
 INLINE block_t block_at(format_t format, const uint8_t *panel, unsigned block) {
@@ -48,13 +48,6 @@ INLINE vu load_word(format_t format, block_t block, size_t word, int side) {
     return (vu)vi_load(block.unit + word_at(format, word, side));
 }
 
-// A word with its bits from `bit` on moved to the bottom; `bit` may run on into later words.
-INLINE vu load_bits(format_t format, block_t block, size_t word, unsigned bit, int side) {
-    return load_word(format, block, word + bit / 32, side) >> (int)(bit % 32);
-}
-
-INLINE vi signed_byte(vu word, int byte) { return (vi)(word << (24 - 8 * byte)) >> 24; }
-
 // Takes `amount` from each byte, with no borrow between them.
 INLINE vi bytes_less(vu codes, unsigned amount) {
     return (vi)((codes + 0x01010101 * (128 - amount)) ^ 0x80808080);
@@ -64,33 +57,23 @@ INLINE bool stores_words_first(format_t f) { // in the file
     return f == Q2_K || f == Q3_K || f == Q6_K || f == TQ2_0;
 }
 
-INLINE bool less_eight(format_t f) { return f == Q4_0 || f == Q3_K || f == TQ2_0; } // as unpacked
-INLINE bool has_nibbles(format_t f) { return less_eight(f) || f == Q4_1 || f == Q2_K || f == Q4_K; }
+// How much larger the unpacked codes are than what they stand for.
+INLINE int bias_of(format_t f) {
+    return f == Q4_0 || f == TQ2_0 ? 8 : f == Q3_K || f == Q6_K ? 32 : 0;
+}
+
+INLINE bool has_nibbles(format_t f) { return f == Q4_0 || f == Q4_1 || f == TQ2_0; }
 
 INLINE bool has_minimum(format_t f) {
     return f == Q4_1 || f == Q5_1 || f == Q2_K || f == Q4_K || f == Q5_K;
 }
 
-INLINE int parts_of(format_t f) {
-    return f == Q2_K || f == Q3_K || f == Q6_K ? 2 : 1;
-} // of a block
+// The factors that a block has.
+INLINE int parts_of(format_t f) { return f == Q2_K || f == Q3_K || f == Q6_K ? 2 : 1; }
 
-// -128 * the sum of the activations' codes in a part of a block.
-INLINE int32_t part_offset_128(format_t format, const quantized_t *x, int part) {
-    if (parts_of(format) == 1) return x->offset_128;
-    return part ? (int32_t)((uint32_t)x->offset_128 - x->half_offset_128) : x->half_offset_128;
-}
-
-// What the sum over a part of a block lacks, given how the instruction set takes its codes.
-INLINE int32_t offset_of(format_t format, const quantized_t *x, int part) {
-    if (!has_nibbles(format)) return part_offset_128(format, x, part);
-    if (!less_eight(format)) return 0;
-    return parts_of(format) == 1 ? x->offset_8 : part_offset_128(format, x, part) >> 4;
-}
-
-// The sum of the activations in a part of a block.
-INLINE float total_of(format_t format, const quantized_t *x, int part) {
-    return parts_of(format) == 1 ? x->total : x->scale * -(part_offset_128(format, x, part) >> 7);
+// What the sum over a block lacks, given how the instruction set takes its codes.
+INLINE int32_t offset_of(format_t format, const quantized_t *x) {
+    return !has_nibbles(format) ? x->offset_128 : bias_of(format) ? x->offset_8 : 0;
 }
 
 // The word of fifth bits holds column 4 * quad + i in bit 8 * i + quad, as the codes want it.
@@ -104,45 +87,42 @@ INLINE void rearrange_unit(format_t format, uint8_t *unit) {
     }
 }
 
-// Six bits from the twelve bytes of Q4_K and Q5_K: of the scale (0) or of the minimum (1).
-INLINE vu six_bit_factor(format_t format, block_t block, int which, int side) {
-    vu byte = load_bits(format, block, which, block.index % 4 * 8, side);
-    if (block.index < 4) return byte & 63;
-    return (load_bits(format, block, 2, block.index % 4 * 8 + 4 * which, side) & 15) |
-           (byte >> 2 & 48);
+// The factors of a K-quant's scale or minimum for parts 4 * word to 4 * word + 3, a signed byte
+// each.
+INLINE vu four_factors(format_t format, block_t block, bool minimum, unsigned word, int side) {
+#define WORD(i) load_word(format, block, i, side)
+    switch (format) {
+    case Q2_K: return WORD(word) >> 4 * minimum & 0x0f0f0f0f;
+    case Q3_K: {
+        vu low = WORD(24 + word % 2) >> (int)(word / 2 * 4) & 0x0f0f0f0f;
+        return (vu)bytes_less(low | (WORD(26) >> (int)(2 * word) & 0x03030303) << 4, 32);
+    }
+    case Q6_K: return WORD(48 + word);
+    default:
+        if (!word) return WORD(minimum) & 0x3f3f3f3f;
+        return (WORD(2) >> 4 * minimum & 0x0f0f0f0f) | (WORD(minimum) >> 2 & 0x30303030);
+    }
+#undef WORD
 }
 
-INLINE vi scale_factor(format_t format, block_t block, int part, int side) {
-    const unsigned i = block.index, j = 2 * i + part;
-    switch (format) {
-    case Q2_K: return (vi)(load_bits(format, block, 0, 8 * j, side) & 15);
-    case Q3_K: {
-        vu low = load_bits(format, block, 24, j % 8 * 8 + j / 8 * 4, side) & 15;
-        return (vi)(low | (load_bits(format, block, 26, j % 4 * 8 + j / 4 * 2, side) & 3) << 4) -
-               32;
-    }
-    case Q6_K: return signed_byte(load_word(format, block, 48 + i / 2, side), j % 4);
-    case IQ4_XS: {
-        vu high = vu_load_halves(block.unit + half_at(1, side)) >> (int)(2 * i) & 3;
-        return (vi)((load_bits(format, block, 0, 4 * i, side) & 15) | high << 4) - 32;
-    }
-    default: return (vi)six_bit_factor(format, block, 0, side);
-    }
+INLINE vi factor_of(format_t format, block_t block, bool minimum, int part, int side) {
+    const unsigned i = block.index * parts_of(format) + part;
+    if (format != IQ4_XS)
+        return signed_byte(four_factors(format, block, minimum, i / 4, side), i % 4);
+    vu high = vu_load_halves(block.unit + half_at(1, side)) >> (int)(2 * i) & 3;
+    return (vi)((load_word(format, block, 0, side) >> (int)(4 * i) & 15) | high << 4) - 32;
 }
 
 INLINE vf unpack_scale(format_t format, block_t block, int part, int side) {
     vf scale = vf_load_f16(block.unit + half_at(0, side));
     if (unit_of(format).blocks == 1 || format == TQ2_0) return scale;
-    return scale * vi_to_float(scale_factor(format, block, part, side));
+    return scale * vi_to_float(factor_of(format, block, false, part, side));
 }
 
 INLINE vf unpack_minimum(format_t format, block_t block, int part, int side) {
     vf minimum = vf_load_f16(block.unit + half_at(1, side));
     if (unit_of(format).blocks == 1) return minimum;
-    vu factor = format == Q2_K
-                    ? load_bits(format, block, 0, 16 * block.index + 8 * part + 4, side) & 15
-                    : six_bit_factor(format, block, 1, side);
-    return -minimum * vi_to_float((vi)factor);
+    return -minimum * vi_to_float(factor_of(format, block, true, part, side));
 }
 
 // Ways to spread codes over bytes. Each gives columns 4 * quad to 4 * quad + 3 of a block.
@@ -151,11 +131,13 @@ INLINE vu own_nibbles(format_t format, block_t block, size_t first, int quad, in
     return load_word(format, block, first + quad % 4, side) >> quad / 4 * 4 & 0x0f0f0f0f;
 }
 
-// Eight words hold 8 / `bits` blocks, each in its own bits of every byte.
-INLINE vu shared_bits(format_t format, block_t block, size_t first, int bits, int quad, int side) {
-    const unsigned at = block.index * bits;
+// Eight words hold 8 / `bits` blocks, each in its own bits of every byte; they move to bit `to`.
+INLINE vu shared_bits(format_t format, block_t block, size_t first, int bits, int to, int quad,
+                      int side) {
+    const size_t at = block.index * bits;
     vu word = load_word(format, block, first + at / 8 * 8 + quad, side);
-    return word >> (int)(at % 8) & 0x01010101u * ((1u << bits) - 1);
+    const int from = at % 8;
+    return word >> MAX(from - to, 0) << MAX(to - from, 0) & 0x01010101u * ((1u << bits) - 1) << to;
 }
 
 INLINE vu five_bits(format_t format, block_t block, int quad, int side) {
@@ -164,9 +146,10 @@ INLINE vu five_bits(format_t format, block_t block, int quad, int side) {
     return own_nibbles(format, block, 1, quad, side) | (fifth & 0x10101010);
 }
 
-// The codes of columns 4 * quad to 4 * quad + 3, a byte each: nibbles, or else signed.
+// The codes of columns 4 * quad to 4 * quad + 3, a byte each. Nibbles and those of the
+// K-quants are unsigned.
 INLINE vi unpack_codes(format_t format, block_t block, int quad, int side) {
-#define SHARED(first, bits) shared_bits(format, block, first, bits, quad, side)
+#define SHARED(first, bits, to) shared_bits(format, block, first, bits, to, quad, side)
     switch (format) {
     case Q4_0:
     case Q4_1: return (vi)own_nibbles(format, block, 0, quad, side);
@@ -176,16 +159,16 @@ INLINE vi unpack_codes(format_t format, block_t block, int quad, int side) {
     case IQ4_XS:
         return vi_look_up(IQ4_LEVELS,
                           (vi)own_nibbles(format, block, 1 + 4 * block.index, quad, side));
-    case Q2_K: return (vi)SHARED(4, 2);
-    case Q3_K: return (vi)((SHARED(8, 2) | SHARED(0, 1) << 2) + 0x04040404);
-    case Q4_K: return (vi)SHARED(3, 4);
-    case Q5_K: return (vi)(SHARED(11, 4) | SHARED(3, 1) << 4);
+    case Q2_K: return (vi)SHARED(4, 2, 0);
+    case Q3_K: return (vi)((SHARED(8, 2, 0) | SHARED(0, 1, 2)) + 0x1c1c1c1c);
+    case Q4_K: return (vi)SHARED(3, 4, 0);
+    case Q5_K: return (vi)(SHARED(11, 4, 0) | SHARED(3, 1, 4));
     case Q6_K: {
         size_t half = block.index / 4, i = block.index % 4;
         vu low = load_word(format, block, 16 * half + i % 2 * 8 + quad, side) >> (int)(i / 2 * 4);
-        return bytes_less((low & 0x0f0f0f0f) | SHARED(32, 2) << 4, 32);
+        return (vi)((low & 0x0f0f0f0f) | SHARED(32, 2, 4));
     }
-    case TQ2_0: return (vi)(SHARED(0, 2) + 0x07070707);
+    case TQ2_0: return (vi)(SHARED(0, 2, 0) + 0x07070707);
     default: return (vi)load_word(format, block, quad, side);
     }
 #undef SHARED
@@ -200,8 +183,7 @@ INLINE vf unpack_column(format_t format, block_t block, int column, int side) {
     }
     const int part = column * parts_of(format) / BLOCK;
     vi codes = signed_byte((vu)unpack_codes(format, block, column / 4, side), column % 4);
-    vf weights = unpack_scale(format, block, part, side) *
-                 vi_to_float(less_eight(format) ? codes - 8 : codes);
+    vf weights = unpack_scale(format, block, part, side) * vi_to_float(codes - bias_of(format));
     return has_minimum(format) ? weights + unpack_minimum(format, block, part, side) : weights;
 }
 

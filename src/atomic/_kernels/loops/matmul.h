@@ -1,4 +1,4 @@
-// Matrix products. A tile is one panel against a few tokens. Whatever the tile, each output goes
+// Matrix products, but for those of superblocks.h. Whatever the tile, each output goes
 // through the same operations in the same order: a sum over a block, which is then added to the
 // running total. So the bits do not depend on how many tokens there are.
 //
@@ -8,21 +8,18 @@
 #pragma once
 
 enum {
-    STREAM_AHEAD = 6144, // bytes; how far reading runs ahead of a streamed panel
-    PACKED_TILE_TOKENS = MIN(4, TILE_TOKENS), // most in a tile that is not staged
-    STAGED_BYTES = 20 << 10,                  // leaves room in L1 for the tokens
+    STAGED_BYTES = 20 << 10,   // leaves room in L1 for the tokens
     UNPACKED_CHUNK_BLOCKS = 3, // so few that memory stays busy while they are multiplied
 };
 
 // A staged block is its codes, as `vi` nibbles or as `vbytes`, [QUADS][SIDES]; then its scales,
-// [parts][SIDES]; then its minimums likewise, if it has any.
+// [SIDES]; then its minimums likewise, if it has any.
 INLINE size_t staged_codes_size(format_t format) {
     return QUADS * SIDES * (has_nibbles(format) ? sizeof(vi) : sizeof(vbytes));
 }
 
-INLINE vf *staged_factor(format_t format, const void *block, bool minimum, int part, int side) {
-    return (vf *)((uintptr_t)block + staged_codes_size(format)) +
-           (minimum * parts_of(format) + part) * SIDES + side;
+INLINE vf *staged_factor(format_t format, const void *block, bool minimum, int side) {
+    return (vf *)((uintptr_t)block + staged_codes_size(format)) + minimum * SIDES + side;
 }
 
 // One chunk of one panel against the tokens that follow `token`.
@@ -39,14 +36,9 @@ INLINE int tile_tokens(format_t format) {
     return is_float(format) ? FLOAT_TILE_TOKENS : TILE_TOKENS;
 }
 
-INLINE unsigned block_bytes(format_t format) { // of a panel
-    return PANEL * unit_bytes(format) / unit_of(format).blocks;
-}
-
 INLINE size_t staged_size(format_t format) {
     if (is_float(format)) return PANEL * unit_bytes(F32);
-    return staged_codes_size(format) +
-           (1 + has_minimum(format)) * parts_of(format) * SIDES * sizeof(vf);
+    return staged_codes_size(format) + (1 + has_minimum(format)) * SIDES * sizeof(vf);
 }
 
 INLINE void stage(format_t format, block_t block, void *out) {
@@ -56,11 +48,9 @@ INLINE void stage(format_t format, block_t block, void *out) {
                 vf_store((uint8_t *)out + word_at(F32, c, s), unpack_column(format, block, c, s));
             continue;
         }
-        UNROLLED (part, parts_of(format)) {
-            *staged_factor(format, out, false, part, s) = unpack_scale(format, block, part, s);
-            if (has_minimum(format))
-                *staged_factor(format, out, true, part, s) = unpack_minimum(format, block, part, s);
-        }
+        *staged_factor(format, out, false, s) = unpack_scale(format, block, 0, s);
+        if (has_minimum(format))
+            *staged_factor(format, out, true, s) = unpack_minimum(format, block, 0, s);
         UNROLLED (q, QUADS) {
             vi codes = unpack_codes(format, block, q, s);
             if (has_nibbles(format))
@@ -72,10 +62,6 @@ INLINE void stage(format_t format, block_t block, void *out) {
         }
     }
 }
-
-#define EACH_OUTPUT(t, s)                                                                          \
-    UNROLLED (t, tokens)                                                                           \
-        UNROLLED (s, SIDES)
 
 INLINE void add_floats(format_t format, int tokens, block_t block, const float *x, size_t stride,
                        vf total[][SIDES]) {
@@ -95,55 +81,47 @@ INLINE vi add_quad(format_t format, bool is_staged, block_t block, int quad, int
                    const quantized_t *x) {
     const int at = quad * SIDES + side;
     if (has_nibbles(format))
-        return nibbles_dot(
+        return codes_dot(
             sum, is_staged ? ((const vi *)block.unit)[at] : unpack_codes(format, block, quad, side),
-            x, quad);
+            x->codes, quad);
     return bytes_dot(sum,
                      is_staged ? ((const vbytes *)block.unit)[at]
                                : bytes_prepare(unpack_codes(format, block, quad, side)),
-                     x, quad);
+                     x->codes, quad);
 }
 
 INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block,
                       const quantized_t *x, size_t stride, vf total[][SIDES]) {
-    const int parts = parts_of(format), quads = QUADS / parts;
-    UNROLLED (part, parts) {
-        vi sum[TILE_TOKENS][SIDES];
-        vf factor[SIDES];
-        EACH_OUTPUT (t, s) {
-            int32_t offset = offset_of(format, x + t * stride, part);
-            sum[t][s] = has_nibbles(format) ? nibbles_start(offset) : bytes_start(offset);
-        }
-        if (PAIRED_DOTS && is_staged) {
-            UNROLLED (pair, tokens / 2)
-                UNROLLED (s, SIDES)
-                    paired_dots(&sum[2 * pair][s], &sum[2 * pair + 1][s],
-                                (const vi *)block.unit + s, SIDES, x + 2 * pair * stride,
-                                x + (2 * pair + 1) * stride, part * quads, quads);
-        } else {
-            UNROLLED (i, quads)
-                EACH_OUTPUT (t, s)
-                    sum[t][s] = add_quad(format, is_staged, block, part * quads + i, s, sum[t][s],
-                                         x + t * stride);
-        }
-        UNROLLED (s, SIDES)
-            factor[s] = is_staged ? *staged_factor(format, block.unit, false, part, s)
-                                  : unpack_scale(format, block, part, s);
-        EACH_OUTPUT (t, s) {
-            const quantized_t *token = x + t * stride;
-            if (has_nibbles(format))
-                sum[t][s] = nibbles_total(sum[t][s], offset_of(format, token, part));
-            total[t][s] =
-                vf_fma(vi_to_float(sum[t][s]), factor[s] * vf_set(token->scale), total[t][s]);
-        }
-        if (!has_minimum(format)) continue;
-        UNROLLED (s, SIDES)
-            factor[s] = is_staged ? *staged_factor(format, block.unit, true, part, s)
-                                  : unpack_minimum(format, block, part, s);
-        EACH_OUTPUT (t, s)
-            total[t][s] =
-                vf_fma(factor[s], vf_set(total_of(format, x + t * stride, part)), total[t][s]);
+    vi sum[TILE_TOKENS][SIDES];
+    vf factor[SIDES];
+    EACH_OUTPUT (t, s) {
+        int32_t offset = offset_of(format, x + t * stride);
+        sum[t][s] = has_nibbles(format) ? nibbles_start(offset) : bytes_start(offset);
     }
+    if (PAIRED_DOTS && is_staged) {
+        UNROLLED (pair, tokens / 2)
+            UNROLLED (s, SIDES)
+                paired_dots(&sum[2 * pair][s], &sum[2 * pair + 1][s], (const vi *)block.unit + s,
+                            SIDES, x[2 * pair * stride].codes, x[(2 * pair + 1) * stride].codes, 0,
+                            QUADS);
+    } else {
+        UNROLLED (q, QUADS)
+            EACH_OUTPUT (t, s)
+                sum[t][s] = add_quad(format, is_staged, block, q, s, sum[t][s], x + t * stride);
+    }
+    UNROLLED (s, SIDES)
+        factor[s] = is_staged ? *staged_factor(format, block.unit, false, s)
+                              : unpack_scale(format, block, 0, s);
+    EACH_OUTPUT (t, s) {
+        const quantized_t *token = x + t * stride;
+        if (has_nibbles(format)) sum[t][s] = nibbles_total(sum[t][s], offset_of(format, token));
+        total[t][s] = vf_fma(vi_to_float(sum[t][s]), factor[s] * vf_set(token->scale), total[t][s]);
+    }
+    if (!has_minimum(format)) return;
+    UNROLLED (s, SIDES)
+        factor[s] = is_staged ? *staged_factor(format, block.unit, true, s)
+                              : unpack_minimum(format, block, 0, s);
+    EACH_OUTPUT (t, s) total[t][s] = vf_fma(factor[s], vf_set(x[t * stride].total), total[t][s]);
 }
 
 INLINE void run_tile(format_t format, bool is_staged, int tokens, tile_t *tile) {
@@ -206,6 +184,7 @@ INLINE int chunk_blocks(format_t format, const weights_t *w, int tokens) {
 
 INLINE void multiply_as(format_t format, const weights_t *w, int row, const tokens_t *x,
                         float (*out)[STRIP], panel_scratch_t *scratch) {
+    if (is_k_quant(format)) return multiply_supers(format, w, row, x, out, scratch);
     const int chunk = chunk_blocks(format, w, x->tokens);
     tile_t tile = {.x = *x, .out = out, .row_blocks = CEIL_DIV(w->cols, BLOCK)};
     tile.pace = CEIL_DIV(block_bytes(format), (unsigned)x->tokens);

@@ -28,8 +28,8 @@ static int32_t probe_dots(const panel_scratch_t *scratch) {
         UNROLLED (quad, QUADS)
             UNROLLED (t, TILE_TOKENS)
                 UNROLLED (s, SIDES)
-                    sum[t][s] = nibbles_dot(sum[t][s], weights[(i % 8 * QUADS + quad) * SIDES + s],
-                                            x + i % 8 * TILE_TOKENS + t, quad);
+                    sum[t][s] = codes_dot(sum[t][s], weights[(i % 8 * QUADS + quad) * SIDES + s],
+                                          x[i % 8 * TILE_TOKENS + t].codes, quad);
     UNROLLED (t, TILE_TOKENS)
         UNROLLED (s, SIDES) all |= sum[t][s];
     return vi_sum(all & 1);

@@ -3,6 +3,8 @@
 
 enum { BLOCK_VECTORS = BLOCK / LANES };
 
+#define SHORT_PAIR(low, high) (((low) & 0xffff) | (high) * 0x10000)
+
 // 1 / rms. NaN if the squares overflow, so that the fault reaches the logits rather than hiding.
 INLINE float inverse_rms(float squares, int width, float epsilon) {
     return 1 / sqrtf(squares / width + epsilon) + (squares - squares);
@@ -39,20 +41,64 @@ static void quantize(const float *x, const float *weight, int width, float epsil
         }
         faults += added - added;
         float top = vf_largest(magnitude), inverse = top > 1e-30f ? 127 / top : 0;
-        vi sums[2] = {0};
+        vi sums = vi_set(0);
         UNROLLED (j, BLOCK_VECTORS) {
             vi codes = vf_round(v[j] * inverse);
             vi_store_i8(out->codes + j * LANES, codes);
-            sums[2 * j / BLOCK_VECTORS] += codes;
+            sums += codes;
         }
-        int32_t sum = vi_sum(sums[0] + sums[1]);
+        int32_t sum = vi_sum(sums);
         out->scale = top * (1.f / 127);
         out->total = out->scale * sum;
         out->offset_8 = (int32_t)(-8u * sum); // unsigned, because NaN rounds to any integer
         out->offset_128 = (int32_t)(-128u * sum);
-        out->half_offset_128 = (int32_t)(-128u * vi_sum(sums[0]));
     }
     first->scale += vf_sum(faults);
+}
+
+INLINE void sum_parts(super_t *x) {
+    int32_t sums[SUPER_PARTS];
+    for (int part = 0; part < SUPER_PARTS; part += LANES) {
+        vi quads[4], low = vi_set(0), high = vi_set(0); // a part in each lane
+        vi_load_columns((const uint8_t *)x->codes + 16 * part, 16, quads);
+        UNROLLED (q, 4) {
+            low += signed_byte((vu)quads[q], 0) + signed_byte((vu)quads[q], 1);
+            high += signed_byte((vu)quads[q], 2) + signed_byte((vu)quads[q], 3);
+        }
+        vi_store(sums + part, low + high);
+        vi_store(x->offsets_32 + part,
+                 NARROW_SUMS ? SHORT_PAIR(-32 * low, -32 * high) : -32 * (low + high));
+    }
+    UNROLLED (i, SUPER_PARTS / 2) {
+        const int32_t *sum = sums + i / 2 * 4 + i % 2;
+        x->sums_of_16[i] = SHORT_PAIR(sum[0], sum[2]);
+    }
+    UNROLLED (i, SUPER_BLOCKS / 2) {
+        const int32_t *sum = sums + i / 2 * 8 + i % 2 * 2;
+        x->sums_of_32[i] = SHORT_PAIR(sum[0] + sum[1], sum[4] + sum[5]);
+    }
+}
+
+static void quantize_supers(const float *x, const float *weight, int width, float epsilon,
+                            super_t *out, size_t stride) {
+    const float norm = weight ? row_inverse_rms(x, width, epsilon) : 1;
+    for (int i = 0; i < width; i += SUPER, out += stride) {
+        vf v[SUPER / LANES], magnitude[SIDES] = {0}, added[SIDES] = {0};
+        for (int j = 0; j < SUPER / LANES; j += SIDES)
+            UNROLLED (s, SIDES) {
+                const int at = i + (j + s) * LANES;
+                v[j + s] = weight ? vf_load(x + at) * norm * vf_load(weight + at) : vf_load(x + at);
+                magnitude[s] = vf_max(magnitude[s], vf_abs(v[j + s]));
+                added[s] += v[j + s];
+            }
+        const float top = vf_largest(vf_max(magnitude[0], magnitude[1])),
+                    sum = vf_sum(added[0] + added[1]);
+        const float inverse = top > 1e-30f ? 127 / top : 0;
+        for (int j = 0; j < SUPER / LANES; j++)
+            vi_store_i8(out->codes + j * LANES, vf_round(v[j] * inverse));
+        out->scale = top * (1.f / 127) + (sum - sum); // NaN if any value is not finite
+        sum_parts(out);
+    }
 }
 
 static void shift(const float *now, const float *before, const float *mix, int width, float *out) {

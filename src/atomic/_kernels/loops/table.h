@@ -6,6 +6,8 @@
 
 #include "formats.h"
 #include "pack.h"
+#include "tiles.h"
+#include "superblocks.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "elementwise.h"
@@ -29,6 +31,7 @@
         .multiply = multiply,                                                                      \
         .rmsnorm = rmsnorm,                                                                        \
         .quantize = quantize,                                                                      \
+        .quantize_supers = quantize_supers,                                                        \
         .shift = shift,                                                                            \
         .add_bias = add_bias,                                                                      \
         .activate = activate,                                                                      \

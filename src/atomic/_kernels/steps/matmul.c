@@ -12,9 +12,28 @@ typedef struct {
     int strips, group_tokens;
 } matmul_job_t;
 
-static quantized_t *quantized_row(const pass_t *pass, const operand_t *operand, int row) {
-    return (quantized_t *)(pass->plan->arena + operand->quantized) +
-           (size_t)row * CEIL_DIV(operand->source.width, BLOCK);
+// An operand's room holds its superblocks, [superblocks][rows], and then its blocks,
+// [rows][blocks].
+static super_t *supers_of(const pass_t *pass, const operand_t *operand, int row) {
+    return (super_t *)(pass->plan->arena + operand->quantized) + row;
+}
+
+static quantized_t *blocks_of(const pass_t *pass, const operand_t *operand, int row) {
+    const int blocks = CEIL_DIV(operand->source.width, BLOCK);
+    return (quantized_t *)supers_of(pass, operand, blocks / SUPER_BLOCKS * pass->rows) +
+           (size_t)row * blocks;
+}
+
+static bool reads_codes(const matrix_t *matrix, bool supers) {
+    return matrix->rows && !is_float(matrix->format) && is_k_quant(matrix->format) == supers;
+}
+
+static bool is_read_as(const matmul_t *step, int operand, bool supers) {
+    for (const product_t *p = step->products; p < step->products + step->product_count; p++)
+        if (p->operand == operand &&
+            (reads_codes(&p->weights, supers) || reads_codes(&p->gate, supers)))
+            return true;
+    return false;
 }
 
 static void prepare_row(const pass_t *pass, int row, scratch_t *scratch) {
@@ -24,9 +43,12 @@ static void prepare_row(const pass_t *pass, int row, scratch_t *scratch) {
         const operand_t *operand = &step->operands[i];
         const float *x = row_of(pass, operand->source, row), *norm = floats_at(pass, operand->norm);
         int width = operand->source.width;
-        if (operand->quantized)
+        if (is_read_as(step, i, true))
+            pass->kernels->quantize_supers(x, norm, width, operand->epsilon,
+                                           supers_of(pass, operand, row), pass->rows);
+        if (is_read_as(step, i, false))
             pass->kernels->quantize(x, norm, width, operand->epsilon,
-                                    quantized_row(pass, operand, row));
+                                    blocks_of(pass, operand, row));
         if (operand->floats.offset && norm)
             pass->kernels->rmsnorm(x, norm, width, operand->epsilon,
                                    row_of(pass, operand->floats, row));
@@ -55,8 +77,12 @@ static void multiply_strip(const void *argument, int task, int thread) {
     const int row = strip * STRIP, rows = product->weights.rows;
 
     const operand_t *operand = &pass->step->matmul.operands[product->operand];
-    tokens_t x = {row_of(pass, operand->floats, token), quantized_row(pass, operand, token),
-                  operand->floats.stride, group.count};
+    tokens_t x = {row_of(pass, operand->floats, token),
+                  blocks_of(pass, operand, token),
+                  supers_of(pass, operand, token),
+                  operand->floats.stride,
+                  pass->rows,
+                  group.count};
     if (product->gate.rows)
         affine(pass, &product->gate, group.expert, product->gate_bias, row, &x, scratch->gate,
                scratch);
