@@ -93,9 +93,9 @@ typedef struct {
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
-    float total;        // scale * Σ codes
-    int32_t offset_8;   // -8 * Σ codes: undoes the bias of 4-bit weights
-    int32_t offset_128; // -128 * Σ codes: likewise where 8-bit weights are made unsigned
+    float total;                 // scale * Σ codes
+    int32_t offset_8, offset_16; // a `codes_dot` of -8s, of -16s: undo the weights' bias
+    int32_t offset_128;          // -128 * Σ codes: likewise where 8-bit weights are made unsigned
 } quantized_t;
 
 // SUPER activations likewise, for the K-quants. The sums of codes are 16-bit pairs: of parts 0 and

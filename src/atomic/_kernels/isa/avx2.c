@@ -16,18 +16,13 @@ INLINE vi in_order(__m256i sum) {
 
 INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
-// A block's sum stays in 16 bits, as each half of a lane reaches 16 * 15 * 127 at most.
-INLINE vi nibbles_start(int32_t offset) {
-    (void)offset;
-    return vi_set(0);
-}
-
+// A block's sums stay in 16 bits, as each half of a lane ends at 16 * 16 * 127 at most.
 INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)vi_set(quad_of(x, quad)));
     return in_order(_mm256_add_epi16((__m256i)sum, pairs));
 }
 
-INLINE vi nibbles_total(vi sum, int32_t offset) { return (vi)widen((__m256i)sum) + vi_set(offset); }
+INLINE vi codes_total(vi sum) { return (vi)widen((__m256i)sum); }
 
 typedef vi vfactor, vscaled; // a factor is in both halves of a lane
 

@@ -1,16 +1,11 @@
 // Dots for instruction sets that define `signed_dot`: signed weights times signed activations.
 #pragma once
 
-INLINE vi nibbles_start(int32_t offset) { return vi_set(offset); }
-
 INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
     return signed_dot(sum, weights, x, quad);
 }
 
-INLINE vi nibbles_total(vi sum, int32_t offset) {
-    (void)offset;
-    return sum;
-}
+INLINE vi codes_total(vi sum) { return sum; }
 
 typedef vi vfactor, vscaled;
 INLINE vfactor factor_prepare(vu word, int byte) { return signed_byte(word, byte); }

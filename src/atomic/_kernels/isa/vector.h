@@ -7,7 +7,7 @@
 //   vf_load_f16, vf_store_f16, vf_round, vi_store_i8, vi_load_i8
 //   vi_look_up         each byte, from 0 to 15, in a table
 //   vi_load_columns    16 bytes from each of LANES rows, as four vectors with a row per lane
-//   nibbles_start, codes_dot, nibbles_total    sums of unsigned weights times activations
+//   codes_dot, codes_total    sums of unsigned weights times activations
 //   vbytes, bytes_prepare, bytes_start, bytes_dot    the same for signed 8-bit weights
 //   vfactor, factor_prepare, vscaled, scaled_add, scaled_total
 //                      adds up sums of `codes_dot`, each times a factor that is a byte of a word

@@ -1,16 +1,11 @@
 // Dots for instruction sets that define `vnni_dot`: unsigned weights times signed activations.
 #pragma once
 
-INLINE vi nibbles_start(int32_t offset) { return vi_set(offset); }
-
 INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
     return vnni_dot(sum, weights, vi_set(quad_of(x, quad)));
 }
 
-INLINE vi nibbles_total(vi sum, int32_t offset) {
-    (void)offset;
-    return sum;
-}
+INLINE vi codes_total(vi sum) { return sum; }
 
 typedef vf vfactor, vscaled; // a conversion and an FMA cost less than a 32-bit multiplication
 INLINE vfactor factor_prepare(vu word, int byte) { return vi_to_float(signed_byte(word, byte)); }

@@ -59,10 +59,10 @@ INLINE bool stores_words_first(format_t f) { // in the file
 
 // How much larger the unpacked codes are than what they stand for.
 INLINE int bias_of(format_t f) {
-    return f == Q4_0 || f == TQ2_0 ? 8 : f == Q3_K || f == Q6_K ? 32 : 0;
+    return f == Q4_0 || f == TQ2_0 ? 8 : f == Q5_0 ? 16 : f == Q3_K || f == Q6_K ? 32 : 0;
 }
 
-INLINE bool has_nibbles(format_t f) { return f == Q4_0 || f == Q4_1 || f == TQ2_0; }
+INLINE bool has_unsigned_codes(format_t f) { return bias_of(f) || f == Q4_1 || is_k_quant(f); }
 
 INLINE bool has_minimum(format_t f) {
     return f == Q4_1 || f == Q5_1 || f == Q2_K || f == Q4_K || f == Q5_K;
@@ -73,7 +73,8 @@ INLINE int parts_of(format_t f) { return f == Q2_K || f == Q3_K || f == Q6_K ? 2
 
 // What the sum over a block lacks, given how the instruction set takes its codes.
 INLINE int32_t offset_of(format_t format, const quantized_t *x) {
-    return !has_nibbles(format) ? x->offset_128 : bias_of(format) ? x->offset_8 : 0;
+    if (!has_unsigned_codes(format)) return x->offset_128;
+    return bias_of(format) == 16 ? x->offset_16 : bias_of(format) ? x->offset_8 : 0;
 }
 
 // The word of fifth bits holds column 4 * quad + i in bit 8 * i + quad, as the codes want it.
@@ -146,14 +147,13 @@ INLINE vu five_bits(format_t format, block_t block, int quad, int side) {
     return own_nibbles(format, block, 1, quad, side) | (fifth & 0x10101010);
 }
 
-// The codes of columns 4 * quad to 4 * quad + 3, a byte each. Nibbles and those of the
-// K-quants are unsigned.
+// The codes of columns 4 * quad to 4 * quad + 3, a byte each.
 INLINE vi unpack_codes(format_t format, block_t block, int quad, int side) {
 #define SHARED(first, bits, to) shared_bits(format, block, first, bits, to, quad, side)
     switch (format) {
     case Q4_0:
     case Q4_1: return (vi)own_nibbles(format, block, 0, quad, side);
-    case Q5_0: return bytes_less(five_bits(format, block, quad, side), 16);
+    case Q5_0:
     case Q5_1: return (vi)five_bits(format, block, quad, side);
     case IQ4_NL: return vi_look_up(IQ4_LEVELS, (vi)own_nibbles(format, block, 0, quad, side));
     case IQ4_XS:

@@ -12,10 +12,10 @@ enum {
     UNPACKED_CHUNK_BLOCKS = 3, // so few that memory stays busy while they are multiplied
 };
 
-// A staged block is its codes, as `vi` nibbles or as `vbytes`, [QUADS][SIDES]; then its scales,
+// A staged block is its codes, as unsigned `vi` or as `vbytes`, [QUADS][SIDES]; then its scales,
 // [SIDES]; then its minimums likewise, if it has any.
 INLINE size_t staged_codes_size(format_t format) {
-    return QUADS * SIDES * (has_nibbles(format) ? sizeof(vi) : sizeof(vbytes));
+    return QUADS * SIDES * (has_unsigned_codes(format) ? sizeof(vi) : sizeof(vbytes));
 }
 
 INLINE vf *staged_factor(format_t format, const void *block, bool minimum, int side) {
@@ -53,7 +53,7 @@ INLINE void stage(format_t format, block_t block, void *out) {
             *staged_factor(format, out, true, s) = unpack_minimum(format, block, 0, s);
         UNROLLED (q, QUADS) {
             vi codes = unpack_codes(format, block, q, s);
-            if (has_nibbles(format))
+            if (has_unsigned_codes(format))
                 ((vi *)out)[q * SIDES + s] = codes;
             else
                 ((vbytes *)out)[q * SIDES + s] = bytes_prepare(codes);
@@ -80,7 +80,7 @@ INLINE void add_floats(format_t format, int tokens, block_t block, const float *
 INLINE vi add_quad(format_t format, bool is_staged, block_t block, int quad, int side, vi sum,
                    const quantized_t *x) {
     const int at = quad * SIDES + side;
-    if (has_nibbles(format))
+    if (has_unsigned_codes(format))
         return codes_dot(
             sum, is_staged ? ((const vi *)block.unit)[at] : unpack_codes(format, block, quad, side),
             x->codes, quad);
@@ -96,7 +96,7 @@ INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block
     vf factor[SIDES];
     EACH_OUTPUT (t, s) {
         int32_t offset = offset_of(format, x + t * stride);
-        sum[t][s] = has_nibbles(format) ? nibbles_start(offset) : bytes_start(offset);
+        sum[t][s] = has_unsigned_codes(format) ? vi_set(offset) : bytes_start(offset);
     }
     if (PAIRED_DOTS && is_staged) {
         UNROLLED (pair, tokens / 2)
@@ -114,7 +114,7 @@ INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block
                               : unpack_scale(format, block, 0, s);
     EACH_OUTPUT (t, s) {
         const quantized_t *token = x + t * stride;
-        if (has_nibbles(format)) sum[t][s] = nibbles_total(sum[t][s], offset_of(format, token));
+        if (has_unsigned_codes(format)) sum[t][s] = codes_total(sum[t][s]);
         total[t][s] = vf_fma(vi_to_float(sum[t][s]), factor[s] * vf_set(token->scale), total[t][s]);
     }
     if (!has_minimum(format)) return;

@@ -5,6 +5,10 @@ enum { BLOCK_VECTORS = BLOCK / LANES };
 
 #define SHORT_PAIR(low, high) (((low) & 0xffff) | (high) * 0x10000)
 
+// Sums over the first two and over the last two columns of quads, as `codes_dot` would hold them.
+#define AS_CODES_DOT(low, high) (NARROW_SUMS ? SHORT_PAIR(low, high) : (low) + (high))
+static const int32_t FIRST_TWO_OF_QUADS[16] = {-1, -1, 0, 0, -1, -1, 0, 0, -1, -1, 0, 0, -1, -1};
+
 // 1 / rms. NaN if the squares overflow, so that the fault reaches the logits rather than hiding.
 INLINE float inverse_rms(float squares, int width, float epsilon) {
     return 1 / sqrtf(squares / width + epsilon) + (squares - squares);
@@ -50,8 +54,11 @@ static void quantize(const float *x, const float *weight, int width, float epsil
         int32_t sum = vi_sum(sums);
         out->scale = top * (1.f / 127);
         out->total = out->scale * sum;
-        out->offset_8 = (int32_t)(-8u * sum); // unsigned, because NaN rounds to any integer
-        out->offset_128 = (int32_t)(-128u * sum);
+        const uint32_t low = NARROW_SUMS ? vi_sum(sums & vi_load(FIRST_TWO_OF_QUADS)) : 0;
+        const uint32_t high = sum - low; // unsigned, because NaN rounds to any integer
+        out->offset_8 = AS_CODES_DOT(-8 * low, -8 * high);
+        out->offset_16 = AS_CODES_DOT(-16 * low, -16 * high);
+        out->offset_128 = -128 * (low + high);
     }
     first->scale += vf_sum(faults);
 }
@@ -66,8 +73,7 @@ INLINE void sum_parts(super_t *x) {
             high += signed_byte((vu)quads[q], 2) + signed_byte((vu)quads[q], 3);
         }
         vi_store(sums + part, low + high);
-        vi_store(x->offsets_32 + part,
-                 NARROW_SUMS ? SHORT_PAIR(-32 * low, -32 * high) : -32 * (low + high));
+        vi_store(x->offsets_32 + part, AS_CODES_DOT(-32 * low, -32 * high));
     }
     UNROLLED (i, SUPER_PARTS / 2) {
         const int32_t *sum = sums + i / 2 * 4 + i % 2;
