@@ -3,8 +3,10 @@
 #include "pass.h"
 
 enum {
-    TOKEN_MULTIPLE = 12, // whole tiles on every instruction set
-    TASKS_PER_THREAD = 4 // at least, so that threads finish together
+    TOKEN_MULTIPLE = 12,           // whole tiles on every instruction set
+    GROUP_ACTIVATIONS = 320 << 10, // in a group, at most, so that they stay in L2
+    LEAST_GROUP_TOKENS = 60, // unless that leaves fewer than these to share the cost of staging
+    TASKS_PER_THREAD = 4     // at least, so that threads finish together
 };
 
 typedef struct {
@@ -103,8 +105,13 @@ void run_matmul(const pass_t *pass) {
     each_row(pass, prepare_row);
 
     matmul_job_t job = {.pass = pass};
-    for (int i = 0; i < step->product_count; i++) job.strips += strips_of(&step->products[i]);
-    int groups = MAX(CEIL_DIV(pass->rows, GROUP_TOKENS),
+    int widest = 1;
+    for (int i = 0; i < step->product_count; i++) {
+        job.strips += strips_of(&step->products[i]);
+        widest = MAX(widest, step->products[i].weights.cols);
+    }
+    const int fitting = MAX(LEAST_GROUP_TOKENS, GROUP_ACTIVATIONS / widest);
+    int groups = MAX(CEIL_DIV(pass->rows, MIN(GROUP_TOKENS, fitting)),
                      TASKS_PER_THREAD * pass->plan->threads / job.strips);
     job.group_tokens = ROUND_UP(CEIL_DIV(pass->rows, groups), TOKEN_MULTIPLE);
     groups = pass->routing ? pass->routing->group_count : CEIL_DIV(pass->rows, job.group_tokens);
