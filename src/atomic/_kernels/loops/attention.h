@@ -132,6 +132,40 @@ INLINE ptrdiff_t bytes_between(const void *from, const void *to) {
     return (intptr_t)to - (intptr_t)from;
 }
 
+// exp(x) for x <= 0, as 2^n 2^r with |r| <= 1/2. Exactly 1 at 0, and 0 from -88 down.
+INLINE vf vf_exp_of_negative(vf x) {
+    const float biased = 0x1.8p23f + 127; // as in vf_exp
+    const float fit[] = {0.00132647355f, 0.00967151765f, 0.0555073395f,
+                         0.240222424f,   0.693147004f,   1}; // minimax, to 1e-7
+    x = vf_max(vf_set(-88), x);
+    vf exponent = vf_fma(x, vf_set(1.44269504f), vf_set(biased));
+    vf r = vf_fma(x, vf_set(1.44269504f), biased - exponent), series = vf_set(fit[0]);
+    UNROLLED (i, 5) series = vf_fma(series, r, vf_set(fit[i + 1]));
+    return series * (vf)((vu)exponent << 23);
+}
+
+// Turns the scores in [from, to) into exp(score - top), and the others below `length` into zeros.
+// A score that is NaN or +inf makes the weight NaN.
+INLINE void softmax(float *scores, int from, int to, int length, partial_t *out) {
+    if (from >= to) from = to = 0;
+    const int end = ROUND_UP(to, PANEL);
+    for (int i = 0; i < from; i++) scores[i] = -INFINITY;
+    for (int i = to; i < end; i++) scores[i] = -INFINITY;
+    for (int i = end; i < length; i++) scores[i] = 0;
+    vf tops[SIDES], sums[SIDES] = {0};
+    UNROLLED (s, SIDES) tops[s] = vf_set(-INFINITY);
+    for (int i = 0; i < end; i += PANEL)
+        UNROLLED (s, SIDES) tops[s] = vf_max(tops[s], vf_load(scores + i + s * LANES));
+    const float top = out->top = vf_largest(vf_max(tops[0], tops[1]));
+    for (int i = 0; i < end; i += PANEL)
+        UNROLLED (s, SIDES) {
+            vf e = vf_exp_of_negative(vf_load(scores + i + s * LANES) - top);
+            vf_store(scores + i + s * LANES, e);
+            sums[s] += e;
+        }
+    out->weight = vf_sum(sums[0] + sums[1]);
+}
+
 // Later queries see later positions. A query that sees nothing of the span gets weight 0.
 INLINE void attend_as(bool bytes, const kv_head_t *kv, int span, queries_t *queries,
                       partial_t *out) {
@@ -161,13 +195,8 @@ INLINE void attend_as(bool bytes, const kv_head_t *kv, int span, queries_t *quer
                      ROUND_UP(MIN(length - i * PAGE_TOKENS, PAGE_TOKENS), PANEL));
     }
     for (int q = 0; q < count; q++) {
-        float *scores = queries->scores[q];
-        int seen = MAX(0, MIN(queries->visible[q] - start, length));
-        if (queries->first[q] - start >= seen) seen = 0;
-        for (int i = 0; i < MIN(queries->first[q] - start, seen); i++) scores[i] = -INFINITY;
-        out[q].top = largest(scores, seen);
-        out[q].weight = exp_sum(scores, seen, out[q].top, 1, scores);
-        memset(scores + seen, 0, (length - seen) * sizeof *scores);
+        softmax(queries->scores[q], MAX(0, queries->first[q] - start),
+                MIN(queries->visible[q] - start, length), length, out + q);
         if (skipped >= pages) memset(out[q].values, 0, value_width * sizeof(float));
     }
     for (int i = skipped; i < pages; i++) {

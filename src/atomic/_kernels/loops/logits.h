@@ -1,4 +1,4 @@
-// Passes over a row of scores, for the softmax of attention and for sampling.
+// Passes over a row of scores, for sampling.
 #pragma once
 
 static float largest(const float *x, int n) {
