@@ -2,6 +2,7 @@
 #pragma once
 #define LANES 4
 #define TILE_TOKENS 4
+#define REGISTERS 32
 #define FLOAT_TILE_TOKENS 6
 #include "vector.h"
 

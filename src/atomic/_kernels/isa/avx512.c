@@ -3,6 +3,7 @@
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #define LANES 16
 #define TILE_TOKENS 6
+#define REGISTERS 32
 #define FLOAT_TILE_TOKENS 6
 #include "vector.h"
 #include "x86_halves.h"

@@ -3,6 +3,7 @@
 
 #define LANES 2
 #define TILE_TOKENS 2
+#define REGISTERS 16
 #define FLOAT_TILE_TOKENS 3
 #include "vector.h"
 

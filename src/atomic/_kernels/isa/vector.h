@@ -3,6 +3,7 @@
 //
 // An instruction set defines LANES, includes this file, and then supplies:
 //   TILE_TOKENS, FLOAT_TILE_TOKENS   tokens in a register tile of integer and of float products
+//   REGISTERS          how many vectors it holds
 //   vf_set, vi_set, vf_fma, vf_min, vf_max, vf_sum, vf_largest, vi_sum, vf_any_at_least
 //   vf_load_f16, vf_store_f16, vf_round, vi_store_i8, vi_load_i8
 //   vi_look_up         each byte, from 0 to 15, in a table

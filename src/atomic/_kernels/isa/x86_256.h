@@ -1,6 +1,7 @@
 // The primitives that AVX2 and AVX-VNNI share: all but the dots.
 #pragma once
 #define LANES 8
+#define REGISTERS 16
 #define FLOAT_TILE_TOKENS 6
 #include "vector.h"
 #include "x86_halves.h"

@@ -4,7 +4,8 @@
 // bits do not depend on which queries share its tile, nor on which thread took which span.
 #pragma once
 
-enum { WIDE_TILE_QUERIES = 3 }; // so few queries leave registers for twice the columns
+// So few queries leave registers for twice the columns.
+enum { WIDE_TILE_QUERIES = REGISTERS / 16 * 3 };
 
 static void rotate(const float *restrict x, const float *restrict turns, int pairs, bool halves,
                    int head_dim, float scale, float *restrict out) {
