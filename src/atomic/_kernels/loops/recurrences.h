@@ -106,18 +106,30 @@ static void recur(state_rule_t rule, const recurrent_strip_t *strip) {
     }
 }
 
-static void convolve(const convolution_strip_t *strip) {
+INLINE void convolve_as(activation_t activation, int taps, const convolution_strip_t *strip) {
     const convolution_strip_t c = *strip;
-    for (size_t t = 0; t < (size_t)c.tokens; t++)
+    for (size_t t = 0; t < (size_t)c.tokens; t++) {
+        if (t + ROWS_AHEAD < (size_t)c.tokens) {
+            fetch_row_ahead(c.x, t, c.width);
+            fetch_row_ahead(c.out, t, c.width);
+        }
         for (int i = 0; i < c.width; i += LANES) {
             vf newer = vf_load_first(at(c.x, t) + i, c.width - i, 0);
-            vf sum = newer * vf_load(c.weights + (c.taps - 1) * c.pitch + i);
-            for (int tap = c.taps - 2; tap >= 0; tap--) {
+            vf sum = newer * vf_load(c.weights + (taps - 1) * c.pitch + i);
+            for (int tap = taps - 2; tap >= 0; tap--) {
                 vf older = vf_load(c.state + tap * c.pitch + i);
                 vf_store(c.state + tap * c.pitch + i, newer);
                 sum = vf_fma(newer = older, vf_load(c.weights + tap * c.pitch + i), sum);
             }
             if (c.bias) sum += vf_load(c.bias + i);
-            vf_store_first(at(c.out, t) + i, activated(c.activation, sum), c.width - i);
+            vf_store_first(at(c.out, t) + i, activated(activation, sum), c.width - i);
         }
+    }
+}
+
+static void convolve(const convolution_strip_t *strip) {
+    if (strip->activation == SILU && strip->taps == 4) // Qwen3.5 and the Mambas
+        convolve_as(SILU, 4, strip);
+    else
+        convolve_as(strip->activation, strip->taps, strip);
 }
