@@ -107,7 +107,7 @@ class Comparison:
                 "state_bytes": timers[i].state_bytes,
                 "peak_rss_bytes": platform.peak_rss(),
                 "peers": [runs[i].beside(ours[i]) for runs in theirs.values()],
-                **({"profile": timers[i].profile()} if self._profile else {}),
+                **(timers[i].profile() if self._profile else {}),
             }
             for i, test in enumerate(tests)
         ]

@@ -6,6 +6,7 @@ from array import array
 from collections import defaultdict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from atomic._kernels import native
 from atomic.bench.workload import Test, context_ids
@@ -14,6 +15,7 @@ from atomic.plan.steps import products_of
 from atomic.runtime import Engine, Feed, Sequence
 
 OUTSIDE = "outside C"
+_SIMULATED_CORES = (2, 4, 8, 16)
 
 
 def contexts(engine: Engine, depth: int, count: int) -> list[Sequence]:
@@ -66,17 +68,32 @@ class Timer:
     def seconds(self) -> float:
         return self._run(self._passes)
 
-    def profile(self) -> dict[str, float]:
-        """The seconds of one more run by kind of step, longest first."""
+    def _profiled(self, cores: int) -> tuple[float, NDArray[np.float64]]:
+        """Returns the seconds of one more run, and of each field of `profile_t` in each step."""
         engine = self._engine
-        nanoseconds = np.zeros(len(engine.plan.steps), np.int64)
-        engine.profile(nanoseconds)
+        nanoseconds = np.zeros((len(engine.plan.steps), 4), np.int64)
+        engine.profile(nanoseconds, cores)
         try:
-            total = self.seconds()
+            return self.seconds(), nanoseconds.T / 1e9
         finally:
-            engine.profile(None)
+            engine.profile(None, engine.threads)
+
+    def profile(self) -> dict[str, object]:
+        """Returns the fields that `--profile` adds to a result."""
+        threads = self._engine.threads
+        total, (in_steps, in_jobs, busy, _) = self._profiled(threads)
         seconds = defaultdict[str, float](float)
-        for label, spent in zip(_step_labels(engine.plan), nanoseconds.tolist(), strict=True):
-            seconds[label] += spent / 1e9
+        for label, spent in zip(_step_labels(self._engine.plan), in_steps.tolist(), strict=True):
+            seconds[label] += spent
         seconds[OUTSIDE] = total - sum(seconds.values())
-        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+        return {
+            "profile": dict(sorted(seconds.items(), key=lambda item: -item[1])),
+            "serial_share": 1 - in_jobs.sum() / total,
+            "waiting_share": (in_jobs.sum() - busy.sum() / threads) / total,
+            "simulated_seconds": {str(cores): self._simulate(cores) for cores in _SIMULATED_CORES},
+        }
+
+    def _simulate(self, cores: int) -> float:
+        """Returns the seconds of a run on `cores`, with tasks as fast as here and free barriers."""
+        total, (_, in_jobs, _, simulated) = self._profiled(cores)
+        return float(total - in_jobs.sum() + simulated.sum())

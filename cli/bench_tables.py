@@ -59,10 +59,19 @@ def _print_constants(results: list[Result], names: dict[str, str]) -> None:
 
 def _print_profile(result: Result) -> None:
     test, total = test_of(result), sum(result["profile"].values())
+    tokens = test.tokens * test.sequences
     rows = [[f"{test.label} at depth {test.depth}", "µs a token", "share"]]
     for step, seconds in result["profile"].items():
-        each = seconds * 1e6 / (test.tokens * test.sequences)
+        each = seconds * 1e6 / tokens
         rows.append([step, f"{each:,.2f}", f"{seconds / total:.1%}"])
+    for name in ("serial", "waiting"):
+        share = result[f"{name}_share"]
+        rows.append(
+            [f"of all that, {name}", f"{share * total * 1e6 / tokens:,.2f}", f"{share:.1%}"]
+        )
+    for cores, seconds in result["simulated_seconds"].items():
+        each = seconds * 1e6 / tokens
+        rows.append([f"simulated on {cores} cores", f"{each:,.2f}", f"{seconds / total:.1%}"])
     print_table(rows, right_from=1)
 
 

@@ -73,9 +73,12 @@ def test_several_sequences_and_the_profile(tiny_file):
     assert five["state_bytes"] == 5 * one["state_bytes"]
     for step in ("attention", "matmul logits", "matmul ffn_gate+ffn_up", "outside C"):
         assert five["profile"][step] > 0
+    assert five["serial_share"] > 0 and 0 < five["waiting_share"] < 1 - five["serial_share"]
+    assert list(five["simulated_seconds"]) == ["2", "4", "8", "16"]
     shown = output("bench", tiny_file(), "-t", 1, *words)
     assert re.search(r"tg3 ×5 +atomic +70 .*% .* kB .* MB\n", shown)
     assert re.search(r"matmul attn_q\+attn_k\+attn_v +[\d.,]+ +[\d.]+%\n", shown)
+    assert re.search(r"of all that, serial .*%\n(.*\n)+simulated on 16 cores .*%\n", shown)
 
 
 def test_refusals(tiny_file):

@@ -58,8 +58,8 @@ class Runner:
         scratch: int,
     ) -> None: ...
     def pack(self, source: Mapping[str, object], destination: int) -> None: ...
-    def profile(self, nanoseconds: NDArray[np.int64] | None) -> None:
-        """From now on, adds the time of each of the plan's steps to its element."""
+    def profile(self, nanoseconds: NDArray[np.int64] | None, cores: int) -> None:
+        """From now on, cuts steps up for `cores`, and adds a `profile_t` to each step's row."""
 
     def probe_read(self, memory: NDArray[np.uint8], streams: int, tasks: int) -> None:
         """Reads the memory once. Each task goes through its part in 1, 2 or 4 streams."""

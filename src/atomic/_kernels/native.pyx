@@ -51,6 +51,8 @@ cdef extern from "plan.h" nogil:
         pass
     ctypedef struct routing_t:
         pass
+    ctypedef struct profile_t:
+        pass
     ctypedef struct pool_t
     ctypedef struct kernels_t:
         const char *name
@@ -164,8 +166,8 @@ cdef extern from "plan.h" nogil:
         uint8_t *arena
         scratch_t *scratch
         step_t *steps
-        int64_t *nanoseconds
-        int step_count, threads
+        profile_t *profile
+        int step_count, threads, cores
     ctypedef struct segment_t:
         const int32_t *tokens
         float *state
@@ -291,7 +293,7 @@ cdef class Guard:
 cdef class Runner:
     cdef plan_t plan
     cdef object pool, maps  # these keep the memory alive
-    cdef int64_t[::1] nanoseconds
+    cdef int64_t[:, ::1] nanoseconds
     cdef uint8_t[::1] arena
 
     def __cinit__(self, int kernels, Pool pool not None, list steps, maps, arena, size_t scratch):
@@ -299,7 +301,7 @@ cdef class Runner:
         self.plan.arena = &self.arena[0]
         self.plan.scratch = <scratch_t *>&self.arena[scratch]
         self.plan.kernels = table(kernels)
-        self.plan.threads = pool.threads
+        self.plan.threads = self.plan.cores = pool.threads
         self.plan.pool = pool.pool
         self.plan.steps = <step_t *>calloc(len(steps), sizeof(step_t))
         if not self.plan.steps:
@@ -315,9 +317,10 @@ cdef class Runner:
         with nogil:
             plan_pack(&self.plan, &source, destination)
 
-    def profile(self, int64_t[::1] nanoseconds):
+    def profile(self, int64_t[:, ::1] nanoseconds, int cores):
         self.nanoseconds = nanoseconds
-        self.plan.nanoseconds = NULL if nanoseconds is None else &nanoseconds[0]
+        self.plan.profile = NULL if nanoseconds is None else <profile_t *>&nanoseconds[0, 0]
+        self.plan.cores = cores
 
     def probe_read(self, const uint8_t[::1] memory not None, int streams, int tasks):
         with nogil:

@@ -3,6 +3,38 @@
 #include "os.h"
 #include "steps/pass.h"
 
+typedef struct {
+    task_fn *run;
+    const void *job;
+    scratch_t *scratch;
+} timed_job_t;
+
+static void time_task(const void *argument, int task, int thread) {
+    const timed_job_t *timed = argument;
+    scratch_t *own = &timed->scratch[thread];
+    const int64_t started = os_nanoseconds();
+    timed->run(timed->job, task, thread);
+    const int64_t spent = os_nanoseconds() - started;
+    own->busy += spent;
+    own->longest_task = MAX(own->longest_task, spent);
+}
+
+void run_job(const pass_t *pass, task_fn *run, const void *job, int tasks) {
+    const plan_t *plan = pass->plan;
+    if (!plan->profile || tasks <= 1) return pool_run(plan->pool, run, job, tasks);
+    int64_t started = os_nanoseconds(), busy = 0, longest = 0;
+    pool_run(plan->pool, time_task, &(timed_job_t){run, job, plan->scratch}, tasks);
+    for (scratch_t *own = plan->scratch; own < plan->scratch + plan->threads; own++) {
+        busy += own->busy;
+        longest = MAX(longest, own->longest_task);
+        own->busy = own->longest_task = 0;
+    }
+    profile_t *profile = &plan->profile[pass->step - plan->steps];
+    profile->in_jobs += os_nanoseconds() - started;
+    profile->busy += busy;
+    profile->simulated += MAX(longest, busy * CEIL_DIV(tasks, plan->cores) / tasks);
+}
+
 static void run_step(pass_t *pass) {
     switch (pass->step->kind) {
     case EMBED: run_embed(pass); break;
@@ -35,9 +67,9 @@ void plan_run(const plan_t *plan, const segment_t *segments, int segment_count, 
     uint64_t mode = os_set_float_mode();
     for (int i = 0; i < plan->step_count && pass.rows; i++) {
         pass.step = &plan->steps[i];
-        int64_t started = plan->nanoseconds ? os_nanoseconds() : 0;
+        int64_t started = plan->profile ? os_nanoseconds() : 0;
         run_step(&pass);
-        if (plan->nanoseconds) plan->nanoseconds[i] += os_nanoseconds() - started;
+        if (plan->profile) plan->profile[i].total += os_nanoseconds() - started;
     }
     os_restore_float_mode(mode);
 }

@@ -212,16 +212,26 @@ typedef struct {
 } step_t;
 
 // A thread's own memory.
-typedef union {
-    struct {
-        panel_scratch_t panel;
-        float strip[GROUP_TOKENS][STRIP], gate[GROUP_TOKENS][STRIP];
+typedef struct {
+    union {
+        struct {
+            panel_scratch_t panel;
+            float strip[GROUP_TOKENS][STRIP], gate[GROUP_TOKENS][STRIP];
+        };
+        struct {
+            queries_t queries;
+            partial_t total[SPAN_QUERIES], next[SPAN_QUERIES];
+        };
     };
-    struct {
-        queries_t queries;
-        partial_t total[SPAN_QUERIES], next[SPAN_QUERIES];
-    };
+    int64_t busy, longest_task; // nanoseconds of this job, in a profile
 } scratch_t;
+
+// Nanoseconds that a step has taken. A job is the part of it that has several tasks.
+typedef struct {
+    int64_t total, in_jobs;
+    int64_t busy;      // in the jobs' tasks, added over the threads
+    int64_t simulated; // what the jobs would take if `cores` threads shared those tasks
+} profile_t;
 
 typedef struct {
     const kernels_t *kernels;
@@ -229,8 +239,9 @@ typedef struct {
     uint8_t *arena;
     scratch_t *scratch; // [threads]
     step_t *steps;
-    int64_t *nanoseconds; // [steps], added to if it is set
+    profile_t *profile; // [steps], added to if it is set
     int step_count, threads;
+    int cores; // that steps are cut up for: `threads`, but in a simulation
 } plan_t;
 
 // Consecutive rows of a batch that continue one sequence.

@@ -134,10 +134,10 @@ class Engine:
             raise InputError(CLOSED)
         return runner
 
-    def profile(self, nanoseconds: NDArray[np.int64] | None) -> None:
-        """From now on, adds the time of each of the plan's steps to its element."""
+    def profile(self, nanoseconds: NDArray[np.int64] | None, cores: int) -> None:
+        """From now on, cuts steps up for `cores`, and adds a `profile_t` to each step's row."""
         for runner in (self.runner, self._long_runner or self.runner):
-            runner.profile(nanoseconds)
+            runner.profile(nanoseconds, cores)
 
     def check_open(self) -> None:
         _ = self.runner

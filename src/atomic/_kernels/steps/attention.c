@@ -172,15 +172,14 @@ void run_attention(const pass_t *pass) {
         job.widest = MAX(job.widest, MIN(queries, SPAN_QUERIES));
     }
     int bundles = job.first_bundle[pass->segment_count];
-    bool by_span = plan->threads > 1 && job.spans > 1 &&
-                   bundles < TASKS_PER_THREAD * plan->threads &&
+    bool by_span = plan->cores > 1 && job.spans > 1 && bundles < TASKS_PER_THREAD * plan->cores &&
                    (int64_t)bundles * job.spans * job.widest <= MAX_PARTIALS;
     job.stores = !by_span && bundles == pass->segment_count * step->kv_heads;
     if (!job.stores) each_row(pass, store_row);
     if (by_span) {
-        pool_run(plan->pool, attend_span, &job, bundles * job.spans);
-        pool_run(plan->pool, merge_bundle, &job, bundles);
+        run_job(pass, attend_span, &job, bundles * job.spans);
+        run_job(pass, merge_bundle, &job, bundles);
     } else {
-        pool_run(plan->pool, attend_bundle, &job, bundles);
+        run_job(pass, attend_bundle, &job, bundles);
     }
 }

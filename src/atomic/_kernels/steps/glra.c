@@ -25,5 +25,5 @@ static void run_head(const void *argument, int task, int thread) {
 }
 
 void run_glra(const pass_t *pass) {
-    pool_run(pass->plan->pool, run_head, pass, pass->segment_count * pass->step->glra.heads);
+    run_job(pass, run_head, pass, pass->segment_count * pass->step->glra.heads);
 }

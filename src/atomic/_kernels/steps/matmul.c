@@ -112,8 +112,8 @@ void run_matmul(const pass_t *pass) {
     }
     const int fitting = MAX(LEAST_GROUP_TOKENS, GROUP_ACTIVATIONS / widest);
     int groups = MAX(CEIL_DIV(pass->rows, MIN(GROUP_TOKENS, fitting)),
-                     TASKS_PER_THREAD * pass->plan->threads / job.strips);
+                     TASKS_PER_THREAD * pass->plan->cores / job.strips);
     job.group_tokens = ROUND_UP(CEIL_DIV(pass->rows, groups), TOKEN_MULTIPLE);
     groups = pass->routing ? pass->routing->group_count : CEIL_DIV(pass->rows, job.group_tokens);
-    pool_run(pass->plan->pool, multiply_strip, &job, job.strips * groups);
+    run_job(pass, multiply_strip, &job, job.strips * groups);
 }

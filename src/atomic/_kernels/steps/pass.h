@@ -40,6 +40,9 @@ INLINE weights_t weights_of(const plan_t *plan, const matrix_t *m) {
     return (weights_t){data, m->format, m->rows, m->cols, m->packed};
 }
 
+// `pool_run`, and a profile's account of it.
+void run_job(const pass_t *, task_fn *, const void *job, int tasks);
+
 // Calls `visit` for every row. A few rows stay on the calling thread, which is quicker than a job.
 typedef void row_fn(const pass_t *, int row, scratch_t *);
 void each_row(const pass_t *, row_fn *visit);

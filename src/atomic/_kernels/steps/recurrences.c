@@ -43,8 +43,7 @@ static void recur_strip(const void *argument, int task, int thread) {
 
 void run_recurrence(const pass_t *pass) {
     const recurrence_t *step = &pass->step->recurrence;
-    pool_run(pass->plan->pool, recur_strip, pass,
-             pass->segment_count * step->heads * strips_in_head(step));
+    run_job(pass, recur_strip, pass, pass->segment_count * step->heads * strips_in_head(step));
 }
 
 static void convolve_strip(const void *argument, int task, int thread) {
@@ -70,5 +69,5 @@ static void convolve_strip(const void *argument, int task, int thread) {
 
 void run_convolution(const pass_t *pass) {
     const int strips = CEIL_DIV(pass->step->convolution.out.width, CONVOLUTION_CHANNELS);
-    pool_run(pass->plan->pool, convolve_strip, pass, pass->segment_count * strips);
+    run_job(pass, convolve_strip, pass, pass->segment_count * strips);
 }

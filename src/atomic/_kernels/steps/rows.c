@@ -20,7 +20,7 @@ static void visit_rows(const void *argument, int task, int thread) {
 
 void each_row(const pass_t *pass, row_fn *visit) {
     rows_job_t job = {pass, visit};
-    pool_run(pass->plan->pool, visit_rows, &job, CEIL_DIV(pass->rows, ROWS_PER_TASK));
+    run_job(pass, visit_rows, &job, CEIL_DIV(pass->rows, ROWS_PER_TASK));
 }
 
 static void embed_row(const pass_t *pass, int row, scratch_t *scratch) {
