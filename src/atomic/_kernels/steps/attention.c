@@ -1,17 +1,19 @@
 // The queries of one segment that read one KV head are numbered row by row, and cut into bundles.
 // A task is one bundle. Where that gives too few tasks (one token, deep in a context), a task is
 // one span of one bundle instead, and the spans are merged afterwards in the same order.
+// Where even that leaves cores idle, the bundles are made smaller.
 // With a window, the spans start where it does, and the sinks count as one more span after them.
 #include "pass.h"
 
-enum { TASKS_PER_THREAD = 4 };
+enum { TASKS_PER_THREAD = 4, STORED_ROWS = 32 };
 
 typedef struct {
     const pass_t *pass;
     int group;                      // query heads for each KV head
     int first_bundle[MAX_ROWS + 1]; // of each segment
     int spans, widest;              // the most that any bundle has, of spans and of queries
-    bool stores; // each KV head of a segment has one task, which stores its keys and values too
+    int bundle_queries;             // at most
+    bool stores; // each KV head of a segment has one bundle, which stores its keys and values too
 } attention_job_t;
 
 typedef struct {
@@ -52,9 +54,12 @@ static void store_head(const pass_t *pass, int row, int head, scratch_t *scratch
     pass->kernels->store_kv(&kv, position_of(pass, row), key, row_of(pass, step->v, row) + channel);
 }
 
-static void store_row(const pass_t *pass, int row, scratch_t *scratch) {
-    for (int head = 0; head < pass->step->attention.kv_heads; head++)
-        store_head(pass, row, head, scratch);
+// A channel's keys lie side by side in a page, so a task takes many rows of one head.
+static void store_rows(const void *argument, int task, int thread) {
+    const pass_t *pass = argument;
+    const int parts = CEIL_DIV(pass->rows, STORED_ROWS), first = task % parts * STORED_ROWS;
+    for (int row = first; row < MIN(first + STORED_ROWS, pass->rows); row++)
+        store_head(pass, row, task / parts, &pass->plan->scratch[thread]);
 }
 
 static bundle_t bundle_at(const attention_job_t *job, int index) {
@@ -62,13 +67,13 @@ static bundle_t bundle_at(const attention_job_t *job, int index) {
     while (index >= job->first_bundle[s + 1]) s++;
     index -= job->first_bundle[s];
     const segment_t *segment = &job->pass->segments[s];
-    int queries = segment->rows * job->group, per_head = CEIL_DIV(queries, SPAN_QUERIES);
+    int queries = segment->rows * job->group, per_head = CEIL_DIV(queries, job->bundle_queries);
     bundle_t bundle = {.kv_head = index / per_head,
                        .first_row = job->pass->first_row[s],
                        .rows = segment->rows,
-                       .first = index % per_head * SPAN_QUERIES};
+                       .first = index % per_head * job->bundle_queries};
     bundle.kv = kv_head_of(&job->pass->step->attention, segment, bundle.kv_head);
-    bundle.count = MIN(SPAN_QUERIES, queries - bundle.first);
+    bundle.count = MIN(job->bundle_queries, queries - bundle.first);
     const attention_t *step = &job->pass->step->attention;
     const int earliest = segment->position + bundle.first / job->group;
     bundle.first_span = first_seen(step, earliest) / SPAN_TOKENS;
@@ -141,11 +146,14 @@ static partial_t *partials_of(const attention_job_t *job, int bundle, int span) 
 
 static void attend_span(const void *argument, int task, int thread) {
     const attention_job_t *job = argument;
-    queries_t *queries = &job->pass->plan->scratch[thread].queries;
+    scratch_t *scratch = &job->pass->plan->scratch[thread];
     int index = task / job->spans, span = task % job->spans;
     bundle_t bundle = bundle_at(job, index);
     if (span >= bundle.spans) return;
-    attend(job, &bundle, span, false, queries, partials_of(job, index, span));
+    for (int row = bundle.first_row; job->stores && row < bundle.first_row + bundle.rows; row++)
+        if (position_of(job->pass, row) / SPAN_TOKENS == bundle.first_span + span)
+            store_head(job->pass, row, bundle.kv_head, scratch);
+    attend(job, &bundle, span, false, &scratch->queries, partials_of(job, index, span));
 }
 
 static void merge_bundle(const void *argument, int task, int thread) {
@@ -158,24 +166,36 @@ static void merge_bundle(const void *argument, int task, int thread) {
     write_results(job, &bundle, total);
 }
 
-void run_attention(const pass_t *pass) {
+static int cut_into_bundles(attention_job_t *job, int bundle_queries) {
+    const pass_t *pass = job->pass;
     const attention_t *step = &pass->step->attention;
-    const plan_t *plan = pass->plan;
-    attention_job_t job = {.pass = pass, .group = step->heads / step->kv_heads};
+    job->bundle_queries = bundle_queries;
+    job->widest = 0;
     for (int s = 0; s < pass->segment_count; s++) {
         const segment_t *segment = &pass->segments[s];
-        int queries = segment->rows * job.group;
-        job.first_bundle[s + 1] =
-            job.first_bundle[s] + step->kv_heads * CEIL_DIV(queries, SPAN_QUERIES);
-        job.spans = MAX(job.spans, spans_between(step, segment->position,
-                                                 segment->position + segment->rows - 1));
-        job.widest = MAX(job.widest, MIN(queries, SPAN_QUERIES));
+        int queries = segment->rows * job->group;
+        job->first_bundle[s + 1] =
+            job->first_bundle[s] + step->kv_heads * CEIL_DIV(queries, bundle_queries);
+        job->spans = MAX(job->spans, spans_between(step, segment->position,
+                                                   segment->position + segment->rows - 1));
+        job->widest = MAX(job->widest, MIN(queries, bundle_queries));
     }
-    int bundles = job.first_bundle[pass->segment_count];
-    bool by_span = plan->cores > 1 && job.spans > 1 && bundles < TASKS_PER_THREAD * plan->cores &&
+    return job->first_bundle[pass->segment_count];
+}
+
+void run_attention(const pass_t *pass) {
+    const attention_t *step = &pass->step->attention;
+    const int cores = pass->plan->cores;
+    attention_job_t job = {.pass = pass, .group = step->heads / step->kv_heads};
+    int bundles = cut_into_bundles(&job, SPAN_QUERIES);
+    while (2 * bundles * job.spans <= cores && job.widest > 1)
+        bundles = cut_into_bundles(&job, CEIL_DIV(job.widest, 2));
+    bool by_span = cores > 1 && job.spans > 1 && bundles < TASKS_PER_THREAD * cores &&
                    (int64_t)bundles * job.spans * job.widest <= MAX_PARTIALS;
-    job.stores = !by_span && bundles == pass->segment_count * step->kv_heads;
-    if (!job.stores) each_row(pass, store_row);
+    // The sinks' task would read what that of the first span stores.
+    job.stores = bundles == pass->segment_count * step->kv_heads && !(by_span && step->sinks);
+    if (!job.stores)
+        run_job(pass, store_rows, pass, step->kv_heads * CEIL_DIV(pass->rows, STORED_ROWS));
     if (by_span) {
         run_job(pass, attend_span, &job, bundles * job.spans);
         run_job(pass, merge_bundle, &job, bundles);
