@@ -128,6 +128,16 @@ def test_a_value_that_is_not_finite_reaches_its_own_row_alone(isa, kind, fault):
     assert (finite == [[True], [False], [True]]).all()
 
 
+@pytest.mark.parametrize(("kind", "cols"), [("q4_k", 6400), ("q5_0", 4128)])
+def test_wide_rows_are_quantized_in_pieces(isa, kind, cols):
+    rng = np.random.default_rng(9)
+    stored, weights = encode(rng.normal(size=(32, cols)), kind)
+    x = rng.normal(size=(130, cols)).astype(np.float32)
+    run = product(stored, kind, (32, cols))
+    assert_product(whole := run(x), x, weights, kind)
+    assert (run(x[-1:]) == whole[-1:]).all()
+
+
 def test_products_of_one_input_may_each_want_it_in_another_form(isa):
     rng, shape, kinds = np.random.default_rng(8), (32, 512), ["q8_0", "q4_k", "f16", "q6_k"]
     encoded = {kind: encode(rng.normal(size=shape), kind) for kind in kinds}

@@ -6,12 +6,14 @@ enum {
     TOKEN_MULTIPLE = 12,           // whole tiles on every instruction set
     GROUP_ACTIVATIONS = 320 << 10, // in a group, at most, so that they stay in L2
     LEAST_GROUP_TOKENS = 60, // unless that leaves fewer than these to share the cost of staging
+    PIECE = 2048,            // columns, about, in a task that prepares operands
     TASKS_PER_THREAD = 4     // at least, so that threads finish together
 };
 
 typedef struct {
     const pass_t *pass;
     int strips, group_tokens;
+    int pieces, task_rows; // of a row, and in a task, as the operands are prepared
 } matmul_job_t;
 
 // An operand's room holds its superblocks, [superblocks][rows], and then its blocks,
@@ -38,23 +40,36 @@ static bool is_read_as(const matmul_t *step, int operand, bool supers) {
     return false;
 }
 
-static void prepare_row(const pass_t *pass, int row, scratch_t *scratch) {
-    (void)scratch;
+static void prepare_piece(const matmul_job_t *job, int index, int row, int piece) {
+    const pass_t *pass = job->pass;
     const matmul_t *step = &pass->step->matmul;
-    for (int i = 0; i < step->operand_count; i++) {
-        const operand_t *operand = &step->operands[i];
-        const float *x = row_of(pass, operand->source, row), *norm = floats_at(pass, operand->norm);
-        int width = operand->source.width;
-        if (is_read_as(step, i, true))
-            pass->kernels->quantize_supers(x, norm, width, operand->epsilon,
-                                           supers_of(pass, operand, row), pass->rows);
-        if (is_read_as(step, i, false))
-            pass->kernels->quantize(x, norm, width, operand->epsilon,
-                                    blocks_of(pass, operand, row));
-        if (operand->floats.offset && norm)
-            pass->kernels->rmsnorm(x, norm, width, operand->epsilon,
-                                   row_of(pass, operand->floats, row));
-    }
+    const operand_t *operand = &step->operands[index];
+    const int supers = CEIL_DIV(operand->source.width, SUPER), first = supers * piece / job->pieces;
+    const int width =
+        MIN(supers * (piece + 1) / job->pieces * SUPER, operand->source.width) - first * SUPER;
+    const float *x = row_of(pass, operand->source, row) + first * SUPER,
+                *norm = floats_at(pass, operand->norm);
+    if (is_read_as(step, index, true))
+        pass->kernels->quantize_supers(x, norm, width, operand->epsilon,
+                                       supers_of(pass, operand, first * pass->rows + row),
+                                       pass->rows);
+    if (is_read_as(step, index, false))
+        pass->kernels->quantize(x, norm, width, operand->epsilon,
+                                blocks_of(pass, operand, row) + first * SUPER_BLOCKS);
+    if (operand->floats.offset && norm)
+        pass->kernels->rmsnorm(x, norm, width, operand->epsilon,
+                               row_of(pass, operand->floats, row));
+}
+
+// Tasks go piece by piece, so a thread mostly reads columns that it wrote in the last product.
+static void prepare_operands(const void *argument, int task, int thread) {
+    (void)thread;
+    const matmul_job_t *job = argument;
+    const int rows = job->pass->rows, per_piece = CEIL_DIV(rows, job->task_rows);
+    const int first = task % per_piece * job->task_rows;
+    for (int row = first; row < MIN(first + job->task_rows, rows); row++)
+        for (int i = 0; i < job->pass->step->matmul.operand_count; i++)
+            prepare_piece(job, i, row, task / per_piece);
 }
 
 static int strips_of(const product_t *product) { return CEIL_DIV(product->weights.rows, STRIP); }
@@ -102,14 +117,18 @@ static void multiply_strip(const void *argument, int task, int thread) {
 
 void run_matmul(const pass_t *pass) {
     const matmul_t *step = &pass->step->matmul;
-    each_row(pass, prepare_row);
-
     matmul_job_t job = {.pass = pass};
     int widest = 1;
     for (int i = 0; i < step->product_count; i++) {
         job.strips += strips_of(&step->products[i]);
         widest = MAX(widest, step->products[i].weights.cols);
     }
+    const bool is_divisible =
+        step->operand_count == 1 && step->operands[0].quantized && !step->operands[0].norm;
+    job.pieces = is_divisible ? MAX(1, widest / PIECE) : 1;
+    job.task_rows = CEIL_DIV(PIECE, widest);
+    run_job(pass, prepare_operands, &job, job.pieces * CEIL_DIV(pass->rows, job.task_rows));
+
     const int fitting = MAX(LEAST_GROUP_TOKENS, GROUP_ACTIVATIONS / widest);
     int groups = MAX(CEIL_DIV(pass->rows, MIN(GROUP_TOKENS, fitting)),
                      TASKS_PER_THREAD * pass->plan->cores / job.strips);
