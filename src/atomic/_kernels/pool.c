@@ -51,16 +51,19 @@ static int claim(member_t *member, bool from_front) {
     }
 }
 
+// Tasks are reported before the search goes on, so that a job's end does not wait for the search.
 static void work(pool_t *pool, int thread) {
-    int done = 0;
     for (int i = 0; i < pool->threads; i++) {
         member_t *owner = &pool->members[(thread + i) % pool->threads];
+        unsigned done = 0;
         for (int task; (task = claim(owner, i == 0)) >= 0; done++)
             pool->run(pool->job, task, thread);
+        if (!done) continue;
+        const bool was_last = atomic_fetch_sub(&pool->unfinished, done) == done;
+        if (atomic_load(&pool->caller_sleeps) && has_workers(pool))
+            os_gate_wake(&pool->callers_gate);
+        if (was_last) return;
     }
-    if (!done) return;
-    atomic_fetch_sub(&pool->unfinished, done);
-    if (atomic_load(&pool->caller_sleeps) && has_workers(pool)) os_gate_wake(&pool->callers_gate);
 }
 
 static void await_job(pool_t *pool, unsigned seen) {
