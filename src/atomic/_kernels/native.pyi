@@ -57,7 +57,9 @@ class Runner:
         arena: NDArray[np.uint8],
         scratch: int,
     ) -> None: ...
-    def pack(self, source: Mapping[str, object], destination: int) -> None: ...
+    def pack(self, matrices: list[tuple[Mapping[str, object], int]]) -> None:
+        """Packs each matrix to its offset in the arena."""
+
     def profile(self, nanoseconds: NDArray[np.int64] | None, cores: int) -> None:
         """From now on, cuts steps up for `cores`, and adds a `profile_t` to each step's row."""
 

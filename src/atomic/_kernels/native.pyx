@@ -168,6 +168,9 @@ cdef extern from "plan.h" nogil:
         step_t *steps
         profile_t *profile
         int step_count, threads, cores
+    ctypedef struct packing_t:
+        matrix_t source
+        size_t destination
     ctypedef struct segment_t:
         const int32_t *tokens
         float *state
@@ -178,7 +181,7 @@ cdef extern from "plan.h" nogil:
     pool_t *pool_create(int threads)
     void pool_destroy(pool_t *)
     void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits)
-    void plan_pack(const plan_t *, const matrix_t *, size_t destination)
+    void plan_pack(const plan_t *, const packing_t *, int count)
     void plan_probe(const plan_t *, const uint8_t *, size_t size, int streams, int tasks)
 
 
@@ -313,9 +316,19 @@ cdef class Runner:
     def __dealloc__(self):
         free(self.plan.steps)
 
-    def pack(self, matrix_t source, size_t destination):
-        with nogil:
-            plan_pack(&self.plan, &source, destination)
+    def pack(self, list matrices):
+        cdef int count = len(matrices)
+        cdef packing_t *packings = <packing_t *>calloc(count + 1, sizeof(packing_t))
+        if not packings:
+            raise MemoryError
+        try:
+            for index, (source, destination) in enumerate(matrices):
+                packings[<int>index].source = source
+                packings[<int>index].destination = destination
+            with nogil:
+                plan_pack(&self.plan, packings, count)
+        finally:
+            free(packings)
 
     def profile(self, int64_t[:, ::1] nanoseconds, int cores):
         self.nanoseconds = nanoseconds

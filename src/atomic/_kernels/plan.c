@@ -75,22 +75,25 @@ void plan_run(const plan_t *plan, const segment_t *segments, int segment_count, 
 }
 
 typedef struct {
-    const kernels_t *kernels;
-    weights_t source;
-    uint8_t *panels;
+    const plan_t *plan;
+    const packing_t *packings;
 } pack_job_t;
 
-static void pack_strip(const void *argument, int task, int thread) {
+static void pack_strip(const void *argument, int strip, int thread) {
     (void)thread;
     const pack_job_t *job = argument;
-    int row = task * STRIP;
-    size_t size = row_bytes(job->source.format, CEIL_DIV(job->source.cols, BLOCK));
-    job->kernels->pack(&job->source, row, job->panels + row * size);
+    const packing_t *packing = job->packings;
+    while (strip >= strips_of(&packing->source)) strip -= strips_of(&packing++->source);
+    const weights_t source = weights_of(job->plan, &packing->source);
+    const size_t size = STRIP * row_bytes(source.format, CEIL_DIV(source.cols, BLOCK));
+    job->plan->kernels->pack(&source, strip * STRIP,
+                             job->plan->arena + packing->destination + strip * size);
 }
 
-void plan_pack(const plan_t *plan, const matrix_t *source, size_t destination) {
-    pack_job_t job = {plan->kernels, weights_of(plan, source), plan->arena + destination};
-    pool_run(plan->pool, pack_strip, &job, CEIL_DIV(source->rows, STRIP));
+void plan_pack(const plan_t *plan, const packing_t *packings, int count) {
+    int strips = 0;
+    for (int i = 0; i < count; i++) strips += strips_of(&packings[i].source);
+    pool_run(plan->pool, pack_strip, &(pack_job_t){plan, packings}, strips);
 }
 
 typedef struct {

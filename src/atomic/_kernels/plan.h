@@ -257,8 +257,14 @@ typedef struct {
 // Runs at most MAX_ROWS rows of distinct sequences; writes the wanted rows' logits in order.
 void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits);
 
-// Packs a matrix that is not packed.
-void plan_pack(const plan_t *, const matrix_t *source, size_t destination);
+typedef struct {
+    matrix_t source; // not packed
+    size_t destination;
+} packing_t;
+
+// Packs the matrices as one job, so that the threads write far apart. Threads that first touch one
+// huge page together would each have the system clear a copy of it.
+void plan_pack(const plan_t *, const packing_t *, int count);
 
 // On all threads: reads the memory once, or else does `tasks` times PROBE_WORK multiply-adds.
 void plan_probe(const plan_t *, const uint8_t *memory, size_t size, int streams, int tasks);

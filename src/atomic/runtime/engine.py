@@ -8,6 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
+from mmap import mmap
 from typing import NamedTuple, NoReturn, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
@@ -26,7 +27,7 @@ from atomic.store.gguf import Tensor
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PACK_BYTES = 16 << 20  # of the file in memory at once while packing
+_PACK_BYTES = 16 << 20  # of the file in memory at once while packing, or a huge page a thread
 
 # Python sees Ctrl-C only between calls into C, so batches are cut to take about this long.
 # Where the cuts fall does not change the bits.
@@ -48,6 +49,13 @@ class Feed(NamedTuple):
     sequence: Sequence
     tokens: "array[int]"
     wanted: int
+
+
+class _Packing(NamedTuple):
+    source: Matrix
+    destination: int
+    memory: NDArray[np.uint8]  # keeps the source's alive
+    file_range: tuple[mmap, int, int]
 
 
 def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
@@ -168,23 +176,35 @@ class Engine:
                 "it is converted to Q8_0, which takes time and more memory"
             )
             warnings.warn(warning, Notice, stacklevel=2)
+        batch: list[_Packing] = []
+        room = most = max(_PACK_BYTES, self.threads * platform.HUGE_PAGE)
         for done, (name, panels) in enumerate(self.plan.arena.packed.items()):
             if report := on_packing.get():
                 report(done, len(self.plan.arena.packed))
             tensor = file.tensors[name]
             kind, cols = self.plan.arena.format_of(name), self.plan.arena.columns[name]
             stored = tensor.stored().reshape(-1, tensor.type.bytes_of(cols))
-            budget = _PACK_BYTES if tensor.type.has_kernels else _PACK_BYTES // 32
+            budget = most if tensor.type.has_kernels else _PACK_BYTES // 32
             step = round_up(budget // stored.shape[1] + 1, native.STRIP)
             for row in range(0, len(stored), step):
                 rows = stored[row : row + step]
                 ready = rows if tensor.type.has_kernels else _as_q8_0(rows, tensor)
                 source = Matrix(name, ready.ctypes.data, 0, kind.number, len(rows), cols, False)
                 destination = panels + row * kind.bytes_of(round_up(cols))
-                self.workers.in_turn(self.runner.pack, vars(source), destination)
-                platform.let_go(tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes)
+                if ready.nbytes > room:
+                    self._pack_together(batch)
+                    batch, room = [], most
+                part = (tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes)
+                batch.append(_Packing(source, destination, ready, part))
+                room -= ready.nbytes
+        self._pack_together(batch)
         for part in (file, *file.parts):
             platform.let_go(part.data, 0, len(part.data))
+
+    def _pack_together(self, batch: list[_Packing]) -> None:
+        self.workers.in_turn(self.runner.pack, [(vars(p.source), p.destination) for p in batch])
+        for packing in batch:
+            platform.let_go(*packing.file_range)
 
     def check_fit(self, tokens: int, what: str) -> None:
         if tokens > self.longest:

@@ -72,8 +72,6 @@ static void prepare_operands(const void *argument, int task, int thread) {
             prepare_piece(job, i, row, task / per_piece);
 }
 
-static int strips_of(const product_t *product) { return CEIL_DIV(product->weights.rows, STRIP); }
-
 static void affine(const pass_t *pass, const matrix_t *matrix, int expert, size_t bias, int row,
                    const tokens_t *x, float (*out)[STRIP], scratch_t *scratch) {
     weights_t weights = weights_of(pass->plan, matrix);
@@ -90,7 +88,7 @@ static void multiply_strip(const void *argument, int task, int thread) {
     int strip = task % job->strips, token = task / job->strips * job->group_tokens;
     group_t group = {0, token, MIN(job->group_tokens, pass->rows - token)};
     if (pass->routing) group = pass->routing->groups[task / job->strips], token = group.first;
-    while (strip >= strips_of(product)) strip -= strips_of(product++);
+    while (strip >= strips_of(&product->weights)) strip -= strips_of(&product++->weights);
     const int row = strip * STRIP, rows = product->weights.rows;
 
     const operand_t *operand = &pass->step->matmul.operands[product->operand];
@@ -120,7 +118,7 @@ void run_matmul(const pass_t *pass) {
     matmul_job_t job = {.pass = pass};
     int widest = 1;
     for (int i = 0; i < step->product_count; i++) {
-        job.strips += strips_of(&step->products[i]);
+        job.strips += strips_of(&step->products[i].weights);
         widest = MAX(widest, step->products[i].weights.cols);
     }
     const bool is_divisible =

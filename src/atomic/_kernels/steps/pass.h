@@ -35,6 +35,8 @@ INLINE int position_of(const pass_t *pass, int row) {
     return segment_of(pass, row)->position + index_of(pass, row);
 }
 
+INLINE int strips_of(const matrix_t *matrix) { return CEIL_DIV(matrix->rows, STRIP); }
+
 INLINE weights_t weights_of(const plan_t *plan, const matrix_t *m) {
     const uint8_t *data = m->packed ? plan->arena + m->offset : (const uint8_t *)m->offset;
     return (weights_t){data, m->format, m->rows, m->cols, m->packed};
