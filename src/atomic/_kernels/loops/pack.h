@@ -47,7 +47,7 @@ INLINE void pack_blocks_as(format_t format, const weights_t *w, int row, int fir
             from = w->data + row * stride + at;
             from_stride = stride;
             // The rows of a panel lie end to end, so this walks through the next panel in order.
-            prefetch(w->data, (row + PANEL) * stride + PANEL * at, PANEL * size);
+            fetch_to_l2((uintptr_t)w->data + (row + PANEL) * stride + PANEL * at, PANEL * size);
         } else {
             memset(edge, 0, sizeof edge);
             for (int r = 0; r < MIN(PANEL, w->rows - row); r++)
