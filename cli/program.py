@@ -1,6 +1,7 @@
 """Parses the command line, and turns whatever goes wrong into one line and an exit status."""
 
 import argparse
+import gc
 import importlib
 import io
 import logging
@@ -83,6 +84,7 @@ def _end_on_signal(number: int, _frame: object) -> NoReturn:
 
 
 def _set_up_process() -> None:
+    gc.set_threshold(100_000)  # imports and the vocabulary make many objects, and no garbage
     # NumPy's BLAS would start a spinning thread on every core, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The hub's client reads these as it is imported.
