@@ -104,7 +104,7 @@ typedef struct {
     _Alignas(CACHE_LINE) int8_t codes[SUPER];
     float scale;
     int32_t sums_of_32[SUPER_BLOCKS / 2], sums_of_16[SUPER_PARTS / 2];
-    _Alignas(CACHE_LINE) int32_t offsets_32[SUPER_PARTS]; // a `codes_dot` of -32s with each 16
+    _Alignas(CACHE_LINE) int32_t starts[SUPER_PARTS]; // `scaled_start` + a `codes_dot` of -32s
 } super_t;
 
 // The right-hand side of a product; the weights' format decides which form is read.

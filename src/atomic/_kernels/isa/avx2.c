@@ -36,6 +36,7 @@ INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) {
     return in_order((__m256i)(total + (vi)_mm256_madd_epi16((__m256i)sum, (__m256i)factor)));
 }
 
+INLINE vi scaled_start(void) { return vi_set(0); }
 INLINE vf scaled_total(vscaled total) { return vi_to_float(total); }
 INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) { return scaled_add(sum, pairs, vi_set(x)); }
 

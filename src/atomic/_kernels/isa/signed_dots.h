@@ -10,6 +10,7 @@ INLINE vi codes_total(vi sum) { return sum; }
 typedef vi vfactor, vscaled;
 INLINE vfactor factor_prepare(vu word, int byte) { return signed_byte(word, byte); }
 INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) { return total + sum * factor; }
+INLINE vi scaled_start(void) { return vi_set(0); }
 INLINE vf scaled_total(vscaled total) { return vi_to_float(total); }
 
 typedef vi vbytes;

@@ -7,10 +7,19 @@ INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
 
 INLINE vi codes_total(vi sum) { return sum; }
 
-typedef vf vfactor, vscaled; // a conversion and an FMA cost less than a 32-bit multiplication
+// A subtraction and an FMA cost less than a 32-bit multiplication. An integer added to the bits of
+// 1.5 * 2^23 is added to its value, and Intel subtracts on a port that the dots leave idle.
+typedef vf vfactor, vscaled;
+
+// Loaded for each sum, since AVX-VNNI's tile has no register to spare for it.
+INLINE vi scaled_start(void) {
+    static _Alignas(vi) const int32_t start[LANES] = {[0 ... LANES - 1] = 0x4b400000};
+    return *(const volatile vi *)start;
+}
+
 INLINE vfactor factor_prepare(vu word, int byte) { return vi_to_float(signed_byte(word, byte)); }
 INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) {
-    return vf_fma(vi_to_float(sum), factor, total);
+    return vf_fma((vf)sum - 0x1.8p23f, factor, total);
 }
 INLINE vf scaled_total(vscaled total) { return total; }
 

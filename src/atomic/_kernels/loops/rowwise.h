@@ -73,7 +73,7 @@ INLINE void sum_parts(super_t *x) {
             high += signed_byte((vu)quads[q], 2) + signed_byte((vu)quads[q], 3);
         }
         vi_store(sums + part, low + high);
-        vi_store(x->offsets_32 + part, AS_CODES_DOT(-32 * low, -32 * high));
+        vi_store(x->starts + part, scaled_start() + AS_CODES_DOT(-32 * low, -32 * high));
     }
     UNROLLED (i, SUPER_PARTS / 2) {
         const int32_t *sum = sums + i / 2 * 4 + i % 2;

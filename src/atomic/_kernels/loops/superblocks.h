@@ -73,7 +73,7 @@ INLINE void add_block(format_t format, bool is_staged, int tokens, const super_t
     UNROLLED (run, runs) {
         const size_t part = b * parts_of(format) + run % parts_of(format);
         vi sum[TILE_TOKENS][SIDES];
-        EACH_OUTPUT (t, s) sum[t][s] = vi_set(bias_of(format) ? x[t].offsets_32[part] : 0);
+        EACH_OUTPUT (t, s) sum[t][s] = bias_of(format) ? vi_set(x[t].starts[part]) : scaled_start();
         if (PAIRED_DOTS && is_staged) {
             UNROLLED (pair, tokens / 2)
                 UNROLLED (s, SIDES)
