@@ -24,6 +24,7 @@ INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
 
 INLINE vi codes_total(vi sum) { return (vi)widen((__m256i)sum); }
 
+enum { WHOLE_BYTE_DOTS = false };
 typedef vi vfactor, vscaled; // a factor is in both halves of a lane
 
 INLINE vfactor factor_prepare(vu word, int byte) {

@@ -7,6 +7,7 @@ INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
 
 INLINE vi codes_total(vi sum) { return sum; }
 
+enum { WHOLE_BYTE_DOTS = false };
 typedef vi vfactor, vscaled;
 INLINE vfactor factor_prepare(vu word, int byte) { return signed_byte(word, byte); }
 INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) { return total + sum * factor; }

@@ -13,6 +13,7 @@
 //   vfactor, factor_prepare, vscaled, scaled_start, scaled_add, scaled_total
 //                      adds up sums of `codes_dot` that began at `scaled_start`, each times a
 //                      factor that is a byte of a word
+//   WHOLE_BYTE_DOTS    whether `codes_dot` takes weights up to 255, and factors may be fractions
 //   pairs_dot          adds the products of two 16-bit numbers in each lane with two others
 // A dot adds, in each lane, that lane's four weights times activations 4 * quad to 4 * quad + 3.
 //

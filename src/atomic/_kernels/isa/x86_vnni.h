@@ -1,6 +1,8 @@
 // Dots for instruction sets that define `vnni_dot`: unsigned weights times signed activations.
 #pragma once
 
+enum { WHOLE_BYTE_DOTS = true };
+
 INLINE vi codes_dot(vi sum, vi weights, const int8_t *x, int quad) {
     return vnni_dot(sum, weights, vi_set(quad_of(x, quad)));
 }

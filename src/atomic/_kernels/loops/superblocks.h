@@ -31,6 +31,16 @@ typedef struct {
 // After so many blocks, a format's codes lie in the same bits of their words again.
 INLINE unsigned period_of(format_t format) { return format == Q6_K ? 4 : 2; }
 
+// Where a dot takes any unsigned byte, high nibbles stay in place; their factor makes up for it.
+INLINE bool is_times_16(format_t format, size_t block) {
+    return WHOLE_BYTE_DOTS && format == Q4_K && block % 2;
+}
+
+INLINE vi codes_of(format_t format, block_t block, int quad, int side) {
+    if (!is_times_16(format, block.index)) return unpack_codes(format, block, quad, side);
+    return (vi)(load_word(format, block, 3 + block.index / 2 * 8 + quad, side) & 0xf0f0f0f0);
+}
+
 INLINE void unpack_factors(format_t format, const uint8_t *packed, unpacked_t *out) {
     const block_t unit = {packed, 0};
     UNROLLED (s, SIDES) {
@@ -38,7 +48,9 @@ INLINE void unpack_factors(format_t format, const uint8_t *packed, unpacked_t *o
         if (has_minimum(format)) out->minimum[s] = -vf_load_f16(packed + half_at(1, s));
         UNROLLED (word, SUPER_BLOCKS * parts_of(format) / 4) {
             const vu four = four_factors(format, unit, false, word, s);
-            UNROLLED (i, 4) out->factors[4 * word + i][s] = factor_prepare(four, i);
+            UNROLLED (i, 4)
+                out->factors[4 * word + i][s] =
+                    is_times_16(format, i) ? factor_prepare(four, i) / 16 : factor_prepare(four, i);
             if (!has_minimum(format)) continue;
             const vu minimums = four_factors(format, unit, true, word, s);
             UNROLLED (i, 2)
@@ -54,7 +66,7 @@ INLINE void stage_codes(format_t format, const uint8_t *packed, unpacked_t *out)
             UNROLLED (q, QUADS) {
                 vi codes[SUPER_BLOCKS]; // all are read before any is written, as they share words
                 UNROLLED (i, (int)period_of(format))
-                    codes[i] = unpack_codes(format, (block_t){packed, b + i}, q, s);
+                    codes[i] = codes_of(format, (block_t){packed, b + i}, q, s);
                 UNROLLED (i, (int)period_of(format)) {
                     vi(*block)[SIDES] = out->codes + (b + i) * QUADS;
                     block[q][s] = codes[i];
@@ -85,9 +97,9 @@ INLINE void add_block(format_t format, bool is_staged, int tokens, const super_t
             UNROLLED (i, quads) {
                 const int q = run * quads + i;
                 EACH_OUTPUT (t, s)
-                    sum[t][s] = codes_dot(
-                        sum[t][s], is_staged ? staged[q][s] : unpack_codes(format, block, q, s),
-                        x[t].codes + b * BLOCK, q);
+                    sum[t][s] = codes_dot(sum[t][s],
+                                          is_staged ? staged[q][s] : codes_of(format, block, q, s),
+                                          x[t].codes + b * BLOCK, q);
             }
         }
         EACH_OUTPUT (t, s)
