@@ -23,8 +23,11 @@ def fitted(shape, kind):
 
 def as_int8(x, kind):
     """The activations that quantized weights see."""
-    blocks = x.astype(np.float32).reshape(len(x), -1, 256 if kind.endswith("_k") else 32)
+    blocks = x.astype(np.float32).reshape(len(x), -1, 32)
     top = np.abs(blocks).max(-1, keepdims=True)
+    if kind.endswith("_k"):  # the superblock's, halved up to three times
+        whole = top.reshape(len(x), -1, 8).max(-1).repeat(8, 1)[..., None]
+        top = whole / np.float32(2) ** sum(top * n <= whole for n in (2, 4, 8)).astype(np.float32)
     codes = np.rint(blocks * (np.float32(127) / np.where(top, top, 1)))
     return (codes * (top.astype(np.float64) / 127)).reshape(x.shape)
 
@@ -48,6 +51,7 @@ def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
     rng, shape = np.random.default_rng(1), fitted(shape, kind)
     stored, weights = encode(rng.normal(size=shape), kind)
     x = rng.normal(size=(51, shape[1])).astype(np.float32)
+    x *= 2 ** rng.uniform(-5, 0, (51, shape[1] // 32)).repeat(32, 1)  # blocks of every gain
     packed, mapped = (product(stored, kind, shape, pack) for pack in (True, False))
 
     whole = packed(x)

@@ -98,13 +98,15 @@ typedef struct {
     int32_t offset_128;          // -128 * Σ codes: likewise where 8-bit weights are made unsigned
 } quantized_t;
 
-// SUPER activations likewise, for the K-quants. The sums of codes are 16-bit pairs: of parts 0 and
-// 2, 1 and 3, 4 and 6, and so on.
+// SUPER activations for the K-quants, each about scale * gain * codes[i]. A block's gain is 1, 2, 4
+// or 8. The sums of gain * code are 16-bit pairs: of parts 0 and 2, 1 and 3, 4 and 6, and so on.
 typedef struct {
     _Alignas(CACHE_LINE) int8_t codes[SUPER];
     float scale;
     int32_t sums_of_32[SUPER_BLOCKS / 2], sums_of_16[SUPER_PARTS / 2];
     _Alignas(CACHE_LINE) int32_t starts[SUPER_PARTS]; // `scaled_start` + a `codes_dot` of -32s
+    // From `gain_prepare`. The copy is for `scaled_start`, or the two uses would hold a register.
+    int32_t gains[SUPER_BLOCKS], start_gains[SUPER_BLOCKS];
 } super_t;
 
 // The right-hand side of a product; the weights' format decides which form is read.

@@ -33,13 +33,17 @@ INLINE vfactor factor_prepare(vu word, int byte) {
     return (vi)_mm256_srai_epi16(spread, 8);
 }
 
-INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) {
+INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor, int32_t gain) {
+    factor = (vi)_mm256_mullo_epi16((__m256i)factor, (__m256i)vi_set(gain));
     return in_order((__m256i)(total + (vi)_mm256_madd_epi16((__m256i)sum, (__m256i)factor)));
 }
 
-INLINE vi scaled_start(void) { return vi_set(0); }
+INLINE int32_t gain_prepare(int power) { return 0x10001 << power; }
+INLINE vi scaled_start(int32_t gain) { return (void)gain, vi_set(0); }
 INLINE vf scaled_total(vscaled total) { return vi_to_float(total); }
-INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) { return scaled_add(sum, pairs, vi_set(x)); }
+INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) {
+    return in_order((__m256i)(sum + (vi)_mm256_madd_epi16((__m256i)pairs, (__m256i)vi_set(x))));
+}
 
 // Weights + 128 would saturate the 16-bit pairs, so their signs move onto the activations.
 typedef struct {

@@ -10,8 +10,11 @@ INLINE vi codes_total(vi sum) { return sum; }
 enum { WHOLE_BYTE_DOTS = false };
 typedef vi vfactor, vscaled;
 INLINE vfactor factor_prepare(vu word, int byte) { return signed_byte(word, byte); }
-INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) { return total + sum * factor; }
-INLINE vi scaled_start(void) { return vi_set(0); }
+INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor, int32_t gain) {
+    return total + sum * (factor * gain);
+}
+INLINE int32_t gain_prepare(int power) { return 1 << power; }
+INLINE vi scaled_start(int32_t gain) { return (void)gain, vi_set(0); }
 INLINE vf scaled_total(vscaled total) { return vi_to_float(total); }
 
 typedef vi vbytes;

@@ -10,9 +10,9 @@
 //   vi_load_columns    16 bytes from each of LANES rows, as four vectors with a row per lane
 //   codes_dot, codes_total    sums of unsigned weights times activations
 //   vbytes, bytes_prepare, bytes_start, bytes_dot    the same for signed 8-bit weights
-//   vfactor, factor_prepare, vscaled, scaled_start, scaled_add, scaled_total
+//   vfactor, factor_prepare, gain_prepare, vscaled, scaled_start, scaled_add, scaled_total
 //                      adds up sums of `codes_dot` that began at `scaled_start`, each times a
-//                      factor that is a byte of a word
+//                      factor that is a byte of a word and a gain that is a power of two
 //   WHOLE_BYTE_DOTS    whether `codes_dot` takes weights up to 255, and factors may be fractions
 //   pairs_dot          adds the products of two 16-bit numbers in each lane with two others
 // A dot adds, in each lane, that lane's four weights times activations 4 * quad to 4 * quad + 3.

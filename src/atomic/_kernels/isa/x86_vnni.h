@@ -13,15 +13,11 @@ INLINE vi codes_total(vi sum) { return sum; }
 // 1.5 * 2^23 is added to its value, and Intel subtracts on a port that the dots leave idle.
 typedef vf vfactor, vscaled;
 
-// Loaded for each sum, since AVX-VNNI's tile has no register to spare for it.
-INLINE vi scaled_start(void) {
-    static _Alignas(vi) const int32_t start[LANES] = {[0 ... LANES - 1] = 0x4b400000};
-    return *(const volatile vi *)start;
-}
-
+INLINE int32_t gain_prepare(int power) { return 0x4b400000 + (power << 23); } // gain * 1.5 * 2^23
+INLINE vi scaled_start(int32_t gain) { return vi_set(gain); }
 INLINE vfactor factor_prepare(vu word, int byte) { return vi_to_float(signed_byte(word, byte)); }
-INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor) {
-    return vf_fma((vf)sum - 0x1.8p23f, factor, total);
+INLINE vscaled scaled_add(vscaled total, vi sum, vfactor factor, int32_t gain) {
+    return vf_fma((vf)sum - (vf)vi_set(gain), factor, total);
 }
 INLINE vf scaled_total(vscaled total) { return total; }
 

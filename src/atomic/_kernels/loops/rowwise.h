@@ -63,7 +63,7 @@ static void quantize(const float *x, const float *weight, int width, float epsil
     first->scale += vf_sum(faults);
 }
 
-INLINE void sum_parts(super_t *x) {
+INLINE void sum_parts(super_t *x, const int *powers) {
     int32_t sums[SUPER_PARTS];
     for (int part = 0; part < SUPER_PARTS; part += LANES) {
         vi quads[4], low = vi_set(0), high = vi_set(0); // a part in each lane
@@ -73,7 +73,11 @@ INLINE void sum_parts(super_t *x) {
             high += signed_byte((vu)quads[q], 2) + signed_byte((vu)quads[q], 3);
         }
         vi_store(sums + part, low + high);
-        vi_store(x->starts + part, scaled_start() + AS_CODES_DOT(-32 * low, -32 * high));
+        vi_store(x->starts + part, AS_CODES_DOT(-32 * low, -32 * high));
+    }
+    UNROLLED (part, SUPER_PARTS) {
+        sums[part] *= 1 << powers[part / 2];
+        x->starts[part] += scaled_start(x->gains[part / 2])[0];
     }
     UNROLLED (i, SUPER_PARTS / 2) {
         const int32_t *sum = sums + i / 2 * 4 + i % 2;
@@ -89,21 +93,30 @@ static void quantize_supers(const float *x, const float *weight, int width, floa
                             super_t *out, size_t stride) {
     const float norm = weight ? row_inverse_rms(x, width, epsilon) : 1;
     for (int i = 0; i < width; i += SUPER, out += stride) {
-        vf v[SUPER / LANES], magnitude[SIDES] = {0}, added[SIDES] = {0};
-        for (int j = 0; j < SUPER / LANES; j += SIDES)
-            UNROLLED (s, SIDES) {
-                const int at = i + (j + s) * LANES;
-                v[j + s] = weight ? vf_load(x + at) * norm * vf_load(weight + at) : vf_load(x + at);
-                magnitude[s] = vf_max(magnitude[s], vf_abs(v[j + s]));
-                added[s] += v[j + s];
+        vf v[SUPER_BLOCKS][BLOCK_VECTORS], added = vf_set(0);
+        float tops[SUPER_BLOCKS], top = 0;
+        for (int b = 0; b < SUPER_BLOCKS; b++) {
+            vf magnitude = vf_set(0);
+            UNROLLED (j, BLOCK_VECTORS) {
+                const int at = i + b * BLOCK + j * LANES;
+                v[b][j] = weight ? vf_load(x + at) * norm * vf_load(weight + at) : vf_load(x + at);
+                magnitude = vf_max(magnitude, vf_abs(v[b][j]));
+                added += v[b][j];
             }
-        const float top = vf_largest(vf_max(magnitude[0], magnitude[1])),
-                    sum = vf_sum(added[0] + added[1]);
-        const float inverse = top > 1e-30f ? 127 / top : 0;
-        for (int j = 0; j < SUPER / LANES; j++)
-            vi_store_i8(out->codes + j * LANES, vf_round(v[j] * inverse));
-        out->scale = top * (1.f / 127) + (sum - sum); // NaN if any value is not finite
-        sum_parts(out);
+            tops[b] = vf_largest(magnitude);
+            top = MAX(top, tops[b]);
+        }
+        const float sum = vf_sum(added), inverse = top > 1e-30f ? 127 / top : 0;
+        int powers[SUPER_BLOCKS];
+        for (int b = 0; b < SUPER_BLOCKS; b++) {
+            powers[b] = (2 * tops[b] > top) + (4 * tops[b] > top) + (8 * tops[b] > top);
+            out->gains[b] = out->start_gains[b] = gain_prepare(powers[b]);
+            UNROLLED (j, BLOCK_VECTORS)
+                vi_store_i8(out->codes + b * BLOCK + j * LANES,
+                            vf_round(v[b][j] * (inverse * (8 >> powers[b]))));
+        }
+        out->scale = top * (1.f / 127 / 8) + (sum - sum); // NaN if any value is not finite
+        sum_parts(out, powers);
     }
 }
 

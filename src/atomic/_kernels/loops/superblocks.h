@@ -1,7 +1,8 @@
 // Products of the K-quants, whose activations have one scale for each superblock of SUPER columns.
 // A part is the 16 or 32 columns that share a weight's factor. For one superblock,
 //
-//   out += x.scale * (scale * Σ factor * (codes · x.codes) - minimum * Σ minimum's factor * x.sum)
+//   out += x.scale * (scale * Σ factor * gain * (codes · x.codes) - minimum * Σ minimum's factor *
+//   x.sum)
 //
 // where both sums run over the parts in order. So a part costs one multiply-add beyond its dots,
 // and the minimums cost a dot for every two parts. As in matmul.h, many tokens have the codes
@@ -85,7 +86,9 @@ INLINE void add_block(format_t format, bool is_staged, int tokens, const super_t
     UNROLLED (run, runs) {
         const size_t part = b * parts_of(format) + run % parts_of(format);
         vi sum[TILE_TOKENS][SIDES];
-        EACH_OUTPUT (t, s) sum[t][s] = bias_of(format) ? vi_set(x[t].starts[part]) : scaled_start();
+        EACH_OUTPUT (t, s)
+            sum[t][s] =
+                bias_of(format) ? vi_set(x[t].starts[part]) : scaled_start(x[t].start_gains[b]);
         if (PAIRED_DOTS && is_staged) {
             UNROLLED (pair, tokens / 2)
                 UNROLLED (s, SIDES)
@@ -103,7 +106,8 @@ INLINE void add_block(format_t format, bool is_staged, int tokens, const super_t
             }
         }
         EACH_OUTPUT (t, s)
-            scaled[t][s] = scaled_add(scaled[t][s], sum[t][s], tile->unpacked->factors[part][s]);
+            scaled[t][s] = scaled_add(scaled[t][s], sum[t][s], tile->unpacked->factors[part][s],
+                                      x[t].gains[b]);
     }
 }
 
