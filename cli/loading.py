@@ -138,10 +138,9 @@ def load(
         name,
         threads=arguments.threads,
         context=context,
-        pack=not arguments.no_pack,
         kv=arguments.kv,
         window=arguments.window,
-        **more,
+        **{"pack": not arguments.no_pack} | more,
     )
     if model.engine.isa.name == "scalar":
         terminal.say("note: running on the scalar kernels, many times slower than AVX2 or NEON")

@@ -69,13 +69,11 @@ def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
     return (document if document.strip() else "", text) if text else ("", document)
 
 
-def _load(arguments: argparse.Namespace) -> "Model":
-    from atomic.runtime import on_packing
-
+def _load(arguments: argparse.Namespace, one_reply: bool) -> "Model":
+    model = loading.load_for_generation(arguments, pack=not arguments.no_pack and "lazily")
     with terminal.progress_bar(terminal.PATIENCE) as bar:
-        on_packing.set(lambda done, total: bar("loading", done, total))
-        model = loading.load_for_generation(arguments)
-        on_packing.set(None)
+        if not one_reply:
+            model.engine.pack(lambda done, total: bar("loading", done, total))
         if arguments.session is not None:
             _ = model.engine.plan.file.digest  # slow for a large file, and a session needs it
     return model
@@ -98,7 +96,7 @@ def main(arguments: argparse.Namespace) -> None:
     session = None if arguments.session is None else files.as_path(arguments.session)
     prompt = _prompt(arguments)  # before the session is locked: the pipe's writer may use it
 
-    model = _load(arguments)
+    model = _load(arguments, one_reply=bool(prompt))
     verbatim = arguments.raw or arguments.schema is not None
     output = Display(arguments.scratchpad == "show", verbatim, arguments.json)
     if prompt and arguments.raw:

@@ -66,7 +66,7 @@ class Stepper:
         old, new = tensor.type.bytes_of(matrix.cols), kind.bytes_of(matrix.cols)
         return replace(
             matrix,
-            offset=data.ctypes.data + (matrix.offset - tensor.stored().ctypes.data) // old * new,
+            address=data.ctypes.data + (matrix.address - tensor.stored().ctypes.data) // old * new,
             expert_bytes=matrix.expert_bytes // old * new,
             format=kind.number,
         )

@@ -57,8 +57,11 @@ class Runner:
         arena: NDArray[np.uint8],
         scratch: int,
     ) -> None: ...
-    def pack(self, matrices: list[tuple[Mapping[str, object], int]]) -> None:
-        """Packs each matrix to its offset in the arena."""
+    def pack(self, matrices: list[dict[str, object]]) -> None:
+        """Writes the panels of each."""
+
+    def packed_until(self, offset: int) -> None:
+        """From now on, matrices whose panels start there or later are read from the file."""
 
     def profile(self, nanoseconds: NDArray[np.int64] | None, cores: int) -> None:
         """From now on, cuts steps up for `cores`, and adds a `profile_t` to each step's row."""

@@ -63,10 +63,9 @@ cdef extern from "plan.h" nogil:
         size_t offset
         int width, stride
     ctypedef struct matrix_t:
-        size_t offset, expert_bytes
+        size_t panels, address, expert_bytes
         format_t format
         int rows, cols
-        bint packed
     ctypedef struct embed_t:
         matrix_t table
         bint by_position
@@ -164,13 +163,11 @@ cdef extern from "plan.h" nogil:
         const kernels_t *kernels
         pool_t *pool
         uint8_t *arena
+        size_t packed_end
         scratch_t *scratch
         step_t *steps
         profile_t *profile
         int step_count, threads, cores
-    ctypedef struct packing_t:
-        matrix_t source
-        size_t destination
     ctypedef struct segment_t:
         const int32_t *tokens
         float *state
@@ -181,7 +178,7 @@ cdef extern from "plan.h" nogil:
     pool_t *pool_create(int threads)
     void pool_destroy(pool_t *)
     void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits)
-    void plan_pack(const plan_t *, const packing_t *, int count)
+    void plan_pack(const plan_t *, const matrix_t *, int count)
     void plan_probe(const plan_t *, const uint8_t *, size_t size, int streams, int tasks)
 
 
@@ -302,6 +299,7 @@ cdef class Runner:
     def __cinit__(self, int kernels, Pool pool not None, list steps, maps, arena, size_t scratch):
         self.pool, self.maps, self.arena = pool, maps, arena
         self.plan.arena = &self.arena[0]
+        self.plan.packed_end = self.arena.shape[0]
         self.plan.scratch = <scratch_t *>&self.arena[scratch]
         self.plan.kernels = table(kernels)
         self.plan.threads = self.plan.cores = pool.threads
@@ -318,17 +316,19 @@ cdef class Runner:
 
     def pack(self, list matrices):
         cdef int count = len(matrices)
-        cdef packing_t *packings = <packing_t *>calloc(count + 1, sizeof(packing_t))
+        cdef matrix_t *packings = <matrix_t *>calloc(count + 1, sizeof(matrix_t))
         if not packings:
             raise MemoryError
         try:
-            for index, (source, destination) in enumerate(matrices):
-                packings[<int>index].source = source
-                packings[<int>index].destination = destination
+            for index, matrix in enumerate(matrices):
+                packings[<int>index] = matrix
             with nogil:
                 plan_pack(&self.plan, packings, count)
         finally:
             free(packings)
+
+    def packed_until(self, size_t offset):
+        self.plan.packed_end = offset
 
     def profile(self, int64_t[:, ::1] nanoseconds, int cores):
         self.nanoseconds = nanoseconds

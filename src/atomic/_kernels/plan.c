@@ -76,24 +76,23 @@ void plan_run(const plan_t *plan, const segment_t *segments, int segment_count, 
 
 typedef struct {
     const plan_t *plan;
-    const packing_t *packings;
+    const matrix_t *matrices;
 } pack_job_t;
 
 static void pack_strip(const void *argument, int strip, int thread) {
     (void)thread;
     const pack_job_t *job = argument;
-    const packing_t *packing = job->packings;
-    while (strip >= strips_of(&packing->source)) strip -= strips_of(&packing++->source);
-    const weights_t source = weights_of(job->plan, &packing->source);
-    const size_t size = STRIP * row_bytes(source.format, CEIL_DIV(source.cols, BLOCK));
-    job->plan->kernels->pack(&source, strip * STRIP,
-                             job->plan->arena + packing->destination + strip * size);
+    const matrix_t *m = job->matrices;
+    while (strip >= strips_of(m)) strip -= strips_of(m++);
+    const weights_t source = {(const uint8_t *)m->address, m->format, m->rows, m->cols, false};
+    const size_t size = STRIP * row_bytes(m->format, CEIL_DIV(m->cols, BLOCK));
+    job->plan->kernels->pack(&source, strip * STRIP, job->plan->arena + m->panels + strip * size);
 }
 
-void plan_pack(const plan_t *plan, const packing_t *packings, int count) {
+void plan_pack(const plan_t *plan, const matrix_t *matrices, int count) {
     int strips = 0;
-    for (int i = 0; i < count; i++) strips += strips_of(&packings[i].source);
-    pool_run(plan->pool, pack_strip, &(pack_job_t){plan, packings}, strips);
+    for (int i = 0; i < count; i++) strips += strips_of(&matrices[i]);
+    pool_run(plan->pool, pack_strip, &(pack_job_t){plan, matrices}, strips);
 }
 
 typedef struct {

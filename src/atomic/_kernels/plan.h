@@ -20,11 +20,11 @@ typedef struct {
 } buffer_t;
 
 typedef struct {
-    size_t offset;       // into the arena if packed, else its address in a mapped file
+    size_t panels;       // in the arena, if it is packed or is going to be
+    size_t address;      // of its rows in a mapped file
     size_t expert_bytes; // from one expert's matrix to the next
     format_t format;
     int rows, cols;
-    bool packed;
 } matrix_t;
 
 // Looks each row up by its token, or by its position.
@@ -237,6 +237,7 @@ typedef struct {
     const kernels_t *kernels;
     pool_t *pool;
     uint8_t *arena;
+    size_t packed_end;  // panels from here on are not written yet
     scratch_t *scratch; // [threads]
     step_t *steps;
     profile_t *profile; // [steps], added to if it is set
@@ -257,14 +258,9 @@ typedef struct {
 // Runs at most MAX_ROWS rows of distinct sequences; writes the wanted rows' logits in order.
 void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits);
 
-typedef struct {
-    matrix_t source; // not packed
-    size_t destination;
-} packing_t;
-
 // Packs the matrices as one job, so that the threads write far apart. Threads that first touch one
 // huge page together would each have the system clear a copy of it.
-void plan_pack(const plan_t *, const packing_t *, int count);
+void plan_pack(const plan_t *, const matrix_t *, int count);
 
 // On all threads: reads the memory once, or else does `tasks` times PROBE_WORK multiply-adds.
 void plan_probe(const plan_t *, const uint8_t *memory, size_t size, int streams, int tasks);

@@ -109,15 +109,15 @@ class Arena:
         if packed and name not in self.packed:
             self.packed[name] = self._claim(round_up(experts * whole, native.STRIP) * row_bytes)
         self.columns[name] = cols
-        start = self.packed[name] if packed else tensor.stored().ctypes.data
+        start = (half or 0) * rows * row_bytes
         return Matrix(
             name=name,
-            offset=start + (half or 0) * rows * row_bytes,
+            panels=self.packed[name] + start if packed else 0,
+            address=tensor.stored().ctypes.data + start,
             expert_bytes=whole * row_bytes,
             format=kind.number,
             rows=rows,
             cols=cols,
-            packed=packed,
         )
 
     def leave_out(self, *prefixes: str) -> None:

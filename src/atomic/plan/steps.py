@@ -23,16 +23,16 @@ class Matrix:
     """Weights, packed in the arena or in the mapped file."""
 
     name: str  # of the tensor that it is, or is a half of
-    offset: int
+    panels: int  # 0 if it stays in the file
+    address: int
     expert_bytes: int
     format: int
     rows: int
     cols: int
-    packed: bool
 
 
 NO_BUFFER = Buffer(0, 0, 0)
-NO_MATRIX = Matrix("", 0, 0, 0, 0, 0, False)
+NO_MATRIX = Matrix("", 0, 0, 0, 0, 0, 0)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)

@@ -1,6 +1,6 @@
 """Runs a plan: the engine, sequences with their KV cache, and saved sessions."""
 
-from atomic.runtime.engine import Engine, Feed, Workers, on_packing
+from atomic.runtime.engine import Engine, Feed, Workers
 from atomic.runtime.fitting import context_of, plan_that_fits
 from atomic.runtime.sequence import Sequence
 
@@ -10,7 +10,6 @@ __all__ = [
     "Sequence",
     "Workers",
     "context_of",
-    "on_packing",
     "plan_that_fits",
     "session_file",
 ]

@@ -6,9 +6,7 @@ import time
 import warnings
 from array import array
 from collections import deque
-from collections.abc import Callable
-from contextvars import ContextVar
-from mmap import mmap
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
@@ -18,29 +16,24 @@ from numpy.typing import NDArray
 from atomic import _kernels, platform
 from atomic._kernels import native
 from atomic.errors import CLOSED, INT32_MAX, ContextError, InputError, Notice, StorageError
-from atomic.plan import SINKS, Plan, round_up
-from atomic.plan.steps import Matrix, Step
-from atomic.platform.locks import Locks, importing
+from atomic.plan import SINKS, Plan
+from atomic.plan.steps import Step
+from atomic.platform.locks import Locks
+from atomic.runtime import packing
 from atomic.runtime.sequence import Sequence
-from atomic.store.gguf import Tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PACK_BYTES = 16 << 20  # of the file in memory at once while packing, or a huge page a thread
-
 # Python sees Ctrl-C only between calls into C, so batches are cut to take about this long.
 # Where the cuts fall does not change the bits.
 _BATCH_SECONDS = 0.4
-_INITIAL_SPEED = 20e9  # multiply-adds a second on one thread
-_INITIAL_SPEED_SCALAR = 0.5e9
+# Multiply-adds a second on one thread of a slow CPU, until a pass has been timed.
+_INITIAL_SPEEDS = {"avx512": 70e9, "avxvnni": 40e9, "avx2": 25e9, "scalar": 0.5e9}
 _ATTENTION_COST = 3  # of a float multiply-add, in integer ones
 _ROW_MULTIPLE = 12  # whole tiles on every instruction set
 
 _LONGEST_SEQUENCE = INT32_MAX - 2**16  # leaves the kernels room to round positions up
-
-# Told how many matrices have been packed, and of how many, while a model loads.
-on_packing = ContextVar[Callable[[int, int], None] | None]("on_packing", default=None)
 
 
 class Feed(NamedTuple):
@@ -49,23 +42,6 @@ class Feed(NamedTuple):
     sequence: Sequence
     tokens: "array[int]"
     wanted: int
-
-
-class _Packing(NamedTuple):
-    source: Matrix
-    destination: int
-    memory: NDArray[np.uint8]  # keeps the source's alive
-    file_range: tuple[mmap, int, int]
-
-
-def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
-    with importing:
-        import gguf
-
-    kinds = gguf.GGMLQuantizationType
-    with np.errstate(all="ignore"):  # NaN stays NaN, and is reported when it reaches the logits
-        values = gguf.dequantize(stored, kinds(tensor.type.number))
-        return np.ascontiguousarray(gguf.quantize(values, kinds.Q8_0))
 
 
 class Workers:
@@ -110,7 +86,10 @@ _workers = WeakValueDictionary[tuple[int, int], Workers]()  # by process and cou
 
 
 class Engine:
-    def __init__(self, plan: Plan, workers: Workers, context: int | None) -> None:
+    def __init__(
+        self, plan: Plan, workers: Workers, context: int | None, lazily: bool = False
+    ) -> None:
+        """`lazily` runs from the file at first, and packs between passes. The bits are the same."""
         self.plan = plan
         self.workers = workers
         self.threads = threads = workers.count
@@ -123,11 +102,14 @@ class Engine:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
         self._runner: native.Runner | None = self.runner_of(plan.steps)
         self._long_runner = self.runner_of(plan.long_steps) if plan.short_context else None
-        self._pack()
-        plan.file.check_unchanged()
-        self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
-        one_thread = _INITIAL_SPEED_SCALAR if self.isa.name == "scalar" else _INITIAL_SPEED
-        self._speed = one_thread * min(threads, 4)
+        self._packing: Iterator[packing.Batch] | None = packing.batches(plan, threads)
+        self._packing_credit = 0.0  # seconds
+        self._reads_file = True
+        self._packed_until(0)
+        if not (lazily and packing.runs_unpacked(plan)):
+            self.pack()
+        bytes_per_weight = max(1, plan.weight_bytes / plan.token_work)
+        self._speed = _INITIAL_SPEEDS.get(self.isa.name, 20e9) * min(threads, 4) / bytes_per_weight
 
     def runner_of(self, steps: list[Step]) -> native.Runner:
         """Steps that work in this engine's memory."""
@@ -157,7 +139,7 @@ class Engine:
 
     def close(self) -> None:
         """Only lets go. A batch under way holds its runner, and that holds all that C reads."""
-        self._runner = self._long_runner = None
+        self._runner = self._long_runner = self._packing = None
         self.arena = np.empty(0, np.uint8)
         self.plan.arena.constants.clear()
         self.plan.file.close()
@@ -168,43 +150,34 @@ class Engine:
             "a model cannot be pickled; load it in each process, and pass saved sessions"
         )
 
-    def _pack(self) -> None:
-        file = self.plan.file
-        if foreign := {t.type.name for t in file.tensors.values() if not t.type.has_kernels}:
-            warning = (
-                f"there are no kernels for {', '.join(sorted(foreign))}; "
-                "it is converted to Q8_0, which takes time and more memory"
-            )
-            warnings.warn(warning, Notice, stacklevel=2)
-        batch: list[_Packing] = []
-        room = most = max(_PACK_BYTES, self.threads * platform.HUGE_PAGE)
-        for done, (name, panels) in enumerate(self.plan.arena.packed.items()):
-            if report := on_packing.get():
-                report(done, len(self.plan.arena.packed))
-            tensor = file.tensors[name]
-            kind, cols = self.plan.arena.format_of(name), self.plan.arena.columns[name]
-            stored = tensor.stored().reshape(-1, tensor.type.bytes_of(cols))
-            budget = most if tensor.type.has_kernels else _PACK_BYTES // 32
-            step = round_up(budget // stored.shape[1] + 1, native.STRIP)
-            for row in range(0, len(stored), step):
-                rows = stored[row : row + step]
-                ready = rows if tensor.type.has_kernels else _as_q8_0(rows, tensor)
-                source = Matrix(name, ready.ctypes.data, 0, kind.number, len(rows), cols, False)
-                destination = panels + row * kind.bytes_of(round_up(cols))
-                if ready.nbytes > room:
-                    self._pack_together(batch)
-                    batch, room = [], most
-                part = (tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes)
-                batch.append(_Packing(source, destination, ready, part))
-                room -= ready.nbytes
-        self._pack_together(batch)
-        for part in (file, *file.parts):
-            platform.let_go(part.data, 0, len(part.data))
+    def _packed_until(self, offset: int) -> None:
+        for runner in (self.runner, self._long_runner or self.runner):
+            runner.packed_until(offset)
 
-    def _pack_together(self, batch: list[_Packing]) -> None:
-        self.workers.in_turn(self.runner.pack, [(vars(p.source), p.destination) for p in batch])
-        for packing in batch:
-            platform.let_go(*packing.file_range)
+    def _pack_batch(self) -> int:
+        """Packs the next batch, if any. Returns how far the arena is packed."""
+        plan = self.plan
+        if not (batches := self._packing):
+            return plan.arena.size
+        # If this is cut short, as by Ctrl-C, it starts afresh and so skips nothing.
+        self._packing = packing.batches(plan, self.threads)
+        batch = next(batches)
+        self.runner.pack([vars(rows.matrix) for rows in batch.parts])
+        for rows in batch.parts:
+            platform.let_go(*rows.file_range)
+        self._packed_until(batch.packed_end)
+        if done := batch.packed_end == plan.arena.size:
+            for part in (plan.file, *plan.file.parts):
+                platform.let_go(part.data, 0, len(part.data))
+            self.check_weights()
+            self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
+        self._packing = None if done else batches
+        return batch.packed_end
+
+    def pack(self, report: Callable[[int, int], None] = lambda *_: None) -> None:
+        """Packs all that is left, and reports the bytes done and their total."""
+        while self._packing:
+            report(self.workers.in_turn(self._pack_batch), self.plan.arena.size)
 
     def check_fit(self, tokens: int, what: str) -> None:
         if tokens > self.longest:
@@ -299,9 +272,16 @@ class Engine:
             rows += len(tokens)
             written += wanted
 
+        deadline = time.perf_counter() + self._packing_credit
+        while self._packing and time.perf_counter() < deadline:
+            self._pack_batch()
         started = time.perf_counter()
         ((long and self._long_runner) or self.runner).run(batch, logits)
         self.check_weights()
+        # Once there is a token to show, packing takes half of the time.
+        self._packing_credit = min(time.perf_counter() - started, _BATCH_SECONDS / 4) * bool(
+            written
+        )
         if rows >= min(limit, 4 * _ROW_MULTIPLE):  # a shorter batch is slower by the row
             self._speed = rows * self._row_work(depth) / max(time.perf_counter() - started, 1e-6)
         return written

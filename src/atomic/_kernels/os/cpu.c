@@ -14,9 +14,18 @@ static bool system_says(const char *name) {
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <xmmintrin.h>
+#include <emmintrin.h>
 
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// QEMU 7.2 flushes the subnormal F16 scales that real CPUs keep, and would compute nonsense.
+static bool keeps_subnormal_halves(void) {
+    const uint64_t mode = os_set_float_mode();
+    __m128i bits = _mm_cvtsi32_si128(1);
+    __asm__ volatile("vcvtph2ps %0, %0" : "+x"(bits));
+    os_restore_float_mode(mode);
+    return _mm_cvtsi128_si32(bits);
+}
 
 unsigned os_cpu_features(void) {
     enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6, AVX_VNNI_BIT = 1 << 4, AVX512_BF16_BIT = 1 << 5 };
@@ -24,7 +33,7 @@ unsigned os_cpu_features(void) {
     if (!__get_cpuid(1, &a, &b, &c, &d)) return 0;
     if (!has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
     __asm__("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
-    if (!has_all(saved, SAVES_YMM)) return 0;
+    if (!has_all(saved, SAVES_YMM) || !keeps_subnormal_halves()) return 0;
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, bit_AVX2)) return 0;
 
 #if defined(__APPLE__) // it saves these registers only from a thread's first use of them
