@@ -218,7 +218,7 @@ typedef struct {
     // These two apply the norm first, unless `weight` is NULL.
     void (*quantize)(const float *x, const float *weight, int width, float epsilon, quantized_t *);
     void (*quantize_supers)(const float *x, const float *weight, int width, float epsilon,
-                            super_t *, size_t stride);
+                            super_t *, size_t stride, ptrdiff_t next_row);
     void (*shift)(const float *now, const float *before, const float *mix, int width, float *out);
     void (*add_bias)(float (*strip)[STRIP], int tokens, const float *bias);
     // scale * activation(strip), or with a gate, scale * activation(gate) * strip

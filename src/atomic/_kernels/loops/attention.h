@@ -7,14 +7,27 @@
 // So few queries leave registers for twice the columns.
 enum { WIDE_TILE_QUERIES = REGISTERS / 16 * 3 };
 
+INLINE void rotate_pair(const float *restrict x, const float *restrict turns, size_t pair, size_t i,
+                        size_t partner, float scale, float *restrict out) {
+    const float cos = turns[2 * pair] * scale, sin = turns[2 * pair + 1] * scale;
+    out[i] = x[i] * cos - x[i + partner] * sin;
+    out[i + partner] = x[i] * sin + x[i + partner] * cos;
+}
+
 static void rotate(const float *restrict x, const float *restrict turns, int pairs, bool halves,
                    int head_dim, float scale, float *restrict out) {
-    const int step = halves ? 1 : 2, partner = halves ? pairs : 1;
-    for (int pair = 0, i = 0; pair < pairs; pair++, i += step) {
-        float cos = turns[2 * pair] * scale, sin = turns[2 * pair + 1] * scale;
-        out[i] = x[i] * cos - x[i + partner] * sin;
-        out[i + partner] = x[i] * sin + x[i + partner] * cos;
+    typedef uint64_t vpairs __attribute__((vector_size(sizeof(vf))));
+    int pair = 0;
+    for (; !halves && 2 * pair + LANES <= 2 * pairs; pair += LANES / 2) {
+        const vpairs turn = (vpairs)(vf_load(turns + 2 * pair) * scale);
+        const vpairs two = (vpairs)vf_load(x + 2 * pair), cos = turn << 32, sin = turn >> 32;
+        const vf signed_sin = (vf)((sin << 32 | sin) ^ 1u << 31);
+        vf_store(out + 2 * pair,
+                 (vf)two * (vf)(cos | cos >> 32) + (vf)(two << 32 | two >> 32) * signed_sin);
     }
+    if (halves)
+        for (; pair < pairs; pair++) rotate_pair(x, turns, pair, pair, pairs, scale, out);
+    for (; pair < pairs; pair++) rotate_pair(x, turns, pair, 2 * pair, 1, scale, out);
     for (int i = 2 * pairs; i < head_dim; i++) out[i] = x[i] * scale;
 }
 

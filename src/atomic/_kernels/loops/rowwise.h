@@ -90,15 +90,17 @@ INLINE void sum_parts(super_t *x, const int *powers) {
 }
 
 static void quantize_supers(const float *x, const float *weight, int width, float epsilon,
-                            super_t *out, size_t stride) {
+                            super_t *out, size_t stride, ptrdiff_t next_row) {
     const float norm = weight ? row_inverse_rms(x, width, epsilon) : 1;
     for (int i = 0; i < width; i += SUPER, out += stride) {
         vf v[SUPER_BLOCKS][BLOCK_VECTORS], added = vf_set(0);
         float tops[SUPER_BLOCKS], top = 0;
+        if (next_row) prefetch(out, sizeof *out, sizeof *out);
         for (int b = 0; b < SUPER_BLOCKS; b++) {
             vf magnitude = vf_set(0);
             UNROLLED (j, BLOCK_VECTORS) {
                 const int at = i + b * BLOCK + j * LANES;
+                if (next_row && j * LANES % 16 == 0) prefetch(x + at, next_row, CACHE_LINE);
                 v[b][j] = weight ? vf_load(x + at) * norm * vf_load(weight + at) : vf_load(x + at);
                 magnitude = vf_max(magnitude, vf_abs(v[b][j]));
                 added += v[b][j];

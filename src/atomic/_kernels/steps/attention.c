@@ -54,12 +54,24 @@ static void store_head(const pass_t *pass, int row, int head, scratch_t *scratch
     pass->kernels->store_kv(&kv, position_of(pass, row), key, row_of(pass, step->v, row) + channel);
 }
 
+// One head's rows lie too far apart for the CPU to foresee them.
+static void fetch_head(const attention_t *step, const float *head) {
+    for (int i = 0; i < step->head_dim; i += CACHE_LINE / sizeof *head)
+        __builtin_prefetch(head + i);
+}
+
 // A channel's keys lie side by side in a page, so a task takes many rows of one head.
 static void store_rows(const void *argument, int task, int thread) {
     const pass_t *pass = argument;
     const int parts = CEIL_DIV(pass->rows, STORED_ROWS), first = task % parts * STORED_ROWS;
-    for (int row = first; row < MIN(first + STORED_ROWS, pass->rows); row++)
-        store_head(pass, row, task / parts, &pass->plan->scratch[thread]);
+    const attention_t *step = &pass->step->attention;
+    const int head = task / parts, end = MIN(first + STORED_ROWS, pass->rows);
+    for (int row = first; row < end; row++) {
+        fetch_head(step, row_of(pass, step->k, row) + head * step->head_dim);
+        fetch_head(step, row_of(pass, step->v, row) + head * step->head_dim);
+    }
+    for (int row = first; row < end; row++)
+        store_head(pass, row, head, &pass->plan->scratch[thread]);
 }
 
 static bundle_t bundle_at(const attention_job_t *job, int index) {
@@ -99,6 +111,8 @@ static void attend(const attention_job_t *job, const bundle_t *bundle, int span,
     const attention_t *step = &pass->step->attention;
     const bool sinks = step->sinks && span == bundle->spans - 1;
     queries->count = bundle->count;
+    for (int q = 0; !loaded && q < bundle->count; q++)
+        fetch_head(step, head_of_query(job, bundle, q, step->q));
     for (int q = 0; (sinks || !loaded) && q < bundle->count; q++) {
         const int row = row_of_query(job, bundle, q), position = position_of(pass, row);
         queries->first[q] = sinks ? 0 : first_seen(step, position);
@@ -130,6 +144,9 @@ static void attend_bundle(const void *argument, int task, int thread) {
     bundle_t bundle = bundle_at(job, task);
     for (int i = 0; job->stores && i < bundle.rows; i++)
         store_head(job->pass, bundle.first_row + i, bundle.kv_head, scratch);
+    const attention_t *step = &job->pass->step->attention;
+    for (int q = 0; q < bundle.count; q++)
+        fetch_head(step, head_of_query(job, &bundle, q, step->out));
     for (int span = 0; span < bundle.spans; span++) {
         attend(job, &bundle, span, span > 0, &scratch->queries,
                span ? scratch->next : scratch->total);

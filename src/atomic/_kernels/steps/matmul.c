@@ -4,8 +4,6 @@
 
 enum {
     TOKEN_MULTIPLE = 12,           // whole tiles on every instruction set
-    GROUP_ACTIVATIONS = 320 << 10, // in a group, at most, so that they stay in L2
-    LEAST_GROUP_TOKENS = 60, // unless that leaves fewer than these to share the cost of staging
     PIECE = 2048,            // columns, about, in a task that prepares operands
     TASKS_PER_THREAD = 4     // at least, so that threads finish together
 };
@@ -52,7 +50,8 @@ static void prepare_piece(const matmul_job_t *job, int index, int row, int piece
     if (is_read_as(step, index, true))
         pass->kernels->quantize_supers(x, norm, width, operand->epsilon,
                                        supers_of(pass, operand, first * pass->rows + row),
-                                       pass->rows);
+                                       pass->rows,
+                                       (row + 1 < pass->rows) * operand->source.stride * sizeof *x);
     if (is_read_as(step, index, false))
         pass->kernels->quantize(x, norm, width, operand->epsilon,
                                 blocks_of(pass, operand, row) + first * SUPER_BLOCKS);
@@ -127,8 +126,7 @@ void run_matmul(const pass_t *pass) {
     job.task_rows = CEIL_DIV(PIECE, widest);
     run_job(pass, prepare_operands, &job, job.pieces * CEIL_DIV(pass->rows, job.task_rows));
 
-    const int fitting = MAX(LEAST_GROUP_TOKENS, GROUP_ACTIVATIONS / widest);
-    int groups = MAX(CEIL_DIV(pass->rows, MIN(GROUP_TOKENS, fitting)),
+    int groups = MAX(CEIL_DIV(pass->rows, GROUP_TOKENS),
                      TASKS_PER_THREAD * pass->plan->cores / job.strips);
     job.group_tokens = ROUND_UP(CEIL_DIV(pass->rows, groups), TOKEN_MULTIPLE);
     groups = pass->routing ? pass->routing->group_count : CEIL_DIV(pass->rows, job.group_tokens);
