@@ -138,9 +138,10 @@ def load(
         name,
         threads=arguments.threads,
         context=context,
+        pack=not arguments.no_pack,
         kv=arguments.kv,
         window=arguments.window,
-        **{"pack": not arguments.no_pack} | more,
+        **more,
     )
     if model.engine.isa.name == "scalar":
         terminal.say("note: running on the scalar kernels, many times slower than AVX2 or NEON")

@@ -69,11 +69,13 @@ def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
     return (document if document.strip() else "", text) if text else ("", document)
 
 
-def _load(arguments: argparse.Namespace, one_reply: bool) -> "Model":
-    model = loading.load_for_generation(arguments, pack=not arguments.no_pack and "lazily")
+def _load(arguments: argparse.Namespace) -> "Model":
+    from atomic.runtime import on_packing
+
     with terminal.progress_bar(terminal.PATIENCE) as bar:
-        if not one_reply:
-            model.engine.pack(lambda done, total: bar("loading", done, total))
+        on_packing.set(lambda done, total: bar("loading", done, total))
+        model = loading.load_for_generation(arguments)
+        on_packing.set(None)
         if arguments.session is not None:
             _ = model.engine.plan.file.digest  # slow for a large file, and a session needs it
     return model
@@ -96,7 +98,7 @@ def main(arguments: argparse.Namespace) -> None:
     session = None if arguments.session is None else files.as_path(arguments.session)
     prompt = _prompt(arguments)  # before the session is locked: the pipe's writer may use it
 
-    model = _load(arguments, one_reply=bool(prompt))
+    model = _load(arguments)
     verbatim = arguments.raw or arguments.schema is not None
     output = Display(arguments.scratchpad == "show", verbatim, arguments.json)
     if prompt and arguments.raw:

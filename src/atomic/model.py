@@ -300,7 +300,7 @@ def load(
     *,
     threads: int | None = None,
     context: int | None = None,
-    pack: bool | Literal["lazily"] = True,
+    pack: bool = True,
     kv: str = "f16",
     window: int | None = None,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
@@ -313,8 +313,7 @@ def load(
 
     `threads` defaults to the performance cores that this process may use, and `context` to the
     length that the model was trained on. With `pack=False` the weights stay in the mapped file,
-    shared between processes: slower, with the same results. `pack="lazily"` starts so, for an
-    earlier first token, and packs between the next ones. `kv="q8_0"` keeps the KV cache in half
+    shared between processes: slower, with the same results. `kv="q8_0"` keeps the KV cache in half
     the memory. With a `window`, attention sees only the first tokens and so many of the latest,
     and the context has no limit. `chat_template` is Jinja text, in place of the file's.
 
@@ -341,12 +340,8 @@ def load(
     origin = locate(BUNDLED if path is None else path)
     context = context or origin.context
     file = GGUF(origin.path)
-    plan = plan_that_fits(file, bool(pack), KVOptions(kv, window))
+    plan = plan_that_fits(file, pack, KVOptions(kv, window))
     tokenizer = tokenizer_of(file, plan.vocabulary)
-    engine = Engine(plan, Workers(threads), context_of(plan, context), pack == "lazily")
-    small = (
-        None
-        if draft is None
-        else _draft_for(engine, tokenizer, GGUF(locate(draft).path), bool(pack))
-    )
+    engine = Engine(plan, Workers(threads), context_of(plan, context))
+    small = None if draft is None else _draft_for(engine, tokenizer, GGUF(locate(draft).path), pack)
     return Model(engine, tokenizer, origin, cache_bytes, speculate, small, chat_template, parallel)

@@ -60,9 +60,6 @@ class Runner:
     def pack(self, matrices: list[dict[str, object]]) -> None:
         """Writes the panels of each."""
 
-    def packed_until(self, offset: int) -> None:
-        """From now on, matrices whose panels start there or later are read from the file."""
-
     def profile(self, nanoseconds: NDArray[np.int64] | None, cores: int) -> None:
         """From now on, cuts steps up for `cores`, and adds a `profile_t` to each step's row."""
 

@@ -163,7 +163,6 @@ cdef extern from "plan.h" nogil:
         const kernels_t *kernels
         pool_t *pool
         uint8_t *arena
-        size_t packed_end
         scratch_t *scratch
         step_t *steps
         profile_t *profile
@@ -299,7 +298,6 @@ cdef class Runner:
     def __cinit__(self, int kernels, Pool pool not None, list steps, maps, arena, size_t scratch):
         self.pool, self.maps, self.arena = pool, maps, arena
         self.plan.arena = &self.arena[0]
-        self.plan.packed_end = self.arena.shape[0]
         self.plan.scratch = <scratch_t *>&self.arena[scratch]
         self.plan.kernels = table(kernels)
         self.plan.threads = self.plan.cores = pool.threads
@@ -326,9 +324,6 @@ cdef class Runner:
                 plan_pack(&self.plan, packings, count)
         finally:
             free(packings)
-
-    def packed_until(self, size_t offset):
-        self.plan.packed_end = offset
 
     def profile(self, int64_t[:, ::1] nanoseconds, int cores):
         self.nanoseconds = nanoseconds

@@ -20,7 +20,7 @@ typedef struct {
 } buffer_t;
 
 typedef struct {
-    size_t panels;       // in the arena, if it is packed or is going to be
+    size_t panels;       // in the arena, if it is packed
     size_t address;      // of its rows in a mapped file
     size_t expert_bytes; // from one expert's matrix to the next
     format_t format;
@@ -237,7 +237,6 @@ typedef struct {
     const kernels_t *kernels;
     pool_t *pool;
     uint8_t *arena;
-    size_t packed_end;  // panels from here on are not written yet
     scratch_t *scratch; // [threads]
     step_t *steps;
     profile_t *profile; // [steps], added to if it is set

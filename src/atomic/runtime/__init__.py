@@ -2,6 +2,7 @@
 
 from atomic.runtime.engine import Engine, Feed, Workers
 from atomic.runtime.fitting import context_of, plan_that_fits
+from atomic.runtime.packing import on_packing
 from atomic.runtime.sequence import Sequence
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Sequence",
     "Workers",
     "context_of",
+    "on_packing",
     "plan_that_fits",
     "session_file",
 ]

@@ -6,7 +6,8 @@ import time
 import warnings
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, NoReturn, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
@@ -19,7 +20,7 @@ from atomic.errors import CLOSED, INT32_MAX, ContextError, InputError, Notice, S
 from atomic.plan import SINKS, Plan
 from atomic.plan.steps import Step
 from atomic.platform.locks import Locks
-from atomic.runtime import packing
+from atomic.runtime.packing import pack
 from atomic.runtime.sequence import Sequence
 
 P = ParamSpec("P")
@@ -86,10 +87,7 @@ _workers = WeakValueDictionary[tuple[int, int], Workers]()  # by process and cou
 
 
 class Engine:
-    def __init__(
-        self, plan: Plan, workers: Workers, context: int | None, lazily: bool = False
-    ) -> None:
-        """`lazily` runs from the file at first, and packs between passes. The bits are the same."""
+    def __init__(self, plan: Plan, workers: Workers, context: int | None) -> None:
         self.plan = plan
         self.workers = workers
         self.threads = threads = workers.count
@@ -102,12 +100,9 @@ class Engine:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
         self._runner: native.Runner | None = self.runner_of(plan.steps)
         self._long_runner = self.runner_of(plan.long_steps) if plan.short_context else None
-        self._packing: Iterator[packing.Batch] | None = packing.batches(plan, threads)
-        self._packing_credit = 0.0  # seconds
-        self._reads_file = True
-        self._packed_until(0)
-        if not (lazily and packing.runs_unpacked(plan)):
-            self.pack()
+        pack(plan, threads, partial(workers.in_turn, self.runner.pack))
+        plan.file.check_unchanged()
+        self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
         bytes_per_weight = max(1, plan.weight_bytes / plan.token_work)
         self._speed = _INITIAL_SPEEDS.get(self.isa.name, 20e9) * min(threads, 4) / bytes_per_weight
 
@@ -139,7 +134,7 @@ class Engine:
 
     def close(self) -> None:
         """Only lets go. A batch under way holds its runner, and that holds all that C reads."""
-        self._runner = self._long_runner = self._packing = None
+        self._runner = self._long_runner = None
         self.arena = np.empty(0, np.uint8)
         self.plan.arena.constants.clear()
         self.plan.file.close()
@@ -149,35 +144,6 @@ class Engine:
         raise TypeError(
             "a model cannot be pickled; load it in each process, and pass saved sessions"
         )
-
-    def _packed_until(self, offset: int) -> None:
-        for runner in (self.runner, self._long_runner or self.runner):
-            runner.packed_until(offset)
-
-    def _pack_batch(self) -> int:
-        """Packs the next batch, if any. Returns how far the arena is packed."""
-        plan = self.plan
-        if not (batches := self._packing):
-            return plan.arena.size
-        # If this is cut short, as by Ctrl-C, it starts afresh and so skips nothing.
-        self._packing = packing.batches(plan, self.threads)
-        batch = next(batches)
-        self.runner.pack([vars(rows.matrix) for rows in batch.parts])
-        for rows in batch.parts:
-            platform.let_go(*rows.file_range)
-        self._packed_until(batch.packed_end)
-        if done := batch.packed_end == plan.arena.size:
-            for part in (plan.file, *plan.file.parts):
-                platform.let_go(part.data, 0, len(part.data))
-            self.check_weights()
-            self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
-        self._packing = None if done else batches
-        return batch.packed_end
-
-    def pack(self, report: Callable[[int, int], None] = lambda *_: None) -> None:
-        """Packs all that is left, and reports the bytes done and their total."""
-        while self._packing:
-            report(self.workers.in_turn(self._pack_batch), self.plan.arena.size)
 
     def check_fit(self, tokens: int, what: str) -> None:
         if tokens > self.longest:
@@ -272,16 +238,9 @@ class Engine:
             rows += len(tokens)
             written += wanted
 
-        deadline = time.perf_counter() + self._packing_credit
-        while self._packing and time.perf_counter() < deadline:
-            self._pack_batch()
         started = time.perf_counter()
         ((long and self._long_runner) or self.runner).run(batch, logits)
         self.check_weights()
-        # Once there is a token to show, packing takes half of the time.
-        self._packing_credit = min(time.perf_counter() - started, _BATCH_SECONDS / 4) * bool(
-            written
-        )
         if rows >= min(limit, 4 * _ROW_MULTIPLE):  # a shorter batch is slower by the row
             self._speed = rows * self._row_work(depth) / max(time.perf_counter() - started, 1e-6)
         return written

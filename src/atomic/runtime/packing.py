@@ -1,7 +1,8 @@
 """Copies a file's matrices into the panels that the kernels read fastest, a batch at a time."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from mmap import mmap
 from typing import NamedTuple
 
@@ -19,15 +20,14 @@ from atomic.store.gguf import Tensor
 _BATCH_BYTES = 16 << 20  # of the file in memory at once, or a huge page for each thread
 
 
-class Rows(NamedTuple):
+# Told how many matrices have been packed, and of how many, while a model loads.
+on_packing = ContextVar[Callable[[int, int], None] | None]("on_packing", default=None)
+
+
+class _Rows(NamedTuple):
     matrix: Matrix
     memory: NDArray[np.uint8]  # keeps its address valid
     file_range: tuple[mmap, int, int]
-
-
-class Batch(NamedTuple):
-    parts: list[Rows]
-    packed_end: int  # after it, the tensors whose panels start before this offset are whole
 
 
 def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
@@ -40,16 +40,7 @@ def _as_q8_0(stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.uint8]:
         return np.ascontiguousarray(gguf.quantize(values, kinds.Q8_0))
 
 
-def runs_unpacked(plan: Plan) -> bool:
-    """Whether the plan's matrices can be read from the file until they are packed."""
-    tensors, columns = plan.file.tensors, plan.arena.columns
-    return all(
-        tensors[name].type.has_kernels and columns[name] % native.BLOCK == 0
-        for name in plan.arena.packed
-    )
-
-
-def batches(plan: Plan, threads: int) -> Iterator[Batch]:
+def _batches(plan: Plan, threads: int) -> Iterator[list[_Rows]]:
     file, arena = plan.file, plan.arena
     if foreign := {t.type.name for t in file.tensors.values() if not t.type.has_kernels}:
         warning = (
@@ -57,9 +48,11 @@ def batches(plan: Plan, threads: int) -> Iterator[Batch]:
             "it is converted to Q8_0, which takes time and more memory"
         )
         warnings.warn(warning, Notice, stacklevel=2)
-    parts: list[Rows] = []
+    parts: list[_Rows] = []
     room = most = max(_BATCH_BYTES, threads * platform.HUGE_PAGE)
-    for name, panels in arena.packed.items():
+    for done, (name, panels) in enumerate(arena.packed.items()):
+        if report := on_packing.get():
+            report(done, len(arena.packed))
         tensor, kind, cols = file.tensors[name], arena.format_of(name), arena.columns[name]
         stored = tensor.stored().reshape(-1, tensor.type.bytes_of(cols))
         budget = most if tensor.type.has_kernels else _BATCH_BYTES // 32
@@ -68,11 +61,21 @@ def batches(plan: Plan, threads: int) -> Iterator[Batch]:
             rows = stored[row : row + step]
             ready = rows if tensor.type.has_kernels else _as_q8_0(rows, tensor)
             if ready.nbytes > room:
-                yield Batch(parts, panels)
+                yield parts
                 parts, room = [], most
             start = panels + row * kind.bytes_of(round_up(cols))
             matrix = Matrix(name, start, ready.ctypes.data, 0, kind.number, len(rows), cols)
             file_range = tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes
-            parts.append(Rows(matrix, ready, file_range))
+            parts.append(_Rows(matrix, ready, file_range))
             room -= ready.nbytes
-    yield Batch(parts, arena.size)
+    yield parts
+
+
+def pack(plan: Plan, threads: int, write_panels: Callable[[list[dict[str, object]]], None]) -> None:
+    """Packs every matrix that the plan wants so, and lets go of the file's pages behind it."""
+    for batch in _batches(plan, threads):
+        write_panels([vars(rows.matrix) for rows in batch])
+        for rows in batch:
+            platform.let_go(*rows.file_range)
+    for part in (plan.file, *plan.file.parts):
+        platform.let_go(part.data, 0, len(part.data))

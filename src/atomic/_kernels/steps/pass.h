@@ -38,9 +38,8 @@ INLINE int position_of(const pass_t *pass, int row) {
 INLINE int strips_of(const matrix_t *matrix) { return CEIL_DIV(matrix->rows, STRIP); }
 
 INLINE weights_t weights_of(const plan_t *plan, const matrix_t *m) {
-    const bool packed = m->panels && m->panels < plan->packed_end;
-    const uint8_t *data = packed ? plan->arena + m->panels : (const uint8_t *)m->address;
-    return (weights_t){data, m->format, m->rows, m->cols, packed};
+    const uint8_t *data = m->panels ? plan->arena + m->panels : (const uint8_t *)m->address;
+    return (weights_t){data, m->format, m->rows, m->cols, m->panels};
 }
 
 // `pool_run`, and a profile's account of it.
