@@ -105,6 +105,14 @@ def test_bias_stop_and_the_end_of_the_context(server):
     assert text_of(server.chat("Hi", max_tokens=0)) == ""
 
 
+@pytest.mark.slow
+def test_a_response_holds_only_so_many_logprobs(server):
+    reply = server.complete("Hi", max_tokens=2000, n=32, logprobs=20, **ENDLESS)
+    assert {(len(each.logprobs.tokens), each.finish_reason) for each in reply.choices} == {
+        (500_000 // (32 * 21), "length")
+    }
+
+
 def test_logprobs(server):
     options = {"temperature": 0, "max_tokens": 6, "logprobs": True, "top_logprobs": 3}
     entries = server.chat("Hi", **options).choices[0].logprobs.content

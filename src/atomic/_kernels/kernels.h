@@ -217,6 +217,7 @@ typedef struct {
     void (*rmsnorm)(const float *x, const float *weight, int width, float epsilon, float *out);
     // These two apply the norm first, unless `weight` is NULL.
     void (*quantize)(const float *x, const float *weight, int width, float epsilon, quantized_t *);
+    // Meanwhile fetches what lies `next_row` bytes on, and the place after each superblock.
     void (*quantize_supers)(const float *x, const float *weight, int width, float epsilon,
                             super_t *, size_t stride, ptrdiff_t next_row);
     void (*shift)(const float *now, const float *before, const float *mix, int width, float *out);

@@ -1,8 +1,8 @@
 // Products of the K-quants, whose activations have one scale for each superblock of SUPER columns.
 // A part is the 16 or 32 columns that share a weight's factor. For one superblock,
 //
-//   out += x.scale * (scale * Σ factor * gain * (codes · x.codes) - minimum * Σ minimum's factor *
-//   x.sum)
+//   out += x.scale * (scale * Σ factor * gain * (codes · x.codes)
+//                     - minimum * Σ minimum's factor * x.sum)
 //
 // where both sums run over the parts in order. So a part costs one multiply-add beyond its dots,
 // and the minimums cost a dot for every two parts. As in matmul.h, many tokens have the codes

@@ -3,9 +3,9 @@
 #include "pass.h"
 
 enum {
-    TOKEN_MULTIPLE = 12,           // whole tiles on every instruction set
-    PIECE = 2048,            // columns, about, in a task that prepares operands
-    TASKS_PER_THREAD = 4     // at least, so that threads finish together
+    TOKEN_MULTIPLE = 12, // whole tiles on every instruction set
+    PIECE = 2048,        // columns, about, in a task that prepares operands
+    TASKS_PER_THREAD = 4 // at least, so that threads finish together
 };
 
 typedef struct {
@@ -48,10 +48,9 @@ static void prepare_piece(const matmul_job_t *job, int index, int row, int piece
     const float *x = row_of(pass, operand->source, row) + first * SUPER,
                 *norm = floats_at(pass, operand->norm);
     if (is_read_as(step, index, true))
-        pass->kernels->quantize_supers(x, norm, width, operand->epsilon,
-                                       supers_of(pass, operand, first * pass->rows + row),
-                                       pass->rows,
-                                       (row + 1 < pass->rows) * operand->source.stride * sizeof *x);
+        pass->kernels->quantize_supers(
+            x, norm, width, operand->epsilon, supers_of(pass, operand, first * pass->rows + row),
+            pass->rows, (row + 1 < pass->rows) * operand->source.stride * sizeof *x);
     if (is_read_as(step, index, false))
         pass->kernels->quantize(x, norm, width, operand->epsilon,
                                 blocks_of(pass, operand, row) + first * SUPER_BLOCKS);
@@ -126,8 +125,8 @@ void run_matmul(const pass_t *pass) {
     job.task_rows = CEIL_DIV(PIECE, widest);
     run_job(pass, prepare_operands, &job, job.pieces * CEIL_DIV(pass->rows, job.task_rows));
 
-    int groups = MAX(CEIL_DIV(pass->rows, GROUP_TOKENS),
-                     TASKS_PER_THREAD * pass->plan->cores / job.strips);
+    int groups =
+        MAX(CEIL_DIV(pass->rows, GROUP_TOKENS), TASKS_PER_THREAD * pass->plan->cores / job.strips);
     job.group_tokens = ROUND_UP(CEIL_DIV(pass->rows, groups), TOKEN_MULTIPLE);
     groups = pass->routing ? pass->routing->group_count : CEIL_DIV(pass->rows, job.group_tokens);
     run_job(pass, multiply_strip, &job, job.strips * groups);
