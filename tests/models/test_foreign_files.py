@@ -10,12 +10,11 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import atomic
-from atomic import model as model_module
 from atomic import platform
 from atomic.convert import conversion, random_weights
 from atomic.errors import Notice
 from atomic.models import plan_for
-from atomic.runtime import Engine, Sequence, Workers
+from atomic.runtime import Engine, Sequence, Workers, fitting
 from atomic.store.gguf import GGUF
 from support import commands, families, tiny
 
@@ -132,7 +131,7 @@ def test_a_wrong_number_in_any_key_is_refused_or_runs(name, tiny_file):
 def test_a_model_larger_than_memory_runs_from_the_file_or_is_refused(tmp_path, monkeypatch):
     path = families.write_random(tmp_path / "m.gguf", "qwen3", "f32", vocab_size=60_000)
     expected = logits_of(path)
-    monkeypatch.setattr(model_module, "_HEADROOM", 0)
+    monkeypatch.setattr(fitting, "_HEADROOM", 0)
     monkeypatch.setattr(platform, "available_memory", lambda: 10e6)
     with pytest.warns(Notice, match="10 MB is free, so it runs from the file"):
         assert (logits_of(path) == expected).all()

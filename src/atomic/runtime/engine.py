@@ -7,7 +7,6 @@ import warnings
 from array import array
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, NoReturn, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
@@ -100,7 +99,7 @@ class Engine:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
         self._runner: native.Runner | None = self.runner_of(plan.steps)
         self._long_runner = self.runner_of(plan.long_steps) if plan.short_context else None
-        pack(plan, threads, partial(workers.in_turn, self.runner.pack))
+        pack(plan, threads, lambda matrices: workers.in_turn(self.runner.pack, matrices))
         plan.file.check_unchanged()
         self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
         bytes_per_weight = max(1, plan.weight_bytes / plan.token_work)
