@@ -1,5 +1,8 @@
 """On a quantized file, we lie no further from PyTorch than llama.cpp does."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -57,9 +60,11 @@ def test_the_usual_mixes_beside_llama_cpp(smollm2, llama_cpp, llama_logits, kind
     for kind in kinds:
         path = smol.quantized_by(llama_cpp("llama-quantize"), kind)
         model = atomic.load(path)
+        with ThreadPoolExecutor(2) as pool:  # llama.cpp is the slow part, on one thread
+            peers = list(pool.map(partial(llama_logits, path), samples))
         pairs = [
-            (kl(logits, model.session().feed(ids, True)), kl(logits, llama_logits(path, ids)))
-            for ids, logits in zip(samples, expected, strict=True)
+            (kl(logits, model.session().feed(ids, True)), kl(logits, peer))
+            for ids, logits, peer in zip(samples, expected, peers, strict=True)
         ]
         ours, theirs = np.mean(pairs, axis=0)
         print(f"135M {kind}: KL {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}")
