@@ -29,7 +29,8 @@ T = TypeVar("T")
 # Where the cuts fall does not change the bits.
 _BATCH_SECONDS = 0.4
 # Multiply-adds a second on one thread of a slow CPU, until a pass has been timed.
-_INITIAL_SPEEDS = {"avx512": 70e9, "avxvnni": 40e9, "avx2": 25e9, "scalar": 0.5e9}
+_INITIAL_SPEED = 20e9
+_INITIAL_SPEEDS = {"avx512": 70e9, "avxvnni": 40e9, "scalar": 0.5e9}
 _ATTENTION_COST = 3  # of a float multiply-add, in integer ones
 _ROW_MULTIPLE = 12  # whole tiles on every instruction set
 
@@ -103,7 +104,9 @@ class Engine:
         plan.file.check_unchanged()
         self._reads_file = bool(plan.arena.columns.keys() - plan.arena.packed.keys())
         bytes_per_weight = max(1, plan.weight_bytes / plan.token_work)
-        self._speed = _INITIAL_SPEEDS.get(self.isa.name, 20e9) * min(threads, 4) / bytes_per_weight
+        self._speed = (
+            _INITIAL_SPEEDS.get(self.isa.name, _INITIAL_SPEED) * min(threads, 4) / bytes_per_weight
+        )
 
     def runner_of(self, steps: list[Step]) -> native.Runner:
         """Steps that work in this engine's memory."""
