@@ -103,6 +103,13 @@ def test_a_short_request_overtakes_a_long_prefill(model, monkeypatch):
     assert first < 70 and second > 1800 and rows_by_then < 300
 
 
+def test_a_prefill_is_cut_by_the_depth_that_it_has_reached(model, monkeypatch):
+    """By the prompt's whole length, its passes would be too short for the engine to time."""
+    monkeypatch.setattr(model.engine, "batch_rows", lambda depth, *_: 200 - depth // 10)
+    job = model.submit(Request(prompt="x" * 1500, options={"max_tokens": 1}), streamed=True)
+    assert [event.done for _, event in job if isinstance(event, Progress)][:2] == [200, 380]
+
+
 def test_short_prompts_do_not_starve_a_long_one(model, monkeypatch):
     monkeypatch.setattr(model.engine, "batch_rows", lambda *_: 12)
     options, done = {"max_tokens": 1}, []

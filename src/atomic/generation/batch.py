@@ -31,7 +31,7 @@ class Batcher:
                     failures[generation] = error
         if not left:
             return {}, False
-        depth = max(generation.depth for generation in left)
+        depth = max(generation.depth - rows for generation, rows in left.items())  # so far
         room = self._engine.batch_rows(depth, _SLICE_SECONDS)
         long = [generation for generation, rows in left.items() if rows > _LONG_SLICES * room]
         others = {
