@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # batch jobs use the adapters without the server's libraries
     from atomic.serve.metrics import Metrics
     from atomic.serve.remote import Remote
 
-_MOST_LOGPROBS = 500_000  # in a response, which holds them in memory
+_RESPONSE_LOGPROBS = 500_000  # at most, since a response holds them in memory
 
 _Result = TypeVar("_Result")
 
@@ -72,7 +72,7 @@ class Call:
     async def _start(self, served: Served, *requests: Request, streamed: bool) -> Replies:
         limit = self.models.token_limit
         if entries := sum(r.n * (r.logprobs + 1) for r in requests if r.logprobs is not None):
-            limit = min(limit or _MOST_LOGPROBS, _MOST_LOGPROBS // entries)
+            limit = min(limit or _RESPONSE_LOGPROBS, _RESPONSE_LOGPROBS // entries)
         own = [replace(r, owner=f"{self.owner}/{r.owner}", token_limit=limit) for r in requests]
         job = await self.run(partial(served.model.submit, *own, streamed=streamed))
         job.backlog = math.inf  # a pause would give its slots away; a stalled reader is dropped
