@@ -30,8 +30,11 @@ class Located(NamedTuple):
     context: int | None = None
     lacks_template: bool = False  # Ollama has a template for it, and the GGUF has none
 
+    def __fspath__(self) -> str:
+        return str(self.path)
 
-def _from_ollama(manifest: ollama.Manifest) -> Located:
+
+def from_ollama(manifest: ollama.Manifest) -> Located:
     with importing:  # the command line imports this module before it has set NumPy up
         from atomic.store.gguf import GGUF
 
@@ -61,12 +64,14 @@ def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:
 
 def locate(name: str | os.PathLike[str]) -> Located:
     """Downloads and converts if need be. A path that is wrong is left for the loader to refuse."""
+    if isinstance(name, Located):
+        return name
     path = files.as_path(name)
     if not isinstance(name, str) or os.path.lexists(path):
         return Located(path, os.fsdecode(name))
     known = ollama.manifests()
     if manifest := known.get(ollama.key(name)):
-        return _from_ollama(manifest)
+        return from_ollama(manifest)
     like_a_file = name.lower().endswith(_FILE_SUFFIXES)
     if hub := _HUB_NAME.fullmatch(name):
         # models/smol is a mistyped path if there is a folder of that name.
