@@ -50,7 +50,7 @@ def _load(
 
     model = loading.load_for_generation(arguments, parallel=arguments.parallel)
     model.origin = origin = origin or model.origin
-    identity = {"model": model.engine.plan.file.digest, "context": model.engine.context}
+    identity = {"model": model.engine.plan.digest, "context": model.engine.context}
     identity |= {"kv": arguments.kv, "window": arguments.window}
     if arguments.chat_template_file is not None:
         identity["template"] = hashlib.sha256(model.chat_format.source.encode()).hexdigest()

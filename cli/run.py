@@ -77,7 +77,7 @@ def _load(arguments: argparse.Namespace) -> "Model":
         model = loading.load_for_generation(arguments)
         on_packing.set(None)
         if arguments.session is not None:
-            _ = model.engine.plan.file.digest  # slow for a large file, and a session needs it
+            _ = model.engine.plan.digest  # slow for a large file, and a session needs it
     return model
 
 

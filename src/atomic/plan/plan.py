@@ -133,6 +133,11 @@ class Plan:
         return self.positive("attention.layer_norm_rms_epsilon")
 
     @property
+    def digest(self) -> str:
+        """Names the weights. The first call reads the whole file."""
+        return self.file.digest
+
+    @property
     def window(self) -> int | None:
         """The one that was asked for, if there is attention for it to bound."""
         return self.kv.window if self.page_bytes else None

@@ -39,7 +39,7 @@ def _parts(
     engine: Engine, sequence: Sequence, chat: dict[str, Any] | None
 ) -> Iterator[bytes | memoryview]:
     header = {
-        "model": engine.plan.file.digest,
+        "model": engine.plan.digest,
         "arithmetic": _arithmetic(engine) + sequence.variant,
         "tokens": len(sequence.tokens),
     }
@@ -145,7 +145,7 @@ def _opened(path: Path) -> Iterator[_Opened]:
 
 def restore(engine: Engine, path: Path) -> Sequence:
     with _opened(path) as saved:
-        if saved.model != engine.plan.file.digest:
+        if saved.model != engine.plan.digest:
             raise InputError(f"{path} was saved with another model file; open it with that one")
         engine.check_fit(saved.length, f"the session in {path}")
         if saved.arithmetic == _arithmetic(engine):
@@ -160,6 +160,6 @@ def restore_chat(engine: Engine, path: Path) -> tuple[dict[str, Any], Sequence |
     with _opened(path) as saved:
         if not isinstance(saved.chat, dict):
             raise InputError(f"{path} holds tokens and no messages; name a session of a chat")
-        fits = (saved.model, saved.arithmetic) == (engine.plan.file.digest, _arithmetic(engine))
+        fits = (saved.model, saved.arithmetic) == (engine.plan.digest, _arithmetic(engine))
         sequence = saved.sequence(engine) if fits and saved.length <= engine.longest else None
         return saved.chat, sequence
