@@ -1,21 +1,29 @@
-"""Serve a model over an OpenAI-compatible HTTP interface."""
+"""Serve models over the HTTP interfaces of OpenAI, Ollama, Anthropic and llama.cpp."""
 
 import argparse
+import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from atomic.cli import loading, terminal
 from atomic.cli.loading import at_least
-from atomic.errors import InputError, needs_extra
+from atomic.errors import AtomicError, InputError, needs_extra
 
 if TYPE_CHECKING:
-    from atomic.serve.models import Served
+    from atomic import Model
+    from atomic.serve.models import Models, Served
     from atomic.serve.remote import Remote
+    from atomic.store.names import Located
 
 _NEEDED = ("starlette", "uvicorn", "prometheus_client", "httpx2")
 _KEY, _REMOTE_KEY = "ATOMIC_API_KEY", "ATOMIC_ESCALATE_API_KEY"
+# The options that make sense for one model alone, by their names in the parsed arguments.
+_OF_ONE_MODEL = ("alias", "chat_template_file", "draft", "lora", "window", "escalate_to")
 
 
 def _items(text: str) -> list[str]:
@@ -24,6 +32,11 @@ def _items(text: str) -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_generation_arguments(parser)
+    add = parser.add_argument_group("several models").add_argument
+    add("others", nargs="*", metavar="MODEL", help="more of them; each loads on first use")
+    add("--all", action="store_true", help="also every model that `atomic list` shows")
+    memory = "for the loaded models and their prefix caches; default: what is free"
+    add("--max-memory", type=at_least(1), metavar="MB", help=memory)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="127.0.0.1; 0.0.0.0 lets other machines in")
     add("--port", type=at_least(0), default=8080, metavar="N", help="8080; 0 picks a free one")
@@ -50,6 +63,10 @@ def _is_url(target: str | None) -> bool:
     return bool(target and target.lower().startswith(("http://", "https://")))
 
 
+def _several(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.others or arguments.all)
+
+
 def _check(arguments: argparse.Namespace) -> None:
     if not all(map(find_spec, _NEEDED)):
         raise InputError(needs_extra("the server", "serve"))
@@ -59,6 +76,10 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputError(f"there is no port {arguments.port}; choose one up to 65535")
     if arguments.n_predict == 0:
         raise InputError("-n 0 would leave every reply empty; give a limit, or -1 for none")
+    for name in _OF_ONE_MODEL:
+        if _several(arguments) and vars(arguments).get(name) is not None:
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(f"{flag} belongs to one model; leave it out, or serve that one alone")
     if arguments.escalate_below is not None and arguments.escalate_to is None:
         raise InputError("--escalate-below needs a larger model; name one with --escalate-to")
     if arguments.escalate_model is not None and not _is_url(arguments.escalate_to):
@@ -74,12 +95,43 @@ def _keys(text: str | None, source: str) -> list[str]:
     return keys
 
 
-def _load(arguments: argparse.Namespace) -> "Served":
-    from atomic.serve.models import Served
+def _load(arguments: argparse.Namespace, origin: "Located") -> "Model":
+    from atomic.serve.details import details_of
 
-    model = loading.load_for_generation(arguments, parallel=arguments.parallel)
-    model.chat_format  # noqa: B018 (a file with no tokenizer is refused now, not at each request)
-    return Served(model, arguments.alias or loading.name_of(model, arguments.model))
+    context = arguments.ctx_size
+    if context and _several(arguments):  # it is a cap, since they were trained on other lengths
+        context = min(context, details_of(origin.path).context or context)
+    own = loading.changed(arguments, model=origin, ctx_size=context)
+    return loading.load_for_generation(own, parallel=arguments.parallel)
+
+
+def _served(arguments: argparse.Namespace, name: str, origin: "Located") -> "Served":
+    from atomic.models import plan_for
+    from atomic.serve.models import Served
+    from atomic.store.gguf import GGUF
+
+    load = partial(_load, arguments, origin)
+    return Served(name, origin, load, lambda: plan_for(GGUF(origin.path), not arguments.no_pack))
+
+
+def _named(arguments: argparse.Namespace, given: str | None) -> "Served":
+    """Downloads the model if need be. A file goes by its name without the folder and the suffix."""
+    from atomic.model import BUNDLED
+    from atomic.store.files import as_path
+    from atomic.store.names import locate
+
+    origin = locate(BUNDLED if given is None else given)
+    name = given if given and not as_path(given).exists() else origin.path.stem
+    return _served(arguments, arguments.alias or name, origin)
+
+
+def _on_this_machine(arguments: argparse.Namespace) -> Iterator["Served"]:
+    from atomic.store.catalog import local_models
+
+    yield _named(arguments, None)
+    for local in local_models():
+        with suppress(AtomicError):  # a damaged manifest of Ollama's
+            yield _served(arguments, local.name, local.locate())
 
 
 def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
@@ -90,27 +142,49 @@ def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
     if _is_url(target):
         key = ",".join(_keys(os.environ.get(_REMOTE_KEY) or None, _REMOTE_KEY))
         return Remote(target, arguments.escalate_model, key)
-    small_models_own = dict.fromkeys(("draft", "chat_template_file", "ctx_size", "window", "alias"))
-    return _load(loading.changed(arguments, model=target, **small_models_own))
+    small_models_own = dict.fromkeys((*_OF_ONE_MODEL, "ctx_size"))
+    return _named(loading.changed(arguments, **small_models_own), target)
+
+
+def _models(arguments: argparse.Namespace) -> "Models":
+    from atomic.serve.confidence import DEFAULT_THRESHOLD
+    from atomic.serve.models import Models, Served, key_of
+    from atomic.store.names import locate
+
+    if arguments.draft is not None:  # so that loading it again downloads nothing
+        arguments = loading.changed(arguments, draft=locate(arguments.draft))
+    given = [arguments.model, *arguments.others] if arguments.model or not arguments.all else []
+    named = [_named(arguments, name) for name in given]
+    keys = [key_of(served.name) for served in named]
+    if twice := [served.name for served in named if keys.count(key_of(served.name)) > 1]:
+        raise InputError(f"two models are named {twice[0]}; leave one out, or rename its file")
+    models = Models(
+        named,
+        partial(_on_this_machine, arguments) if arguments.all else tuple,
+        (arguments.max_memory or math.inf) * 2**20,
+        None if arguments.n_predict == -1 else arguments.n_predict,
+        _larger(arguments),
+        DEFAULT_THRESHOLD if arguments.escalate_below is None else arguments.escalate_below,
+    )
+    for served in (*named, models.larger):
+        if isinstance(served, Served):  # a file that cannot run is refused now
+            (models.measure if _several(arguments) else models.preload)(served)
+    return models
 
 
 def main(arguments: argparse.Namespace) -> None:
     _check(arguments)
     from atomic.serve.access import Access, is_loopback
-    from atomic.serve.confidence import DEFAULT_THRESHOLD
-    from atomic.serve.models import Models
     from atomic.serve.server import Server, listen, url_of
 
     keys = _keys(arguments.api_key, "--api-key") or _keys(os.environ.get(_KEY), _KEY)
     origins = [origin.rstrip("/") for origin in arguments.cors_origins]
     access = Access(arguments.host, arguments.allowed_hosts, origins, keys)
-    most_tokens = None if arguments.n_predict == -1 else arguments.n_predict
-    threshold = DEFAULT_THRESHOLD if arguments.escalate_below is None else arguments.escalate_below
     with listen(arguments.host, arguments.port) as listener:
-        served = _load(arguments)
-        models = Models(served, most_tokens, _larger(arguments), threshold)
-        server = Server(models, access, arguments.max_queue)
+        models = _models(arguments)
+        server = Server(models, access, arguments.parallel + arguments.max_queue)
         if not keys and not is_loopback(listener.getsockname()[0]):
             terminal.say("note: anyone who can reach this port may use it; set --api-key")
-        terminal.say(f"serving {served.name} on {url_of(listener)}")
+        names = ", ".join(served.name for served in models.listed)
+        terminal.say(f"serving {names} on {url_of(listener)}")
         server.run_on(listener)

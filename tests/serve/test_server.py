@@ -28,7 +28,7 @@ def test_models_health_and_what_is_not_there(server):
     assert openai.types.Model.model_validate(card.to_dict(), strict=True).id == "llama-q8_0"
     assert server.client.models.retrieve("any/name").id == card.id
     assert server.http.get("/health").json() == {"status": "ok"}
-    assert "embeddings" in error_of(server.post("/v1/embeddings", input="a"), 501)["message"]
+    assert "moderations" in error_of(server.post("/v1/moderations", input="a"), 501)["message"]
     assert "POST" in error_of(server.http.get(CHAT), 405)["message"]
     for path in ("/docs", "/redoc", "/openapi.json", "/chat/completions"):
         error_of(server.http.get(path), 404)
@@ -49,7 +49,7 @@ def test_tokenize_and_detokenize(server):
 def test_clients_do_not_retry_what_is_not_offered(server):
     before = server.metric("requests_total", status="501")
     with pytest.raises(openai.InternalServerError):
-        server.client.with_options(max_retries=2).embeddings.create(model="", input="a")
+        server.client.with_options(max_retries=2).moderations.create(input="a")
     assert server.metric("requests_total", status="501") == before + 1
 
 

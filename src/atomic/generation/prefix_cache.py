@@ -49,6 +49,12 @@ class PrefixCache:
         self._plan, self._budget = plan, budget
         self._entries: tuple[_Entry, ...] = ()  # the latest first
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        parts = {id: n for entry in self._entries for id, n in entry.sequence.memory.items()}
+        return sum(parts.values())
+
     def closest(self, prompt: "array[int]", owner: str = "") -> tuple[Sequence | None, int, int]:
         """The entry that serves best, the tokens that it shares, and the most that any shares."""
         long = self._plan.is_long(len(prompt) + 1)

@@ -5,6 +5,7 @@ __all__ = [
     "access",
     "body",
     "confidence",
+    "details",
     "failures",
     "models",
     "protocol",

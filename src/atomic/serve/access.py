@@ -1,4 +1,4 @@
-"""Who may call: the Host, Origin and Authorization headers."""
+"""Who may call: the Host and Origin headers, and the API key."""
 
 import hashlib
 import hmac
@@ -54,14 +54,18 @@ class Access:
             raise Refusal(403, message, "host_not_allowed")
         # Without CORS a page could not read the reply, but could still make the server work.
         if origin is not None and not {origin, "*"} & set(self.origins):
-            message = "web pages may not call this server; add the origin with --cors-origins"
+            message = f"the origin {origin[:200]!r} may not call; allow it with --cors-origins"
             raise Refusal(403, message, "origin_not_allowed")
 
     def owner(self, headers: Mapping[str, str]) -> str:
         """Checks the API key, and returns a name for its holder; "" if the server has no keys."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.strip().encode() if scheme.lower() == "bearer" else b""
-        if self.keys and not any(hmac.compare_digest(given, k.encode()) for k in self.keys):
+        # Anthropic's clients may send both headers, with a placeholder in one.
+        for given in (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            data = given.strip().encode()
+            if any(hmac.compare_digest(data, known.encode()) for known in self.keys):
+                return hashlib.sha256(data).hexdigest()
+        if self.keys:
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise Refusal(401, message, "invalid_api_key")
-        return hashlib.sha256(given).hexdigest() if self.keys else ""
+        return ""

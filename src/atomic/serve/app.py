@@ -29,7 +29,6 @@ _HEADERS_BY_STATUS = {
 }
 # Routes of other servers, by the first word of the path after /v1.
 _NOT_OFFERED = {
-    *("embeddings", "embedding", "rerank", "reranking", "infill", "responses", "messages"),
     *("audio", "images", "videos", "realtime", "moderations", "files", "uploads", "batches"),
     *("fine_tuning", "assistants", "threads", "vector_stores", "conversations"),
 }
@@ -89,12 +88,12 @@ class _Writer:
 
 
 class App:
-    """An ASGI application. `waiting` requests are admitted beyond the main model's slots."""
+    """An ASGI application. It admits so many requests at once as it has `places`."""
 
-    def __init__(self, models: Models, access: Access, waiting: int) -> None:
+    def __init__(self, models: Models, access: Access, places: int) -> None:
         self._models, self._access = models, access
-        self._metrics = Metrics([served.model for served in models.loaded])
-        self._queue = Queue(models.main.model.scheduler.slots + waiting)
+        self._metrics = Metrics(models)
+        self._queue = Queue(places)
         protocols = [import_module(f"atomic.serve.protocols.{name}").protocol for name in PROTOCOLS]
         self._routes: list[tuple[routing.Route, Route, Protocol]] = [
             (routing.Route(route.path, route.handler, methods=[route.method]), route, protocol)
@@ -137,6 +136,8 @@ class App:
                 data.clear()
             path = request.path_params
             call = Call(body, path, owner, self._models, self._metrics, queue, place, held)
+            if route.method == "POST" and getattr(route, "loads", True):
+                await self._models.hold(call.served, held)
             await writer.respond(await route.handler(call))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

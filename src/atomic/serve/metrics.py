@@ -1,16 +1,18 @@
 """What /metrics tells Prometheus."""
 
+from collections.abc import Callable
+
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from atomic.generation import End
-from atomic.model import Model
+from atomic.generation import End, Scheduler
+from atomic.serve.models import Models
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
-    def __init__(self, models: list[Model]) -> None:
+    def __init__(self, models: Models) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -27,13 +29,18 @@ class Metrics:
         self._generated = counter("generated_tokens", "Tokens of replies")
         self._prompt_time = histogram("prompt_seconds", "From getting a slot to the first token")
         self._reply_time = histogram("reply_seconds", "From the first token to the last")
-        schedulers = [model.scheduler for model in models]
-        running = Gauge("atomic_replies_running", "Replies in slots", registry=registry)
-        running.set_function(lambda: sum(each.running_count() for each in schedulers))
-        waiting = Gauge("atomic_replies_waiting", "Replies in the queue", registry=registry)
-        waiting.set_function(lambda: sum(each.waiting_count() for each in schedulers))
-        for scheduler in schedulers:
-            scheduler.on_end = self._count
+        loads = counter("model_loads", "Times that a request made a model load")
+        models.on_end, models.on_load = self._count, loads.inc
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(f"atomic_{name}", meaning, registry=registry).set_function(read)
+
+        def replies(count: Callable[[Scheduler], int]) -> Callable[[], float]:
+            return lambda: sum(count(model.scheduler) for model in models.generating)
+
+        gauge("replies_running", "Replies in slots", replies(Scheduler.running_count))
+        gauge("replies_waiting", "Replies in the queue", replies(Scheduler.waiting_count))
+        gauge("models_loaded", "Models in memory", lambda: len(models.loaded))
 
     def _count(self, end: End) -> None:
         usage = end.usage

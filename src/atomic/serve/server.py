@@ -13,11 +13,11 @@ from starlette.types import ASGIApp
 from atomic.errors import InputError
 from atomic.serve.access import Access
 from atomic.serve.app import App
+from atomic.serve.connections import IDLE_SECONDS, Connection, watched
 from atomic.serve.models import Models
 
 FAREWELL_SECONDS = 25  # for the accepted requests, after SIGTERM; Kubernetes kills at 30
 
-_IDLE_SECONDS = 75  # longer than clients keep a connection, so that it is they who close it
 _SWITCH_SECONDS = 0.001  # the scheduler waits so long for the GIL while a prompt is tokenized
 
 
@@ -47,14 +47,15 @@ def _is_news(record: logging.LogRecord) -> bool:
 class Server(uvicorn.Server):
     """From the moment it is made, SIGTERM lets the running replies finish."""
 
-    def __init__(self, models: Models, access: Access, waiting: int) -> None:
-        app: ASGIApp = App(models, access, waiting)
+    def __init__(self, models: Models, access: Access, places: int) -> None:
+        app: ASGIApp = App(models, access, places)
         if access.origins:  # outside the app: a browser asks leave without the key
             app = CORSMiddleware(
                 app, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
             )
         config = uvicorn.Config(
-            app,
+            watched(app),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -62,7 +63,7 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=FAREWELL_SECONDS,
         )
         super().__init__(config)
