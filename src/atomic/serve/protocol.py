@@ -1,7 +1,7 @@
 """What an adapter works with: a `Protocol` holds its routes, and each handler gets a `Call`."""
 
 import math
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -60,10 +60,15 @@ class Call:
     _queue: "Queue"
     _place: "Place"
     _jobs: ExitStack
+    query: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def served(self) -> Served:
         return self.models.find(self.body.get("model", str))
+
+    async def load(self, served: Served | None = None) -> Served:
+        """Loads a model, by default the body's, and holds it until the call ends."""
+        return await self.models.hold(served or self.served, self._jobs)
 
     async def run(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Calls `work` on a thread. For whatever takes longer with a longer body."""
@@ -146,6 +151,7 @@ class Route(NamedTuple):
     path: str
     handler: Handler
     public: bool  # needs no API key
+    loads: bool  # a POST's model, before the handler runs
 
 
 @dataclass
@@ -154,11 +160,13 @@ class Protocol:
     framing: Framing = SERVER_SENT_EVENTS
     routes: list[Route] = field(default_factory=list)
 
-    def route(self, method: str, path: str, public: bool = False) -> Callable[[Handler], Handler]:
+    def route(
+        self, method: str, path: str, public: bool = False, loads: bool = True
+    ) -> Callable[[Handler], Handler]:
         """Registers a handler. A POST goes through the queue, and has a JSON object as its body."""
 
         def register(handler: Handler) -> Handler:
-            self.routes.append(Route(method, path, handler, public))
+            self.routes.append(Route(method, path, handler, public, loads))
             return handler
 
         return register
