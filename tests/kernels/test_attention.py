@@ -1,16 +1,19 @@
 import numpy as np
 import pytest
 
-from atomic.plan import SINKS, KVOptions, turning
+from atomic.plan import SINKS, KVOptions, Temperature, turning
 from atomic.plan.attention import attend
 from support.rig import Rig
 
 
-def attention(heads, kv_heads, head_dim, frequencies, kv=None, sliding=0):
+def attention(heads, kv_heads, head_dim, frequencies, kv=None, sliding=0, sink_logits=(), **more):
     rig = Rig(kv=kv)
     widths = {"q": heads, "k": kv_heads, "v": kv_heads}
     buffers = [rig.buffer(name, count * head_dim) for name, count in widths.items()]
-    out = attend(rig.plan, buffers, heads, turning(rig.plan, frequencies, False), window=sliding)
+    rope = turning(rig.plan, frequencies, False)
+    if len(sink_logits):
+        more["sink_logits"] = rig.plan.constant(sink_logits)
+    out = attend(rig.plan, buffers, heads, rope, window=sliding, **more)
 
     def run(q, k, v, batches):
         cuts = np.cumsum(batches)[:-1]
@@ -38,7 +41,7 @@ def as_q8_0(x):
     return (np.rint(blocks / step) * step).reshape(*x.shape[:2], -1)[..., : x.shape[2]]
 
 
-def reference(q, k, v, frequencies, stored=as_f16, window=np.inf, sinks=0):
+def reference(q, k, v, frequencies, stored=as_f16, window=np.inf, sinks=0, sink_logits=-np.inf):
     group = q.shape[1] // k.shape[1]
     k, v = (stored(x).repeat(group, 1) for x in (rotated(k, frequencies), v))
     scores, to_sinks = (
@@ -48,8 +51,8 @@ def reference(q, k, v, frequencies, stored=as_f16, window=np.inf, sinks=0):
     scores[..., :sinks] = to_sinks[..., :sinks]
     query, key = np.indices(scores.shape[1:])
     scores[:, (key > query) | ((key <= query - window) & (key >= sinks))] = -np.inf
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+    total = np.logaddexp(np.logaddexp.reduce(scores, -1), np.reshape(sink_logits, (-1, 1)))
+    return np.einsum("hqk,khd->qhd", np.exp(scores - total[..., None]), v)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +63,7 @@ def reference(q, k, v, frequencies, stored=as_f16, window=np.inf, sinks=0):
         (5, 1, 33, 8, [7, 60, 1]),
         (29, 1, 10, 5, [3, 1, 2]),  # more queries for one KV head than a bundle holds
         (2, 2, 256, 64, [5, 1, 11]),
+        (2, 1, 512, 256, [5, 1, 11]),
     ],
 )
 def test_attention_is_right_and_the_same_for_any_split(
@@ -104,6 +108,34 @@ def test_windows_and_eight_bit_pages(isa, kind, window, sliding):
     expected = reference(q, k, v, frequencies, stored, sliding or window or np.inf, sinks)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-3 if kind == "q8_0" else 3e-4)
     assert (again == actual).all()
+
+
+@pytest.mark.parametrize("sliding", [0, 30])
+def test_learnt_sinks_take_their_share_of_each_head(isa, sliding):
+    rng, batches = np.random.default_rng(3), [1, 250, 9, 1]
+    frequencies, logits = np.geomspace(1, 1e-3, 8), np.float32([-200, 0, 3, 200])
+    q, k, v = (rng.normal(size=(sum(batches), count, 16)).astype(np.float32) for count in (4, 2, 2))
+    actual, again = (
+        attention(4, 2, 16, frequencies, None, sliding, logits)(q, k, v, order)
+        for order in (batches, batches[::-1])
+    )
+    expected = reference(q, k, v, frequencies, window=sliding or np.inf, sink_logits=logits)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-4)
+    assert (again == actual).all()
+
+
+@pytest.mark.filterwarnings("ignore:the model starts to forget")
+@pytest.mark.parametrize("window", [None, 20])
+def test_the_temperature_follows_the_position_as_far_as_a_window_reaches(isa, window):
+    rng, frequencies = np.random.default_rng(4), np.geomspace(1, 1e-3, 8)
+    q, k, v = rng.normal(size=(3, 150, 1, 16)).astype(np.float32)
+    run = attention(
+        1, 1, 16, frequencies, KVOptions("f16", window), temperature=Temperature(0.5, 7)
+    )
+    positions = np.minimum(np.arange(150), SINKS + window - 1 if window else np.inf)
+    hot = q * (1 + 0.5 * np.log1p(positions // 7))[:, None, None]
+    expected = reference(hot, k, v, frequencies, as_f16, window or np.inf, SINKS * bool(window))
+    np.testing.assert_allclose(run(q, k, v, [149, 1]), expected, rtol=0, atol=1e-3)
 
 
 def test_values_beyond_f16_do_not_reach_earlier_tokens(isa):

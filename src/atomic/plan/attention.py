@@ -1,30 +1,58 @@
 """Grouped-query attention."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from atomic._kernels import native
+from atomic.errors import INT32_MAX
 from atomic.plan import steps
-from atomic.plan.kv import SINKS, KVHeads
+from atomic.plan.kv import FAR, SINKS, SLIDING, KVHeads
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.rope import Rope, rope_of
-from atomic.plan.steps import Buffer
+from atomic.plan.steps import NO_BUFFER, Buffer
+
+
+class Temperature(NamedTuple):
+    """Scores grow by the factor 1 + strength * log(1 + position // period)."""
+
+    strength: float = 0
+    period: int = 1
+
+
+def _place_kv(plan: Plan, heads: int, head_dim: int, window: int) -> KVHeads:
+    """`window` is a sliding one that the layer was trained with."""
+    bound, sinks = plan.kv.window, 0
+    if bound and not 0 < window <= bound:
+        window, sinks = bound, SINKS
+    kind = SLIDING if not sinks and 0 < window < (plan.context or INT32_MAX) else FAR
+    offset = plan.kv_layout.page_bytes[kind]
+    kv = KVHeads(kind, offset, heads, head_dim, plan.kv.type == "q8_0", window, sinks)
+    plan.kv_layout.add(kv)
+    return kv
 
 
 def attend(
-    plan: Plan, qkv: Sequence[Buffer], heads: int, rope: Rope, scale: float = 0, window: int = 0
+    plan: Plan,
+    qkv: Sequence[Buffer],
+    heads: int,
+    rope: Rope,
+    scale: float = 0,
+    window: int = 0,
+    sink_logits: Buffer = NO_BUFFER,
+    temperature: Temperature | None = None,
+    shared: KVHeads | None = None,
 ) -> Buffer:
-    """`window` is a sliding one that the layer was trained with."""
-    q, k, v = qkv
-    head_dim = plan.head_dim(q, heads)
-    kv = KVHeads(plan.page_bytes, k.width // head_dim, head_dim, plan.kv.type == "q8_0")
-    fits = kv.heads and heads % kv.heads == 0 and rope.turns.width <= head_dim
+    """Stores the keys and values, and attends to them.
+
+    With `shared`, `qkv` holds only queries, which see what the layer that stored those heads sees.
+    """
+    q, k, v = (*qkv, NO_BUFFER, NO_BUFFER) if shared else qkv
+    head_dim, temperature = plan.head_dim(q, heads), temperature or Temperature()
+    kv = shared or _place_kv(plan, k.width // head_dim, head_dim, window)
+    fits = kv.heads and heads % kv.heads == 0 and rope.turns.width <= head_dim == kv.head_dim
     plan.require(fits, "head counts or rotary dimensions")
-    plan.kv_heads.append(kv)
-    plan.page_bytes += kv.heads * kv.head_bytes
     plan.position_work += 2 * q.width
     plan.shape |= {"heads": heads, "kv_heads": kv.heads, "head_dim": head_dim}
-    bound = plan.kv.window or 0
-    forgets = bound and not 0 < window <= bound
     out = plan.buffer("attention", q.width)
     plan.add(
         steps.Attention(
@@ -35,6 +63,7 @@ def attend(
             turns=rope.turns,
             sink_turns=rope.sink_turns,
             halves=rope.halves,
+            page_kind=kv.page_kind,
             page_offset=kv.offset,
             head_bytes=kv.head_bytes,
             bytes=kv.in_bytes,
@@ -42,9 +71,12 @@ def attend(
             heads=heads,
             kv_heads=kv.heads,
             head_dim=head_dim,
-            window=bound if forgets else window,
-            sinks=SINKS if forgets else 0,
+            window=kv.window,
+            sinks=kv.sinks,
+            sink_logits=sink_logits.offset,
             scale=scale or head_dim**-0.5,
+            temperature=temperature.strength,
+            period=temperature.period,
         )
     )
     return out
@@ -61,6 +93,7 @@ class Attention:
         self.head_dim = plan.count(
             "attention.key_length", plan.count("embedding_length") // self.heads
         )
+        self.temperature = Temperature()
 
     def rope(self, halves: bool) -> Rope:
         return rope_of(self._plan, self.head_dim, halves)
@@ -86,6 +119,14 @@ class Attention:
         return qkv
 
     def __call__(
-        self, qkv: Sequence[Buffer], rope: Rope | None = None, scale: float = 0, window: int = 0
+        self,
+        qkv: Sequence[Buffer],
+        rope: Rope | None = None,
+        scale: float = 0,
+        window: int = 0,
+        sink_logits: Buffer = NO_BUFFER,
+        shared: KVHeads | None = None,
     ) -> Buffer:
-        return attend(self._plan, qkv, self.heads, rope or Rope(), scale, window)
+        """See `attend`. `sink_logits` has a score for each head, which only takes weight away."""
+        options = scale, window, sink_logits, self.temperature, shared
+        return attend(self._plan, qkv, self.heads, rope or Rope(), *options)

@@ -53,8 +53,8 @@ def _parts(
     yield _PREAMBLE.pack(_MAGIC, _PLAIN_VERSION if chat is None else _VERSION, len(text)) + text
     yield sequence.tokens.tobytes()
     yield sequence.state.data
-    for index in sequence.needed_pages(len(sequence.tokens)):
-        yield sequence.clean_page(index).data
+    for place in sequence.needed_pages(len(sequence.tokens), snapshots):
+        yield sequence.clean_page(place).data
     for state in snapshots.values():
         yield state.data
 
@@ -103,9 +103,10 @@ class _Opened(NamedTuple):
 
     def sequence(self, engine: Engine) -> Sequence:
         sequence, tokens = Sequence(engine.plan), self.tokens(engine)
-        pages = sequence.needed_pages(self.length)
-        size = (1 + len(self.snapshots)) * sequence.size + len(pages) * engine.plan.page_bytes
-        if self.end - self.file.tell() != size or (self.snapshots and not sequence.size):
+        pages = sequence.needed_pages(self.length, self.snapshots)
+        size = (1 + len(self.snapshots)) * sequence.size + sum(map(sequence.page_bytes, pages))
+        has_pins = sequence.size or engine.plan.kv_layout.sliding_window
+        if self.end - self.file.tell() != size or (self.snapshots and not has_pins):
             raise _damaged(self.path)
         sequence.hold(tokens, self.snapshots)
         parts = [sequence.state, *(sequence.pages[i] for i in pages), *sequence.pinned().values()]

@@ -32,7 +32,10 @@ static void rotate(const float *restrict x, const float *restrict turns, int pai
 }
 
 INLINE size_t element_bytes(const kv_head_t *kv) { return kv->bytes ? 1 : 2; }
-INLINE uint8_t *keys_of(const kv_head_t *kv, int page) { return kv->pages[page] + kv->offset; }
+
+INLINE uint8_t *keys_of(const kv_head_t *kv, int page) {
+    return kv->pages[page * PAGE_KINDS] + kv->offset;
+}
 
 INLINE uint8_t *values_of(const kv_head_t *kv, int page) {
     return keys_of(kv, page) + kv->head_dim * PAGE_TOKENS * element_bytes(kv);

@@ -3,6 +3,8 @@
 // one span of one bundle instead, and the spans are merged afterwards in the same order.
 // Where even that leaves cores idle, the bundles are made smaller.
 // With a window, the spans start where it does, and the sinks count as one more span after them.
+#include <math.h>
+
 #include "pass.h"
 
 enum { TASKS_PER_THREAD = 4, STORED_ROWS = 32 };
@@ -24,8 +26,8 @@ typedef struct {
 } bundle_t;
 
 static kv_head_t kv_head_of(const attention_t *step, const segment_t *segment, int head) {
-    return (kv_head_t){segment->pages, step->page_offset + head * step->head_bytes, step->head_dim,
-                       step->bytes};
+    return (kv_head_t){segment->pages + step->page_kind,
+                       step->page_offset + head * step->head_bytes, step->head_dim, step->bytes};
 }
 
 static void rotate(const pass_t *pass, buffer_t turns, int row, const float *x, float scale,
@@ -38,6 +40,12 @@ static void rotate(const pass_t *pass, buffer_t turns, int row, const float *x, 
 // The earliest position, sinks aside, that a query sees.
 static int first_seen(const attention_t *step, int position) {
     return step->window ? MAX(step->sinks, position - step->window + 1) : 0;
+}
+
+static float scale_at(const attention_t *step, int position) {
+    if (!step->temperature) return step->scale;
+    if (step->sinks) position = MIN(position - step->sinks, step->window - 1) + step->sinks;
+    return step->scale * (1 + step->temperature * logf(1 + position / step->period));
 }
 
 static int spans_between(const attention_t *step, int first_query, int last_query) {
@@ -98,9 +106,13 @@ static int row_of_query(const attention_job_t *job, const bundle_t *bundle, int 
     return bundle->first_row + (bundle->first + query) / job->group;
 }
 
+static int head_number(const attention_job_t *job, const bundle_t *bundle, int query) {
+    return bundle->kv_head * job->group + (bundle->first + query) % job->group;
+}
+
 static float *head_of_query(const attention_job_t *job, const bundle_t *bundle, int query,
                             buffer_t buffer) {
-    int head = bundle->kv_head * job->group + (bundle->first + query) % job->group;
+    const int head = head_number(job, bundle, query);
     return row_of(job->pass, buffer, row_of_query(job, bundle, query)) + head * bundle->kv.head_dim;
 }
 
@@ -118,7 +130,8 @@ static void attend(const attention_job_t *job, const bundle_t *bundle, int span,
         queries->first[q] = sinks ? 0 : first_seen(step, position);
         queries->visible[q] = sinks ? MIN(position + 1, step->sinks) : position + 1;
         rotate(pass, sinks ? step->sink_turns : step->turns, row,
-               head_of_query(job, bundle, q, step->q), step->scale, queries->queries[q]);
+               head_of_query(job, bundle, q, step->q), scale_at(step, position),
+               queries->queries[q]);
     }
     pass->kernels->attend(&bundle->kv, sinks ? 0 : bundle->first_span + span, queries, out);
 }
@@ -131,9 +144,12 @@ static void merge_span(const attention_job_t *job, const bundle_t *bundle, parti
 
 static void write_results(const attention_job_t *job, const bundle_t *bundle,
                           const partial_t *total) {
+    const float *sink_logits = floats_at(job->pass, job->pass->step->attention.sink_logits);
     for (int q = 0; q < bundle->count; q++) {
         float *out = head_of_query(job, bundle, q, job->pass->step->attention.out);
-        float inverse = 1 / total[q].weight;
+        float weight = total[q].weight;
+        if (sink_logits) weight += expf(sink_logits[head_number(job, bundle, q)] - total[q].top);
+        const float inverse = 1 / weight;
         for (int i = 0; i < bundle->kv.head_dim; i++) out[i] = total[q].values[i] * inverse;
     }
 }
@@ -210,8 +226,9 @@ void run_attention(const pass_t *pass) {
     bool by_span = cores > 1 && job.spans > 1 && bundles < TASKS_PER_THREAD * cores &&
                    (int64_t)bundles * job.spans * job.widest <= MAX_PARTIALS;
     // The sinks' task would read what that of the first span stores.
-    job.stores = bundles == pass->segment_count * step->kv_heads && !(by_span && step->sinks);
-    if (!job.stores)
+    job.stores = step->k.offset && bundles == pass->segment_count * step->kv_heads &&
+                 !(by_span && step->sinks);
+    if (step->k.offset && !job.stores)
         run_job(pass, store_rows, pass, step->kv_heads * CEIL_DIV(pass->rows, STORED_ROWS));
     if (by_span) {
         run_job(pass, attend_span, &job, bundles * job.spans);
