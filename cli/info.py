@@ -41,7 +41,8 @@ def _model(name: str) -> list[tuple[str, str]]:
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         sizes[tensor.type.name] += tensor.size
-    per_token = plan.page_bytes / PAGE_TOKENS
+    far, sliding = (size / PAGE_TOKENS for size in plan.kv_layout.page_bytes)
+    window = plan.kv_layout.sliding_window
     return [
         ("", ""),
         (
@@ -57,7 +58,8 @@ def _model(name: str) -> list[tuple[str, str]]:
         ("tokenizer", tokenizer),
         ("chat template", "yes" if file.get("tokenizer.chat_template", str, "") else "no"),
         ("recurrent state", megabytes(4 * plan.state_floats) if plan.state_floats else "none"),
-        ("memory per token", megabytes(per_token) if per_token else "none"),
+        ("memory per token", megabytes(far) if far else "none"),
+        *[("sliding window", f"{window:,} tokens, {megabytes(window * sliding)}")] * bool(window),
     ]
 
 

@@ -58,7 +58,7 @@ def test_the_probes_read_the_weights_and_no_buffer(tiny_file, family, pack):
 def test_contexts_are_equal_and_share_no_memory(tiny_file, family):
     engine = engine_of(tiny_file(family))
     first, second = speed.contexts(engine, 70, 2)
-    assert not any(map(np.shares_memory, first.pages, second.pages))
+    assert not any(map(np.shares_memory, first.pages.values(), second.pages.values()))
     logits = engine.run([Feed(each, first.tokens[:1], 1) for each in (first, second)])
     assert (logits[0] == logits[1]).all()
 

@@ -49,7 +49,7 @@ def test_llama_keys(tmp_path, key, value, cause):
 
 def test_heads_that_do_not_fit(tmp_path):
     assert "do not fit together" in refusal(tiny.llama(heads=6, kv_heads=4), tmp_path)
-    assert "heads of 260 channels" in refusal(tiny.atomic(heads=1, head_dim=260), tmp_path)
+    assert "heads of 516 channels" in refusal(tiny.atomic(heads=1, head_dim=516), tmp_path)
 
 
 def test_unknown_architecture_and_newer_format(tmp_path):

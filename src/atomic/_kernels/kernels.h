@@ -22,9 +22,10 @@ enum {
     GROUP_TOKENS = 132,       // most tokens in one call of `multiply`; a multiple of every tile
     CHUNK_BLOCKS = 32,        // most blocks of a panel that are worked on at once, to stay in L1
     PAGE_TOKENS = 64,         // positions in a KV page
+    PAGE_KINDS = 2,           // of the layers that see far, and of those that slide
     SPAN_TOKENS = 256,        // positions under one partial softmax; part of the order of sums
     SPAN_QUERIES = 24,        // most queries in one call of `attend`
-    MAX_HEAD_DIM = 256,
+    MAX_HEAD_DIM = 512,
     CACHE_LINE = 64,
     PROBE_WORK = 3 << 24,
 };
@@ -124,7 +125,7 @@ typedef struct {
 // With `bytes` they are INT8, and F32 scales follow, one for each BLOCK channels of a position:
 //   of keys [blocks][PAGE_TOKENS], then of values [blocks][PAGE_TOKENS]
 typedef struct {
-    uint8_t *const *pages;
+    uint8_t *const *pages; // PAGE_KINDS apart
     size_t offset;
     int head_dim;
     bool bytes;

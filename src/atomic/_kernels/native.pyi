@@ -9,6 +9,7 @@ SOURCE_DIGEST: str
 BLOCK: int
 STRIP: int
 PAGE_TOKENS: int
+PAGE_KINDS: int
 MAX_HEAD_DIM: int
 MAX_ROWS: int
 MAX_BRANCHES: int

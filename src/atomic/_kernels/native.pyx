@@ -21,6 +21,7 @@ cdef extern from "plan.h" nogil:
         _BLOCK "BLOCK"
         _STRIP "STRIP"
         _PAGE_TOKENS "PAGE_TOKENS"
+        _PAGE_KINDS "PAGE_KINDS"
         _MAX_HEAD_DIM "MAX_HEAD_DIM"
         _MAX_ROWS "MAX_ROWS"
         _MAX_BRANCHES "MAX_BRANCHES"
@@ -130,10 +131,10 @@ cdef extern from "plan.h" nogil:
         buffer_t out
     ctypedef struct attention_t:
         buffer_t q, k, v, turns, sink_turns, out
-        size_t page_offset, head_bytes, partials
-        int heads, kv_heads, head_dim, window, sinks
+        size_t page_offset, head_bytes, partials, sink_logits
+        int page_kind, heads, kv_heads, head_dim, window, sinks, period
         bint halves, bytes
-        float scale
+        float scale, temperature
     ctypedef struct glra_t:
         buffer_t q, k, v, decay, gate, out
         size_t norm, state, head_floats
@@ -197,7 +198,7 @@ cdef extern from "sample.h" nogil:
 
 
 SOURCE_DIGEST = _SOURCE_DIGEST.decode()
-BLOCK, STRIP, PAGE_TOKENS = _BLOCK, _STRIP, _PAGE_TOKENS
+BLOCK, STRIP, PAGE_TOKENS, PAGE_KINDS = _BLOCK, _STRIP, _PAGE_TOKENS, _PAGE_KINDS
 MAX_HEAD_DIM, MAX_ROWS, MAX_BRANCHES = _MAX_HEAD_DIM, _MAX_ROWS, _MAX_BRANCHES
 MAX_EXPERTS, MAX_USED_EXPERTS = _MAX_EXPERTS, _MAX_USED_EXPERTS
 ACTIVATIONS = dict(

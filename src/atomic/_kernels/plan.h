@@ -150,13 +150,17 @@ typedef struct {
 
 // With a window, a query sees that many of the latest positions, and the first `sinks`. For the
 // sinks it is rotated by `sink_turns`, as if the positions between had never been.
+// Without `k` and `v` it stores nothing, and reads the KV heads of another step.
 typedef struct {
     buffer_t q, k, v, turns, sink_turns, out;
     size_t page_offset, head_bytes; // where this layer's KV heads lie in a page
     size_t partials;                // partial_t [MAX_PARTIALS]
-    int heads, kv_heads, head_dim, window, sinks;
+    size_t sink_logits;             // [heads]: one more score in each softmax, with no value
+    int page_kind, heads, kv_heads, head_dim, window, sinks;
     bool halves, bytes; // see `rotate` and kv_head_t
-    float scale;
+    // Scores are multiplied by scale * (1 + temperature * log(1 + position / period)).
+    float scale, temperature;
+    int period;
 } attention_t;
 
 // All buffers have one width.
@@ -168,7 +172,7 @@ typedef struct {
     float epsilon;
 } glra_t;
 
-// Drops the rows whose logits nobody wants. Only steps that treat rows alike may follow.
+// Drops the rows whose logits nobody wants. No step that follows may store anything.
 typedef struct {
     buffer_t buffers[MAX_BRANCHES];
     int count;
@@ -248,8 +252,8 @@ typedef struct {
 typedef struct {
     const int32_t *tokens;
     float *state;
-    uint8_t *const *pages;
-    int position; // of the first row
+    uint8_t *const *pages; // [pages][PAGE_KINDS]
+    int position;          // of the first row
     int rows;
     int wanted; // logits are computed for this many rows at the end
 } segment_t;

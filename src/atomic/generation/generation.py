@@ -93,7 +93,7 @@ class Generation:
         self._started = time.perf_counter()
         sequence, shared = self._shared.cache.resume(self._history[:-1], self._task.owner)
         held = self.usage.cached_tokens = len(sequence.tokens)
-        if sequence.state.size or sequence.plan.window:
+        if sequence.state.size or sequence.plan.window or sequence.plan.kv_layout.sliding_window:
             ends = self._prompt.message_ends(self._shared.tokenizer, held)
             likely = (*(ends if self._prompt.tails else [len(self._history) - 1]), shared)
             worthwhile = {at for at in likely if at >= held + _WORTH_A_SNAPSHOT}

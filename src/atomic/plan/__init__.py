@@ -1,26 +1,32 @@
 """The steps that a model is written in, and the arena that they work in."""
 
 from atomic.plan.arena import round_up
-from atomic.plan.attention import Attention
+from atomic.plan.attention import Attention, Temperature
 from atomic.plan.feed_forward import add_feed_forward
-from atomic.plan.kv import KV_TYPES, SINKS, KVOptions
+from atomic.plan.kv import FAR, KV_TYPES, SINKS, SLIDING, KVHeads, KVOptions
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, glra, recur
-from atomic.plan.rope import frequencies_of, turning
+from atomic.plan.rope import Rope, frequencies_of, rope_of, turning
 
 __all__ = [
+    "FAR",
     "KV_TYPES",
     "SINKS",
+    "SLIDING",
     "Attention",
+    "KVHeads",
     "KVOptions",
     "Linear",
     "Normed",
     "Plan",
+    "Rope",
+    "Temperature",
     "add_feed_forward",
     "convolve",
     "frequencies_of",
     "glra",
     "recur",
+    "rope_of",
     "round_up",
     "split",
     "steps",

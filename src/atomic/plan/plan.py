@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from atomic._kernels import native
 from atomic.plan import steps
 from atomic.plan.arena import Arena, round_up
-from atomic.plan.kv import KVHeads, KVOptions
+from atomic.plan.kv import KVLayout, KVOptions
 from atomic.plan.steps import NO_BUFFER, NO_MATRIX, Buffer, Matrix, Step
 from atomic.store import limits
 from atomic.store.gguf import GGUF
@@ -87,8 +87,7 @@ class Plan:
 
         # What a sequence holds.
         self.state_floats = 0
-        self.kv_heads: list[KVHeads] = []
-        self.page_bytes = 0
+        self.kv_layout = KVLayout()
 
         # Multiply-adds for one token, and more for each position that it attends to.
         self.token_work = 0
@@ -136,6 +135,11 @@ class Plan:
     def digest(self) -> str:
         """Names the weights. The first call reads the whole file."""
         return self.file.digest
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one page of each kind."""
+        return sum(self.kv_layout.page_bytes)
 
     @property
     def window(self) -> int | None:
@@ -413,10 +417,10 @@ class Plan:
         """silu(gate · x) * (up · x)"""
         return self.gated(Linear(x, gate, width, "silu"), Linear(x, up, width))
 
-    def logits(self, x: Buffer | Normed, scale: float = 1) -> None:
+    def logits(self, x: Buffer | Normed, scale: float = 1, activation: str = "identity") -> None:
         if self.file.is_rotated:
             (x,) = self.project(Linear(x, "rotation_out", self.shape["width"]))
-        output = Linear(x, self._output, self.vocabulary)
+        output = Linear(x, self._output, self.vocabulary, activation)
         self._matmul([output], native.LOGITS, NO_BUFFER, scale=scale)
 
     def narrow(self, *live: Buffer) -> None:

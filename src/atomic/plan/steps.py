@@ -177,6 +177,7 @@ class Attention(Step):
     turns: Buffer
     sink_turns: Buffer
     halves: bool
+    page_kind: int
     page_offset: int
     head_bytes: int
     bytes: bool
@@ -186,7 +187,10 @@ class Attention(Step):
     head_dim: int
     window: int
     sinks: int
+    sink_logits: int
     scale: float
+    temperature: float
+    period: int
 
 
 class GLRA(Step):

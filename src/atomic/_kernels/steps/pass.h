@@ -12,6 +12,7 @@ typedef struct {
     int segment_of[MAX_ROWS]; // each row
     routing_t *routing;       // while the rows are experts' slots
     float *logits;
+    segment_t narrowed[MAX_ROWS]; // the segments, once only their wanted rows are left
 } pass_t;
 
 INLINE float *floats_at(const pass_t *pass, size_t offset) {

@@ -29,6 +29,11 @@ static void embed_row(const pass_t *pass, int row, scratch_t *scratch) {
     int token = segment_of(pass, row)->tokens[index_of(pass, row)];
     if (step->by_position) token = MIN(position_of(pass, row), table.rows - 1);
     float *out = row_of(pass, step->out, row);
+    if (!table.packed) { // or a whole panel of the file's rows would be read for this one
+        const size_t unit_columns = BLOCK * unit_of(table.format).blocks;
+        table.data += token * (table.cols * unit_bytes(table.format) / unit_columns);
+        table.rows = 1, token = 0;
+    }
     pass->kernels->decode_row(&table, token, out, &scratch->panel);
     for (int i = step->out.width; i % BLOCK; i++) out[i] = 0; // Q4_1 does not keep padding at zero
 }
@@ -132,7 +137,14 @@ void run_narrow(pass_t *pass) {
             memmove(row_of(pass, buffer, kept), row_of(pass, buffer, from),
                     (size_t)segment->wanted * buffer.stride * sizeof(float));
         }
-        kept += segment->wanted;
+        segment_t rest = *segment;
+        rest.tokens += rest.rows - rest.wanted;
+        rest.position += rest.rows - rest.wanted;
+        rest.rows = rest.wanted;
+        pass->narrowed[s] = rest;
+        pass->first_row[s] = kept;
+        for (int i = 0; i < rest.rows; i++) pass->segment_of[kept++] = s;
     }
+    pass->segments = pass->narrowed;
     pass->rows = kept;
 }
