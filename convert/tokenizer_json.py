@@ -7,7 +7,7 @@ from atomic.models import Config, Key
 from atomic.store import files
 from atomic.text import NFC_KEY, SCHEMES, SPACE, SPLITTINGS, Splitting
 
-SUPPORTED = "use a model with a tokenizer like that of GPT-2, Llama, Qwen, Mistral or Gemma"
+SUPPORTED = "use a model with a tokenizer like that of GPT-2, Llama, Qwen, Gemma or BERT"
 
 # The options of a step that change what it does, with their defaults.
 _STEP_OPTIONS: dict[str, dict[str, object]] = {
@@ -22,19 +22,25 @@ _STEP_OPTIONS: dict[str, dict[str, object]] = {
 # The splitting that each class of `transformers` gives to vocab.json and merges.txt.
 _CLASSES = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "olmo", "Qwen2Tokenizer": "qwen2"}
 
+_PLURALS = {
+    "normalizer": "normalizers",
+    "pre_tokenizer": "pretokenizers",
+    "post_processor": "processors",
+}
+
 Step = tuple[object, ...]
 
 
-def steps(tokenizer: Config, stage: str, plural: str) -> list[Config]:
+def steps(tokenizer: Config, stage: str) -> list[Config]:
     first = tokenizer.section(stage)
-    return first.sections(plural) or ([first] if first.values else [])
+    return first.sections(_PLURALS[stage]) or ([first] if first.values else [])
 
 
-def _described(tokenizer: Config, stage: str, plural: str) -> list[Step]:
+def described(tokenizer: Config, stage: str) -> list[Step]:
     return [
         (kind, *(step.values.get(k, usual) for k, usual in _STEP_OPTIONS.get(kind, {}).items()))
-        for step in steps(tokenizer, stage, plural)
-        if (kind := step.get("type", str)) != "Sequence" or step.values.get(plural)
+        for step in steps(tokenizer, stage)
+        if (kind := step.get("type", str)) != "Sequence" or step.values.get(_PLURALS[stage])
     ]
 
 
@@ -62,11 +68,11 @@ def is_sentence_piece(tokenizer: Config) -> bool:
 
 def splitting_keys(tokenizer: Config) -> dict[str, Key]:
     """The keys that make byte-level BPE cut text as this tokenizer does."""
-    normalizers = [step[0] for step in _described(tokenizer, "normalizer", "normalizers")]
+    normalizers = [step[0] for step in described(tokenizer, "normalizer")]
     if other := [kind for kind in normalizers if kind != "NFC"]:
         raise tokenizer.error(f"normalizer {other[0]!r} is not supported; {SUPPORTED}")
     nfc = bool(normalizers)
-    cuts = _described(tokenizer, "pre_tokenizer", "pretokenizers")
+    cuts = described(tokenizer, "pre_tokenizer")
     whole_words = tokenizer.section("model").get("ignore_merges", bool, False)
     for name, splitting in sorted(SPLITTINGS.items(), key=lambda item: item[1].nfc != nfc):
         if cuts in _forms_of(splitting) and whole_words == splitting.whole_words:
@@ -77,8 +83,8 @@ def splitting_keys(tokenizer: Config) -> dict[str, Key]:
 
 def prefix_scheme(tokenizer: Config) -> str:
     """Which of `SCHEMES` a SentencePiece tokenizer follows."""
-    found = _described(tokenizer, "normalizer", "normalizers")
-    found += _described(tokenizer, "pre_tokenizer", "pretokenizers")
+    found = described(tokenizer, "normalizer")
+    found += described(tokenizer, "pre_tokenizer")
     marking = ("Replace", {"String": " "}, SPACE)
     idle = ("Split", {"String": " "}, "MergedWithPrevious", False)  # no space is left by then
     if found == [("Prepend", SPACE), marking]:
@@ -90,6 +96,23 @@ def prefix_scheme(tokenizer: Config) -> str:
             return scheme
     kinds = " + ".join(str(step[0]) for step in found) or "none"
     raise tokenizer.error(f"SentencePiece with these steps ({kinds}) is not supported; {SUPPORTED}")
+
+
+def frame(tokenizer: Config) -> tuple[str, str, str]:
+    """The token before a text, the one after it, and a second one between a pair; or ""."""
+
+    def spelled(items: list[Config]) -> list[str]:
+        return [item.section("SpecialToken").get("id", str, "") for item in items]
+
+    for step in steps(tokenizer, "post_processor"):
+        if (kind := step.get("type", str, "")) in ("BertProcessing", "RobertaProcessing"):
+            first, last = (str(next(iter(step.get(key, list)), "")) for key in ("cls", "sep"))
+            return first, last, last if kind == "RobertaProcessing" else ""
+        if single := spelled(step.sections("single")):
+            pair = spelled(step.sections("pair"))
+            doubled = single[-1] and pair[2:4] == [single[-1]] * 2
+            return single[0], single[-1], single[-1] if doubled else ""
+    return "", "", ""
 
 
 def merges(tokenizer: Config, tokens: Container[str]) -> list[str]:

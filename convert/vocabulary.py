@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
-from atomic.convert import tokenizer_json, tokenizer_model
+from atomic.convert import tokenizer_encoders, tokenizer_json, tokenizer_model
 from atomic.convert.checkpoint import Checkpoint
 from atomic.errors import ModelError, Notice
 from atomic.models import Config, Key
@@ -75,8 +75,16 @@ class HuggingFaceTokenizer:
         self._method: dict[str, Key] = {}
 
         pieces, merges = checkpoint.find("tokenizer.model"), checkpoint.find("merges.txt")
+        words = checkpoint.find("vocab.txt")
+        if words and not (file.values or pieces or merges):
+            self._file = file = tokenizer_encoders.from_vocab_txt(words, config)
+        kind = tokenizer_encoders.kind_of(file)
         if self._rwkv:
             self._model, self._file = "rwkv", Config({}, self._rwkv)
+        elif kind == "WordPiece":
+            self._model, self._method = "bert", tokenizer_encoders.word_piece_keys(file)
+        elif kind == "Unigram":
+            self._model, self._method = "t5", tokenizer_encoders.unigram_keys(file)
         elif tokenizer_json.is_sentence_piece(file) if file.values else pieces:
             self._model = "llama"
             self._pieces = tokenizer_model.read(pieces) if pieces else None
@@ -107,7 +115,7 @@ class HuggingFaceTokenizer:
 
     def _added(self) -> list[Config]:
         """The tokens that are cut out before the rest, each as tokenizer.json lists them."""
-        if self._has_json and not self._rwkv:
+        if (self._has_json and not self._rwkv) or self._model == "bert":
             return self._file.sections("added_tokens")
         ids = self._file.section("model").get("vocab", dict, {})
         older = self._checkpoint.read_json("added_tokens.json", required=False)
@@ -123,6 +131,9 @@ class HuggingFaceTokenizer:
         return [Config({**item, "id": token}, self._config.path) for token, item in found.items()]
 
     def _listed(self) -> list[Token]:
+        if self._model == "t5":
+            scores = tokenizer_encoders.unigram_scores(self._file)
+            return [(token, text, Kind.NORMAL) for token, (text, _) in enumerate(scores)]
         vocabulary = self._file.section("model").get("vocab", dict)
         if not vocabulary:
             raise self._file.error("its vocabulary is empty; use the checkpoint's own file")
@@ -146,6 +157,8 @@ class HuggingFaceTokenizer:
     def _scores(self, texts: list[str]) -> list[float]:
         if self._pieces:
             scores = self._pieces.scores
+        elif self._model == "t5":
+            scores = dict(tokenizer_encoders.unigram_scores(self._file))
         else:  # a token scores as the first merge that makes it
             merges = tokenizer_json.merges(self._file, {text for _, text, _ in self._listed()})
             made = dict.fromkeys(merge.replace(" ", "") for merge in merges)
@@ -169,8 +182,14 @@ class HuggingFaceTokenizer:
         model = config.section("text_config").values | config.values
         generation = self._checkpoint.read_json("generation_config.json", required=False).values
 
+        first, last, doubled = tokenizer_json.frame(self._file)
+        method = self._file.section("model").values
+        used = {"bos": ids.get(first), "eos": ids.get(last)}
+        if self._model in ("bert", "t5"):
+            used["unk"] = method.get("unk_id", ids.get(str(method.get("unk_token"))))
+
         def candidates(role: str) -> list[int]:
-            found: list[object] = [ids.get(self._spelling(role) or "")]
+            found: list[object] = [used.get(role), ids.get(self._spelling(role) or "")]
             for value in (model.get(f"{role}_token_id"), generation.get(f"{role}_token_id")):
                 found += value if isinstance(value, list) else [value]
             if self._pieces and all(token is None for token in found):
@@ -184,16 +203,15 @@ class HuggingFaceTokenizer:
         }
         if len(endings := candidates("eos")) > len(_ROLES["eos"]):  # llama.cpp has no key for more
             keys["tokenizer.ggml.eos_token_ids"] = endings
-        return keys
-
-    def _adds_bos(self) -> bool:
-        starts = [
-            step.sections("single")[:1]
-            for step in tokenizer_json.steps(self._file, "post_processor", "processors")
-        ]
-        by_template = any("SpecialToken" in first.values for start in starts for first in start)
         usual = self._model == "llama" and not self._has_json
-        return by_template or self._config.get("add_bos_token", bool, usual)
+        adds_bos = bool(first) or self._config.get("add_bos_token", bool, usual)
+        keys["tokenizer.ggml.add_bos_token"] = adds_bos
+        if last in ids or self._model == "t5":
+            keys["tokenizer.ggml.add_eos_token"] = last in ids
+            keys["tokenizer.ggml.add_sep_token"] = bool(doubled)
+        if last in ids and (doubled or self._model == "bert"):
+            keys["tokenizer.ggml.seperator_token_id"] = ids[last]
+        return keys
 
     def _chat_templates(self) -> dict[str, str]:
         """By name. As in transformers, files take the place of what the JSON holds."""
@@ -236,7 +254,7 @@ class HuggingFaceTokenizer:
             "tokenizer.ggml.add_bos_token": False,
         }
 
-    def _merging_keys(self, size: int) -> dict[str, Key]:
+    def _listed_keys(self, size: int) -> dict[str, Key]:
         added = self._added()
         if self._model == "llama":  # Gemma lists an image token that its text models lack
             added = [token for token in added if token.get("id", int) < size]
@@ -246,18 +264,21 @@ class HuggingFaceTokenizer:
         tokens = (
             self._sentence_pieces(tokens) if self._model == "llama" else self._listed() + tokens
         )
-        ids = {text: token for token, text, _ in tokens}
+        ids = {text: token for token, text, _ in tokens if text}
         keys = token_keys(self._file, tokens, size)
-        if self._model == "llama":
-            texts = cast(list[str], keys["tokenizer.ggml.tokens"])
+        texts = cast(list[str], keys["tokenizer.ggml.tokens"])
+        if self._model in ("llama", "t5"):
             keys["tokenizer.ggml.scores"] = cast(Key, self._scores(texts))
+        elif self._model == "bert":
+            for token, kind in enumerate(cast(list[int], keys["tokenizer.ggml.token_type"])):
+                if kind == Kind.NORMAL:
+                    texts[token] = tokenizer_encoders.word_piece_spelling(texts[token])
         else:
             keys["tokenizer.ggml.merges"] = tokenizer_json.merges(self._file, ids)
         # Without the key, a Phi-3 file is taken to strip as the published ones do.
         if any(strips := self._strips(added, size)) or self._model == "llama":
             keys[STRIP_KEY] = strips
-        keys |= self._named_ids(ids, size)
-        return keys | {"tokenizer.ggml.add_bos_token": self._adds_bos()}
+        return keys | self._named_ids(ids, size)
 
     def keys(self, size: int) -> dict[str, Key]:
         if self._model == "none":
@@ -267,6 +288,6 @@ class HuggingFaceTokenizer:
         return {
             "tokenizer.ggml.model": self._model,
             **self._method,
-            **(self._rwkv_keys(self._rwkv, size) if self._rwkv else self._merging_keys(size)),
+            **(self._rwkv_keys(self._rwkv, size) if self._rwkv else self._listed_keys(size)),
             **self._template_keys(),
         }

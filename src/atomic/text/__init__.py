@@ -2,6 +2,7 @@
 
 from atomic.text.bpe import NFC_KEY, SPLITTINGS, Splitting
 from atomic.text.cache import TokenCache
+from atomic.text.inputs import Encoded
 from atomic.text.longest_match import LONGEST, PLACED_DIGITS, Matcher, spelled
 from atomic.text.sentence_piece import BYTES, SCHEME_KEY, SCHEMES, SPACE
 from atomic.text.tokenizer import (
@@ -12,18 +13,27 @@ from atomic.text.tokenizer import (
     tokenizer_of,
     within_reach,
 )
-from atomic.text.vocabulary import STRIP_KEY, Kind, Strip
+from atomic.text.unigram import CHARACTER_MAP_KEY, SQUEEZE_KEY
+from atomic.text.vocabulary import STRIP_KEY, Infill, Kind, Strip
+from atomic.text.word_piece import LONGEST_WORD, LOWERCASE_KEY, STRIP_ACCENTS_KEY
 
 __all__ = [
     "BYTES",
+    "CHARACTER_MAP_KEY",
     "LONGEST",
+    "LONGEST_WORD",
+    "LOWERCASE_KEY",
     "NFC_KEY",
     "PLACED_DIGITS",
     "SCHEMES",
     "SCHEME_KEY",
     "SPACE",
     "SPLITTINGS",
+    "SQUEEZE_KEY",
+    "STRIP_ACCENTS_KEY",
     "STRIP_KEY",
+    "Encoded",
+    "Infill",
     "Kind",
     "Matcher",
     "Splitting",

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import regex
 
 from atomic.store.gguf import GGUF
-from atomic.text.merging import encode_words, merged
+from atomic.text.merging import merged
 from atomic.text.vocabulary import Vocabulary
+from atomic.text.words import WordCache
 
 # Each matches any text from end to end.
 _GPT_2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -70,7 +71,7 @@ SPLITTINGS = {
 }
 _ALIASES = {
     "gpt-2": "phi-2 jina-es jina-de jina-v2-es jina-v2-de gigachat a.x-4.0 mellum modern-bert "
-    "exaone4 jais trillion granite-docling",
+    "roberta-bpe exaone4 jais trillion granite-docling",
     "smollm": "refact starcoder command-r codeshell exaone minerva-7b mellum2",
     "llama-bpe": "lfm2 llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano",
     "dbrx": "smaug-bpe",
@@ -107,7 +108,7 @@ def splitting_of(file: GGUF) -> Splitting:
 
 class BytePairs:
     def __init__(self, file: GGUF, rows: int) -> None:
-        self._file = file
+        self._file, self._cache = file, WordCache()
         self._splitting = splitting_of(file)
         self._nfc = file.get(NFC_KEY, bool, self._splitting.nfc)
         self.vocabulary = Vocabulary(file, rows, self._splitting.adds_bos)
@@ -134,7 +135,7 @@ class BytePairs:
             # By default, `regex` gives up the GIL for every word.
             find = partial(regex.compile(pattern).finditer, concurrent=False)
             words = map(itemgetter(0), chain.from_iterable(map(find, words)))
-        return encode_words(words, self._encode_word)
+        return self._cache.encode(words, self._encode_word)
 
     @staticmethod
     def bytes_of(token: str) -> bytes:

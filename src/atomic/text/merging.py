@@ -1,22 +1,9 @@
 """The BPE merge loop, which byte-level BPE and SentencePiece share."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 from heapq import heappop, heappush
 
-_CACHED_WORDS, _CACHED_LENGTH = 1 << 15, 32  # within one text
-
-# Merging takes 300 bytes a character, so a longer word goes through a sliding window. A cut sways
-# the tokens before it only along a chain of overlapping pairs whose ranks keep falling, and those
-# that end in the overlap are merged again in the next window.
-_WINDOW, _OVERLAP = 1 << 14, 1 << 11
-
-
-def encode_words(words: Iterable[str], encode: Callable[[str], Iterable[int]]) -> Iterator[int]:
-    """Yields the ids of each word, and encodes a short word only once."""
-    cached = lru_cache(_CACHED_WORDS)(lambda word: tuple(encode(word)))
-    for word in words:
-        yield from cached(word) if len(word) <= _CACHED_LENGTH else encode(word)
+from atomic.text.words import windowed
 
 
 def merged(word: str, ranks: Mapping[str, float], gap: str) -> Iterator[str]:
@@ -24,16 +11,7 @@ def merged(word: str, ranks: Mapping[str, float], gap: str) -> Iterator[str]:
 
     `ranks` spells a pair as left + `gap` + right.
     """
-    start, window, parts = 0, "", []
-    while len(word) - start > _WINDOW:
-        if not (window and word.startswith(window, start)):  # in a run of spaces, it repeats
-            parts = _merged(window := word[start : start + _WINDOW], ranks, gap)
-        settled = start + _WINDOW - _OVERLAP
-        for part in parts:
-            yield part
-            if (start := start + len(part)) >= settled:
-                break
-    yield from _merged(word[start:], ranks, gap)
+    return windowed(word, lambda window: _merged(window, ranks, gap))
 
 
 def _merged(word: str, ranks: Mapping[str, float], gap: str) -> list[str]:

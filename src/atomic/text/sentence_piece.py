@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from atomic.store.gguf import GGUF
-from atomic.text.merging import encode_words, merged
+from atomic.text.merging import merged
 from atomic.text.vocabulary import Kind, Vocabulary
+from atomic.text.words import WordCache
 
 SPACE = "▁"
 BYTES = {f"<0x{byte:02X}>": byte for byte in range(256)}
@@ -21,10 +22,11 @@ class Prefix(NamedTuple):
     at_start: bool = False
     after_token: bool = False  # a special one
     doubles: bool = False  # even if the text starts with a space
+    marked: bool = False  # by the method, so that it only has to be removed
 
     def added(self, text: str, first: bool) -> str:
         applies = self.at_start if first else self.after_token
-        wanted = applies and (self.doubles or not text.startswith((" ", SPACE)))
+        wanted = applies and not self.marked and (self.doubles or not text.startswith((" ", SPACE)))
         return " " + text if wanted else text
 
 
@@ -44,26 +46,36 @@ def prefix_of(file: GGUF) -> Prefix:
     return SCHEMES[scheme if file.get("tokenizer.ggml.add_space_prefix", bool, True) else "never"]
 
 
+def scored_tokens(
+    file: GGUF, vocabulary: Vocabulary, sign: int
+) -> tuple[dict[str, int], dict[str, float]]:
+    """The id of each normal token, and its score times `sign`."""
+    tokens = vocabulary.tokens
+    scores = file.get("tokenizer.ggml.scores", np.ndarray, np.empty(0))
+    if len(scores) != len(tokens):
+        raise file.damaged(
+            f"its SentencePiece tokenizer has {len(scores):,} scores for {len(tokens):,} tokens"
+        )
+    normal = vocabulary.kinds[: len(tokens)] == Kind.NORMAL.value
+    texts = list(compress(tokens, normal.tolist()))
+    return (
+        dict(zip(texts, np.flatnonzero(normal).tolist(), strict=True)),
+        dict(zip(texts, (sign * scores[normal].astype(float)).tolist(), strict=True)),
+    )
+
+
 class SentencePiece:
     def __init__(self, file: GGUF, rows: int) -> None:
         self.vocabulary = vocabulary = Vocabulary(file, rows, adds_bos=True)
-        tokens = vocabulary.tokens
-        scores = file.get("tokenizer.ggml.scores", np.ndarray, np.empty(0))
-        if len(scores) != len(tokens):
-            raise file.damaged(
-                f"its SentencePiece tokenizer has {len(scores):,} scores for {len(tokens):,} tokens"
-            )
-        normal = vocabulary.kinds[: len(tokens)] == Kind.NORMAL.value
-        texts = list(compress(tokens, normal.tolist()))
-        self._ids = dict(zip(texts, np.flatnonzero(normal).tolist(), strict=True))
-        self._ranks = dict(zip(texts, (-scores[normal].astype(float)).tolist(), strict=True))
+        self._ids, self._ranks = scored_tokens(file, vocabulary, sign=-1)
+        self._cache = WordCache()
         fallback = vocabulary.spelled(Kind.BYTE)
         if not fallback.keys() <= BYTES.keys():
             raise file.damaged("one of its byte tokens is not spelled like <0x0A>")
         self._bytes = {BYTES[text]: token for text, token in fallback.items()}
 
         # Text can be cut before a space, unless some token has one after the same character.
-        inner = " ".join(text for text in texts if SPACE in text[1:])
+        inner = " ".join(text for text in self._ids if SPACE in text[1:])
         joining = re.escape("".join({SPACE, *re.findall(f"(?s).(?={SPACE})", inner)}))
         self._words = re.compile(f"(?s).(?:[^{SPACE}]++|(?<=[{joining}]){SPACE})*+")
 
@@ -78,7 +90,7 @@ class SentencePiece:
 
     def encode(self, text: str) -> Iterator[int]:
         words = (match[0] for match in self._words.finditer(text.replace(" ", SPACE)))
-        return encode_words(words, self._encode_word)
+        return self._cache.encode(words, self._encode_word)
 
     def bytes_of(self, token: str) -> bytes:
         return token.replace(SPACE, " ").encode()

@@ -10,15 +10,13 @@ from atomic.errors import ContextError, InputError, token_ids
 from atomic.platform.locks import cached
 from atomic.store.gguf import GGUF
 from atomic.text.bpe import BytePairs
+from atomic.text.inputs import Encoded
 from atomic.text.longest_match import LongestMatch
 from atomic.text.rwkv import World
 from atomic.text.sentence_piece import BYTES, Prefix, SentencePiece, prefix_of
-from atomic.text.vocabulary import Kind, Strip, Vocabulary
-
-_WHITE_SPACE = (  # Unicode's, which is less than Python's
-    "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
-    "\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
-)
+from atomic.text.unigram import Unigram
+from atomic.text.vocabulary import WHITE_SPACE, Kind, Strip, Vocabulary
+from atomic.text.word_piece import WordPiece
 
 
 class Method(Protocol):
@@ -34,6 +32,8 @@ class Method(Protocol):
 _METHODS: dict[str, Callable[[GGUF, int], Method]] = {
     "gpt2": BytePairs,
     "llama": SentencePiece,
+    "bert": WordPiece,
+    "t5": Unigram,
     "rwkv": World,
     "atomic": LongestMatch,
     "atomic-bytes": partial(LongestMatch, byte_level=True),
@@ -73,7 +73,7 @@ def split_at(tokens: re.Pattern[str], text: str) -> Iterator[tuple[str, str]]:
 def checked_text(text: object, what: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"{what} must be a string, not {type(text).__name__}")
-    if surrogate := re.search("[\ud800-\udfff]", text):
+    if not text.isascii() and (surrogate := re.search("[\ud800-\udfff]", text)):
         raise InputError(
             f"{what} is not valid Unicode at character {surrogate.start() + 1}; pass it as UTF-8"
         )
@@ -122,6 +122,25 @@ class Tokenizer:
         """
         return self.vocabulary.with_bos(within_reach(self.encode_lazily(text, True), longest))
 
+    def encode_input(
+        self,
+        text: str,
+        pair: str | None = None,
+        *,
+        longest: int,
+        truncate: bool = False,
+        what: str = "the text",
+    ) -> Encoded:
+        """An encoder's input: a text, or a query and its `pair`, with the file's special tokens.
+
+        Over `longest` tokens in all, it is truncated or raises `ContextError`, which names `what`.
+        """
+        texts = [
+            self.ids_of(split_at(self.plain_pattern, checked_text(each, what)), self.method.encode)
+            for each in ([text] if pair is None else [text, pair])
+        ]
+        return self.vocabulary.frame.around(texts, longest, truncate, what)
+
     def encode_lazily(self, text: str, special: bool = False) -> Iterator[int]:
         """Yields the ids of `encode`, and tokenizes only as far as they are read."""
         pattern = self._special_pattern if special else self.plain_pattern
@@ -142,9 +161,9 @@ class Tokenizer:
         strips, before = self.vocabulary.strips, ""
         for run, token in runs:
             if before and strips.get(before, 0) & Strip.RIGHT:
-                run = run.lstrip(_WHITE_SPACE)
+                run = run.lstrip(WHITE_SPACE)
             if token and strips.get(token, 0) & Strip.LEFT:
-                run = run.rstrip(_WHITE_SPACE)
+                run = run.rstrip(WHITE_SPACE)
             if run:
                 yield from encode(self.prefix.added(run, first=not before))
             if before := token:
@@ -180,6 +199,10 @@ def tokenizer_of(file: GGUF, rows: int) -> Tokenizer | None:
     if name not in _METHODS:
         raise file.error(
             f"tokenizer {name!r} is not supported; "
-            "use a model with byte-level BPE, SentencePiece, RWKV's or ATOMIC's"
+            "use a model with byte-level BPE, SentencePiece, WordPiece, RWKV's or ATOMIC's"
         )
-    return Tokenizer(_METHODS[name](file, rows), prefix_of(file) if name == "llama" else Prefix())
+    if name in ("bert", "t5"):  # these mark the start of every word themselves
+        prefix = Prefix(at_start=True, marked=True)
+    else:
+        prefix = prefix_of(file) if name == "llama" else Prefix()
+    return Tokenizer(_METHODS[name](file, rows), prefix)

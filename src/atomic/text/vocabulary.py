@@ -1,11 +1,18 @@
 """The tokens that a file lists, and what each is for."""
 
 from enum import IntEnum, IntFlag
+from typing import NamedTuple
 
 import numpy as np
 
 from atomic.store import limits
 from atomic.store.gguf import GGUF
+from atomic.text.inputs import Frame
+
+WHITE_SPACE = (  # Unicode's, which is less than Python's
+    "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
+    "\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+)
 
 
 class Kind(IntEnum):
@@ -29,15 +36,40 @@ class Strip(IntFlag):
     RIGHT = 2
 
 
+class Infill(NamedTuple):
+    """The tokens of a fill-in-the-middle prompt."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    repository: int | None  # before the repository's name
+    separator: int | None  # before each file's name
+
+
 STRIP_KEY = "tokenizer.ggml.token_strip"  # llama.cpp has no key for this
 
 # Files often name only one of the tokens that end a turn; these always do.
 _ENDINGS = {
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
     *("<end_of_turn>", "<|eot|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "▁<EOT>"),
     "<\uff5cend▁of▁sentence\uff5c>",
 }
 _CONTROL_ENDINGS = ("</s>", "<eos>", "<EOT>")  # in some vocabularies these are just markup
+
+# The names of each fill-in-the-middle token's key, and its spellings in a file that has neither.
+_INFILL = {
+    "fim_pre prefix": "<|fim_prefix|> <fim-prefix> <fim_prefix> <\uff5cfim▁begin\uff5c> ▁<PRE> "
+    "<|code_prefix|> <|prefix|> <PRE>",
+    "fim_suf suffix": "<|fim_suffix|> <fim-suffix> <fim_suffix> <\uff5cfim▁hole\uff5c> ▁<SUF> "
+    "<|code_suffix|> <|suffix|> <SUF>",
+    "fim_mid middle": "<|fim_middle|> <fim-middle> <fim_middle> <\uff5cfim▁end\uff5c> ▁<MID> "
+    "<|code_middle|> <|middle|> <MID>",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <reponame> <REPO>",
+    "fim_sep": "<|file_sep|>",
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad>",
+}
+_SOUGHT = _ENDINGS.union(*map(str.split, _INFILL.values()))
 
 
 class Vocabulary:
@@ -55,7 +87,8 @@ class Vocabulary:
             raise file.damaged(f"it has a token of over {limits.TOKEN_CHARACTERS:,} characters")
         self.kinds = np.concatenate([kinds, np.full(rows - count, Kind.UNUSED.value)])
         self.unused = np.flatnonzero(self.kinds == Kind.UNUSED.value)
-        for text in _ENDINGS.intersection(self.tokens):  # some files mistake one for plain text
+        present = _SOUGHT.intersection(self.tokens)
+        for text in _ENDINGS & present:  # some files mistake one for plain text
             if self.kinds.item(token := self.tokens.index(text)) == Kind.NORMAL:
                 self.kinds[token] = Kind.CONTROL.value
         self.control = self.spelled(Kind.CONTROL) | self.spelled(Kind.UNKNOWN)
@@ -70,12 +103,47 @@ class Vocabulary:
         self.bos, self.eos, self.unknown, eot, eom = (
             self._named(file, name) for name in ("bos", "eos", "unknown", "eot", "eom")
         )
+        self.separator = self._named(file, "seperator")  # sic
         self.adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
         spelled = [*map(self.special.get, _ENDINGS), *map(self.control.get, _CONTROL_ENDINGS)]
         self.endings = {token for token in (self.eos, eot, eom, *spelled) if token is not None}
         self.endings.update(
             file.integers("tokenizer.ggml.eos_token_ids", np.empty(0, np.int64)).tolist()
         )
+        if {"<|return|>", "<|call|>"} <= present:  # in Harmony, a reply has several messages
+            self.endings.discard(self.special.get("<|end|>", -1))
+
+        prefix, suffix, middle, *others = (
+            self._found(file, *role, present) for role in _INFILL.items()
+        )
+        self.infill = None
+        if prefix is not None and suffix is not None and middle is not None:
+            self.infill = Infill(prefix, suffix, middle, others[0], others[1])
+            self.endings.update(token for token in others if token is not None)
+        self.frame = self._frame(file)
+
+    def _found(self, file: GGUF, names: str, spellings: str, present: set[str]) -> int | None:
+        for name in names.split():
+            if (token := self._named(file, name)) is not None:
+                return token
+        text = next((text for text in spellings.split() if text in present), None)
+        return None if text is None else self.special.get(text) or self.tokens.index(text)
+
+    def _frame(self, file: GGUF) -> Frame:
+        def listed(token: int | None, key: str, usual: bool) -> list[int]:
+            wanted = file.get(f"tokenizer.ggml.add_{key}_token", bool, usual)
+            return [token] if wanted and token is not None else []
+
+        model = file.single("tokenizer.ggml.model")
+        if model == "bert":
+            first = (self._named(file, "cls"), self.bos, self.special.get("[CLS]"))
+            last = (self.separator, self.special.get("[SEP]"))
+            opening, closing = ([t for t in ids if t is not None][:1] for ids in (first, last))
+            return Frame(opening, closing, closing, typed=True)
+        like_roberta = self.separator is not None and file.architecture == "bert"
+        ending = listed(self.eos, "eos", like_roberta or model == "t5")
+        between = ending + listed(self.separator, "sep", like_roberta or model == "t5")
+        return Frame(listed(self.bos, "bos", self.adds_bos or like_roberta), between, ending, False)
 
     def spelled(self, kind: Kind) -> dict[str, int]:
         ids = np.flatnonzero(self.kinds == kind.value).tolist()
