@@ -8,11 +8,13 @@ from atomic._kernels import native
 from atomic.models import family_of
 from atomic.plan import Plan, steps
 from atomic.plan.steps import Buffer, Step, products_of
+from atomic.store.gguf import GGUF
 
 TABLE = "token_embd.weight"
 
 # Small and delicate; llama.cpp keeps its own of these as floats too.
 _KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp")
+_CLAMPED = native.ACTIVATIONS["clamped_silu"]  # which is not linear in its `up` input
 
 
 class Use(NamedTuple):
@@ -29,9 +31,20 @@ class Scalable(NamedTuple):
     readers: list[str]
 
 
+def as_trained(file: GGUF) -> set[str]:
+    """The tensors that are in the quantized type of their training. Any change would only lose."""
+    trained = family_of(file).trained_type
+    return {name for name, tensor in file.tensors.items() if tensor.type.name == trained}
+
+
+def changeable(plan: Plan) -> dict[str, int]:
+    """The columns of each matrix but those that are `as_trained`, in the order of their use."""
+    fixed = as_trained(plan.file)
+    return {name: cols for name, cols in plan.arena.columns.items() if name not in fixed}
+
+
 def quantizable(plan: Plan) -> dict[str, int]:
-    """The columns of each such matrix, in the order of their use."""
-    columns, own = plan.arena.columns.items(), family_of(plan.file).unquantized
+    columns, own = changeable(plan).items(), family_of(plan.file).unquantized
     return {name: cols for name, cols in columns if not (_KEPT.search(name) or name.endswith(own))}
 
 
@@ -117,7 +130,7 @@ class Dataflow:
                     passed.append(operand.source)
                 if origin:
                     readers.setdefault(origin, []).append(name)
-                if len(product.tensors) == 2:
+                if len(product.tensors) == 2 and product.activation != _CLAMPED:
                     made[product.out.offset] = product.weights.name
             if isinstance(step, steps.Norm) and step.groups == 1:
                 made[step.out.offset] = vectors.get(step.weight)
@@ -132,6 +145,9 @@ class Dataflow:
             for buffer in written:
                 origins.pop(self._wholes[buffer.offset].offset, None)
             origins |= {offset: origin for offset, origin in made.items() if origin}
+        fixed = as_trained(self._plan.file)
         return [
-            Scalable(source, names) for source, names in readers.items() if source not in spoilt
+            Scalable(source, names)
+            for source, names in readers.items()
+            if source not in spoilt and fixed.isdisjoint([source, *names])
         ]

@@ -23,7 +23,7 @@ from atomic.convert.quantize import (
     scaling,
     texts,
 )
-from atomic.convert.quantize.dataflow import TABLE, quantizable
+from atomic.convert.quantize.dataflow import TABLE, changeable, quantizable
 from atomic.convert.quantize.edits import Edits
 from atomic.convert.quantize.formats import BY_NAME
 from atomic.convert.quantize.request import Request
@@ -83,11 +83,11 @@ class _Job:
         """At most two copies are on the disk at once."""
         self._edited += 1
         path = self._folder / f"{self._edited}.gguf"
-        self._file = edits.write(self._file, path, self._plan.arena.columns)
+        self._file = edits.write(self._file, path, changeable(self._plan))
         remove(self._folder / f"{self._edited - 1}.gguf")
 
     def _stepper(self) -> Stepper:
-        if any(self._file.tensors[name].type.block > 1 for name in self._plan.arena.columns):
+        if any(self._file.tensors[name].type.block > 1 for name in changeable(self._plan)):
             self._edit(Edits())
         return Stepper(self._file, self._workers)
 

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from atomic.convert.quantize import files
-from atomic.convert.quantize.dataflow import TABLE, Scalable
+from atomic.convert.quantize.dataflow import TABLE, Scalable, as_trained
 from atomic.convert.quantize.edits import Edits, bias_of
 from atomic.convert.quantize.metric import Floats
 from atomic.errors import InputError
@@ -19,7 +19,7 @@ from atomic.models import family_of
 from atomic.plan import Plan
 from atomic.store.gguf import GGUF, ROTATED, ROTATED_VERSION
 
-_STREAM_NORM = re.compile(r"(attn|ffn|post_attention|output|token_embd)_norm\.weight")
+_STREAM_NORM = re.compile(r"(attn|ffn|post_attention|output|token_embd)_norm(\.weight)?$")
 _WRITER = re.compile(r"\.(attn_output|ffn_down\w*|ssm_out|shortconv\.out_proj)\.weight")
 _LARGEST_BIAS = 30  # of a norm, over its weight
 
@@ -30,6 +30,11 @@ def check(file: GGUF) -> None:
     if not family_of(file).can_rotate:
         raise InputError(
             f"a rotation cannot be folded into a model of the {file.architecture} architecture; "
+            "leave out --rotate"
+        )
+    if as_trained(file):
+        raise InputError(
+            f"a rotation would round its {family_of(file).trained_type} tensors a second time; "
             "leave out --rotate"
         )
 

@@ -77,7 +77,8 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
         if not attends or attends[layer]:
             model.attention(ours, theirs, paired=True)
         else:
-            sizes = tuple(config.count(f"mamba_{key}", usual) for key, usual in _MAMBA.items())
+            expansion, *rest = (config.count(f"mamba_{key}", n) for key, n in _MAMBA.items())
+            sizes = mamba.Sizes(expansion * model.width, *rest)
             mamba.map_mixer_2(model, ours, f"{theirs}.mamba", sizes)
         if has_experts:
             _map_experts(model, ours, f"{theirs}.block_sparse_moe")

@@ -4,10 +4,30 @@ from atomic.models.family import Family
 from atomic.models.weights.config import Config
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan import Attention, Linear, Plan, add_feed_forward, convolve, round_up, split
+from atomic.plan import (
+    SIGMOID,
+    Attention,
+    Linear,
+    Normed,
+    Plan,
+    add_feed_forward,
+    convolve,
+    round_up,
+    split,
+)
+from atomic.plan.steps import Buffer
 
-_NAMES = ("w1", "w3", "w2")
-_SIGMOID = 2  # as `expert_gating_func` has it
+FEED_FORWARD_NAMES = ("w1", "w3", "w2")
+
+
+def short_convolution(plan: Plan, n: Normed, block: str) -> Buffer:
+    """Returns what the output projection reads."""
+    width = n.source.width
+    (projected,) = plan.project(Linear(n, f"{block}.shortconv.in_proj", 3 * width))
+    b, c, u = split(projected, width, width, width)
+    taps = plan.count("shortconv.l_cache")
+    y = convolve(plan, plan.map(u, u, times=b), f"{block}.shortconv.conv", taps)
+    return plan.map(y, y, times=c)
 
 
 def write_plan(plan: Plan) -> None:
@@ -21,11 +41,7 @@ def write_plan(plan: Plan) -> None:
             qkv = attention.norm(attention.project(n, layer), layer)
             plan.add_mixed(x, attention(qkv, rope, window=window), f"{block}.attn_output")
         else:
-            (projected,) = plan.project(Linear(n, f"{block}.shortconv.in_proj", 3 * width))
-            b, c, u = split(projected, width, width, width)
-            taps = plan.count("shortconv.l_cache")
-            y = convolve(plan, plan.map(u, u, times=b), f"{block}.shortconv.conv", taps)
-            plan.add_mixed(x, plan.map(y, y, times=c), f"{block}.shortconv.out_proj")
+            plan.add_mixed(x, short_convolution(plan, n, block), f"{block}.shortconv.out_proj")
         add_feed_forward(plan, x, plan.rmsnorm(x, f"{block}.ffn_norm"), layer)
     by_ollama = "output_norm.weight" in plan.file.tensors
     plan.logits(plan.rmsnorm(x, "output_norm" if by_ollama else "token_embd_norm"))
@@ -41,6 +57,13 @@ def _dense_width(config: Config, adjusts: bool) -> int:
     return round_up(hidden, config.count("block_multiple_of", 256))
 
 
+def map_short_convolution(model: Decoder, ours: str, source: str, taps: int) -> None:
+    width = model.width
+    model.linear(f"{ours}.shortconv.in_proj", f"{source}.in_proj", (3 * width, width))
+    model.linear(f"{ours}.shortconv.conv", f"{source}.conv", (width, taps), least="F32")
+    model.linear(f"{ours}.shortconv.out_proj", f"{source}.out_proj", (width, width))
+
+
 def map_weights(checkpoint: Checkpoint) -> WeightMap:
     given = checkpoint.config
     has_experts = given.get("model_type", str) == "lfm2_moe"
@@ -52,7 +75,7 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
         rope_theta=given.positive("theta", 1e6),
         max_position_embeddings=128_000,
     )
-    config, width = model.config, model.width
+    config = model.config
     listed = config.get("full_attn_idxs", list, list(range(model.layer_count)))
     attends = model.layers_of_type("full_attention") or [
         i in listed for i in range(model.layer_count)
@@ -63,7 +86,7 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     dense = config.get("num_dense_layers", int, 2) if has_experts else model.layer_count
     if has_experts:
         model.model_keys(
-            {"leading_dense_block_count": max(0, dense), "expert_gating_func": _SIGMOID}
+            {"leading_dense_block_count": max(0, dense), "expert_gating_func": SIGMOID}
         )
         model.model_keys({"expert_weights_scale": config.positive("routed_scaling_factor", 1.0)})
 
@@ -73,16 +96,12 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
         if attends[layer]:
             model.attention(ours, theirs, norm="layernorm", output="out_proj")
         else:
-            model.linear(f"{ours}.shortconv.in_proj", f"{theirs}.conv.in_proj", (3 * width, width))
-            model.linear(
-                f"{ours}.shortconv.conv", f"{theirs}.conv.conv", (width, taps), least="F32"
-            )
-            model.linear(f"{ours}.shortconv.out_proj", f"{theirs}.conv.out_proj", (width, width))
+            map_short_convolution(model, ours, f"{theirs}.conv", taps)
         source = f"{theirs}.feed_forward"
         if layer < dense:
-            model.feed_forward(ours, source, hidden, _NAMES)
+            model.feed_forward(ours, source, hidden, FEED_FORWARD_NAMES)
             continue
-        model.experts(ours, source, config.count("moe_intermediate_size"), _NAMES)
+        model.experts(ours, source, config.count("moe_intermediate_size"), FEED_FORWARD_NAMES)
         if config.get("use_expert_bias", bool, True):
             model.tensor(
                 f"{ours}.exp_probs_b.bias", f"{source}.expert_bias", (config.count("num_experts"),)

@@ -1,6 +1,7 @@
 """Mamba and Mamba-2: selective state spaces. Checkpoints are in the form of transformers."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, Floats, WeightMap
 from atomic.plan import Linear, Normed, Plan, convolve, recur, split
 from atomic.plan.steps import Buffer
+
+
+class Sizes(NamedTuple):
+    """Of a Mamba-2 layer."""
+
+    inner: int  # channels, of all the heads
+    heads: int
+    groups: int  # of heads, which share their B and C
+    state: int
+    taps: int
 
 
 def _mixer(plan: Plan, n: Normed, block: str) -> Buffer:
@@ -30,7 +41,7 @@ def _mixer(plan: Plan, n: Normed, block: str) -> Buffer:
     return plan.map(y, gate, "silu", times=y)
 
 
-def mixer_2(plan: Plan, n: Normed, block: str) -> Buffer:
+def mixer_2(plan: Plan, n: Normed, block: str, has_norm: bool = True) -> Buffer:
     """A state for each head, which decays at one rate."""
     inner, heads = plan.count("ssm.inner_size"), plan.count("ssm.time_step_rank")
     groups = plan.count("ssm.group_count")
@@ -46,6 +57,8 @@ def mixer_2(plan: Plan, n: Normed, block: str) -> Buffer:
     skip = np.repeat(plan.arena.values(f"{block}.ssm_d", heads), inner // heads)
     plan.map(y, u, scale=plan.constant(skip), plus=y)
     plan.map(y, gate, "silu", times=y)
+    if not has_norm:
+        return y
     weight = plan.constant(plan.arena.values(f"{block}.ssm_norm.weight", groups, inner // groups))
     return plan.norm(y, y, weight, plan.epsilon, groups)
 
@@ -88,11 +101,12 @@ def _map_mixer(model: Decoder, ours: str, theirs: str) -> None:
     model.linear(f"{ours}.ssm_out", f"{theirs}.out_proj", (width, inner))
 
 
-def map_mixer_2(model: Decoder, ours: str, theirs: str, sizes: tuple[int, ...]) -> None:
-    """`sizes` are the expansion, the heads, the groups, the state's size and the taps."""
-    expansion, heads, groups, size, taps = sizes
-    width, inner = model.width, expansion * model.width
-    model.config.refuse_unless(time_step_limit=([0, math.inf], [0, {"__float__": "Infinity"}]))
+def map_mixer_2(
+    model: Decoder, ours: str, theirs: str, sizes: Sizes, has_norm: bool = True
+) -> None:
+    (inner, heads, groups, size, taps), width = sizes, model.width
+    unlimited = [0, math.inf], [0, {"__float__": "Infinity"}]
+    model.config.refuse_unless(time_step_limit=unlimited, mamba_dt_limit=unlimited)
     if inner % groups:
         raise model.config.error("its groups do not divide its width; use a published model")
     model.model_keys(
@@ -106,12 +120,14 @@ def map_mixer_2(model: Decoder, ours: str, theirs: str, sizes: tuple[int, ...]) 
     )
     mixed = inner + 2 * groups * size
     model.linear(f"{ours}.ssm_in", f"{theirs}.in_proj", (inner + mixed + heads, width))
-    model.linear(f"{ours}.ssm_conv1d", f"{theirs}.conv1d", (mixed, taps), True, least="F32")
+    has_bias = False not in map(model.config.values.get, ("use_conv_bias", "mamba_conv_bias"))
+    model.linear(f"{ours}.ssm_conv1d", f"{theirs}.conv1d", (mixed, taps), has_bias, least="F32")
     model.tensor(f"{ours}.ssm_dt.bias", f"{theirs}.dt_bias", (heads,))
     model.tensor(f"{ours}.ssm_a", f"{theirs}.A_log", (heads, 1), _rates, "F32")
     model.tensor(f"{ours}.ssm_d", f"{theirs}.D", (heads, 1), least="F32")
-    model.tensor(f"{ours}.ssm_norm.weight", f"{theirs}.norm.weight", (inner,), least="F32")
-    model.reshape_last(groups, inner // groups)
+    if has_norm:
+        model.tensor(f"{ours}.ssm_norm.weight", f"{theirs}.norm.weight", (inner,), least="F32")
+        model.reshape_last(groups, inner // groups)
     model.linear(f"{ours}.ssm_out", f"{theirs}.out_proj", (width, inner))
 
 
@@ -133,9 +149,8 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     for _, ours, theirs in model.layers(table, "backbone.layers"):
         model.norm(f"{ours}.attn_norm", f"{theirs}.norm")
         if second:
-            map_mixer_2(
-                model, ours, f"{theirs}.mixer", tuple(given.count(*item) for item in usual.items())
-            )
+            expansion, *sizes = (given.count(*item) for item in usual.items())
+            map_mixer_2(model, ours, f"{theirs}.mixer", Sizes(expansion * model.width, *sizes))
         else:
             _map_mixer(model, ours, f"{theirs}.mixer")
     model.norm("output_norm", "backbone.norm_f")
