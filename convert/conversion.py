@@ -30,7 +30,9 @@ def family_for(checkpoint: Checkpoint) -> Family:
     by_type = {name: family for family in families for name in family.model_types}
     if (name := config.get("model_type", str, "atomic")) not in by_type:  # ATOMIC's names none
         raise config.error(f"model type {name!r} is not supported; use one of {', '.join(by_type)}")
-    if config.values.get("quantization_config"):
+    if (quantized := config.section("quantization_config")).values and (
+        quantized.get("quant_method", str, "unknown").upper() != by_type[name].trained_type
+    ):
         raise config.error("this checkpoint is already quantized; convert the original one")
     config.refuse_unless(is_causal=True)
     return by_type[name]

@@ -1,5 +1,6 @@
 """Checkpoints with random weights, in the shapes of published models, for benchmarks."""
 
+import math
 import zlib
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from atomic.convert.checkpoint import Checkpoint
 from atomic.errors import ModelError
-from atomic.models import Config, Floats, Stored, all_families
+from atomic.models import Bytes, Config, Floats, Stored, all_families
 
 PREFIX = "random:"
 
@@ -41,4 +42,12 @@ class RandomCheckpoint(Checkpoint):
                 values *= (12 / shape[-1]) ** 0.5
             return values + 0.5 if len(shape) == 1 and name.endswith("weight") else values
 
-        return Stored(shape, read)
+        def read_bytes() -> Bytes:
+            """MXFP4's codes, or scales that make its weights as large as the others."""
+            if name.endswith("scales"):
+                return np.full(shape, 123 - round(math.log2(shape[-1]) / 2), np.uint8)
+            return np.random.default_rng(zlib.crc32(name.encode())).integers(
+                256, None, shape, np.uint8
+            )
+
+        return Stored(shape, read, read_bytes)

@@ -49,11 +49,15 @@ def in_transformers(checkpoint: Checkpoint) -> Reference:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     config = AutoConfig.from_pretrained(checkpoint.config.path)
+    if quantized := getattr(config, "quantization_config", None):
+        quantized["dequantize"] = True
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = kind.from_pretrained(
         None,
         config=config if isinstance(config, kind.config_class) else config.get_text_config(),
-        state_dict={name: torch.tensor(t.read()) for name, t in checkpoint.tensors.items()},
+        state_dict={
+            name: torch.tensor((t.read_bytes or t.read)()) for name, t in checkpoint.tensors.items()
+        },
         dtype=torch.float32,
     )
     return lambda ids: model(ids).logits

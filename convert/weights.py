@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from atomic.errors import ModelError
-from atomic.models import Floats, Stored
+from atomic.models import Bytes, Floats, Stored
 from atomic.store import files
 
 _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -21,13 +21,17 @@ def _not_float(path: Path, name: str, kind: object) -> ModelError:
     return ModelError(f"{path}: tensor {name!r} is {kind}; convert the unquantized checkpoint")
 
 
-def _read_safetensor(path: Path, start: int, name: str, entry: dict[str, Any]) -> Floats:
-    if entry["dtype"] not in _FLOAT_TYPES:
-        raise _not_float(path, name, entry["dtype"])
+def _read_bytes(path: Path, start: int, entry: dict[str, Any]) -> Bytes:
     first, end = entry["data_offsets"]
     with files.reading(path, ModelError) as file:
         file.seek(start + first)
-        values = np.frombuffer(file.read(end - first), _FLOAT_TYPES[entry["dtype"]])
+        return np.frombuffer(file.read(end - first), np.uint8)
+
+
+def _read_safetensor(path: Path, start: int, name: str, entry: dict[str, Any]) -> Floats:
+    if entry["dtype"] not in _FLOAT_TYPES:
+        raise _not_float(path, name, entry["dtype"])
+    values = _read_bytes(path, start, entry).view(_FLOAT_TYPES[entry["dtype"]])
     if entry["dtype"] == "BF16":
         values = (values.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(over="ignore"):  # infinities are reported by name later
@@ -45,7 +49,11 @@ def _safetensors(path: Path) -> dict[str, Stored]:
         start = file.tell()
     header.pop("__metadata__", None)
     return {
-        name: Stored(tuple(entry["shape"]), partial(_read_safetensor, path, start, name, entry))
+        name: Stored(
+            tuple(entry["shape"]),
+            partial(_read_safetensor, path, start, name, entry),
+            partial(_read_bytes, path, start, entry) if entry["dtype"] == "U8" else None,
+        )
         for name, entry in header.items()
     }
 

@@ -34,6 +34,8 @@ def _layout(weights: WeightMap, entry: Entry, wanted: Type) -> tuple[Type, tuple
     """A tensor's type and shape in the file. The exceptions to `wanted` are llama.cpp's."""
     if len(entry.shape) == 1 or entry.least == "F32":
         return Type.F32, entry.shape
+    if entry.mxfp4 and wanted != Type.F32:
+        return Type.MXFP4, entry.shape
     *rows, cols = entry.shape
     if weights.padded_columns:
         cols = round_up(cols)
@@ -56,6 +58,8 @@ def _ternary_as_q4_0(values: Floats) -> bytes:
 def _encode(
     weights: WeightMap, entry: Entry, kind: Type, shape: tuple[int, ...], wanted: Type
 ) -> bytes:
+    if entry.mxfp4 and kind == Type.MXFP4:
+        return entry.mxfp4().tobytes()
     values = np.ascontiguousarray(entry.read()).reshape(entry.shape)
     where = f"{weights.checkpoint.folder}: tensor {entry.source!r}"
     if not np.isfinite(values).all():

@@ -34,7 +34,7 @@ def save(folder, config):
         AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)), 0
     )
     for name, values in model.state_dict().items():
-        if name.endswith(("expert_bias", "conv1d.weight", "conv.weight")):
+        if name.endswith(("expert_bias", "correction_bias", "conv1d.weight", "conv.weight")):
             values.normal_(0, 0.4)
         elif name.endswith(("A_log", "dt_bias", "dt_proj.bias")):  # memories of many tokens
             values.normal_(-1, 0.7)

@@ -173,7 +173,17 @@ typedef struct {
     int tokens, keys, values; // keys is even
 } recurrent_strip_t;
 
-typedef enum { IDENTITY, SILU, GELU, SIGMOID, TANH, SQUARED_RELU, SOFTPLUS, EXP } activation_t;
+typedef enum {
+    IDENTITY,
+    SILU,
+    GELU,
+    SIGMOID,
+    TANH,
+    SQUARED_RELU,
+    SOFTPLUS,
+    EXP,
+    CLAMPED_SILU, // gpt-oss's. As a gate, it multiplies 1 + the other input, clamped too.
+} activation_t;
 
 // Some channels of a causal depthwise convolution, over consecutive tokens.
 typedef struct {

@@ -35,6 +35,7 @@ cdef extern from "plan.h" nogil:
         MAP, BONUS, CONVOLUTION, RECURRENCE, ROUTE, COMBINE
     ctypedef enum activation_t:
         IDENTITY, SILU, GELU, SIGMOID, TANH, SQUARED_RELU, SOFTPLUS, EXP
+        CLAMPED_SILU
     ctypedef enum state_rule_t:
         SELECTIVE, DELTA, RWKV7, BY_CELL
     ctypedef enum result_t:
@@ -96,7 +97,7 @@ cdef extern from "plan.h" nogil:
         int heads, key_heads
     ctypedef struct route_t:
         buffer_t scores, source, slots
-        size_t bias, routing
+        size_t bias, factors, routing
         int used
         bint softmax
         float scale
@@ -203,7 +204,7 @@ MAX_HEAD_DIM, MAX_ROWS, MAX_BRANCHES = _MAX_HEAD_DIM, _MAX_ROWS, _MAX_BRANCHES
 MAX_EXPERTS, MAX_USED_EXPERTS = _MAX_EXPERTS, _MAX_USED_EXPERTS
 ACTIVATIONS = dict(
     identity=IDENTITY, silu=SILU, gelu=GELU, sigmoid=SIGMOID, tanh=TANH, squared_relu=SQUARED_RELU,
-    softplus=SOFTPLUS, exp=EXP,
+    softplus=SOFTPLUS, exp=EXP, clamped_silu=CLAMPED_SILU,
 )
 STATE_RULES = dict(selective=SELECTIVE, delta=DELTA, rwkv7=RWKV7, by_cell=BY_CELL)
 STORE, ADD, LOGITS = _STORE, _ADD, _LOGITS

@@ -73,10 +73,10 @@ typedef struct {
 } recurrence_t;
 
 // Each row takes the `used` experts with the highest score + bias. Their weights are the scores, or
-// their softmax, made to add up to `scale`.
+// their softmax, made to add up to `scale`, and then times each expert's one of `factors`.
 typedef struct {
     buffer_t scores, source, slots;
-    size_t bias, routing;
+    size_t bias, factors, routing;
     int used;
     bool softmax;
     float scale;

@@ -3,9 +3,18 @@
 from atomic.models.family import Family, Reference
 from atomic.models.registry import all_families, family_of, plan_for
 from atomic.models.weights.config import Config
-from atomic.models.weights.weight_map import Checkpoint, Entry, Floats, Key, Stored, WeightMap
+from atomic.models.weights.weight_map import (
+    Bytes,
+    Checkpoint,
+    Entry,
+    Floats,
+    Key,
+    Stored,
+    WeightMap,
+)
 
 __all__ = [
+    "Bytes",
     "Checkpoint",
     "Config",
     "Entry",

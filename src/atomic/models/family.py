@@ -32,3 +32,6 @@ class Family(NamedTuple):
     # For `atomic quantize`.
     can_rotate: bool = False  # only matrices, and the norms before them, read the residual stream
     unquantized: tuple[str, ...] = ()  # how the names of its delicate matrices end
+    trained_type: str = (
+        ""  # a quantized type that it was trained in, whose tensors stay as they are
+    )

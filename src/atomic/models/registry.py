@@ -10,12 +10,16 @@ from atomic.store.gguf import GGUF
 # Each family's file, and the values of a GGUF file's `general.architecture` that it runs.
 FAMILIES = {
     "atomic": ["atomic"],
+    "falcon_h1": ["falcon-h1"],
     "gemma3": ["gemma3"],
     "gpt2": ["gpt2"],
+    "gpt_oss": ["gpt-oss"],
     "granite": ["granite", "granitehybrid", "granitemoe"],
     "lfm2": ["lfm2", "lfm2moe"],
+    "lfm3": ["lfm3"],
     "llama": ["llama"],
     "mamba": ["mamba", "mamba2"],
+    "nemotron_h": ["nemotron_h", "nemotron_h_moe"],
     "phi3": ["phi3"],
     "qwen": ["qwen2", "qwen3", "qwen3moe"],
     "qwen35": ["qwen35", "qwen35moe"],

@@ -2,7 +2,13 @@
 
 from atomic.plan.arena import round_up
 from atomic.plan.attention import Attention, Temperature
-from atomic.plan.feed_forward import add_feed_forward
+from atomic.plan.feed_forward import (
+    SIGMOID,
+    FeedForward,
+    add_experts,
+    add_feed_forward,
+    hidden_units,
+)
 from atomic.plan.kv import FAR, KV_TYPES, SINKS, SLIDING, KVHeads, KVOptions
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, glra, recur
@@ -11,9 +17,11 @@ from atomic.plan.rope import Rope, frequencies_of, rope_of, turning
 __all__ = [
     "FAR",
     "KV_TYPES",
+    "SIGMOID",
     "SINKS",
     "SLIDING",
     "Attention",
+    "FeedForward",
     "KVHeads",
     "KVOptions",
     "Linear",
@@ -21,10 +29,12 @@ __all__ = [
     "Plan",
     "Rope",
     "Temperature",
+    "add_experts",
     "add_feed_forward",
     "convolve",
     "frequencies_of",
     "glra",
+    "hidden_units",
     "recur",
     "rope_of",
     "round_up",

@@ -208,8 +208,8 @@ class Plan:
         flat = np.ravel(values)
         return Buffer(offset=self.arena.constant(flat), width=len(flat), stride=0)
 
-    def vector(self, name: str, width: int) -> Buffer:
-        vector = self.constant(self.arena.values(name, width))
+    def vector(self, name: str, *shape: int) -> Buffer:
+        vector = self.constant(self.arena.values(name, *shape))
         self.vectors[vector.offset] = name
         return vector
 
@@ -343,8 +343,8 @@ class Plan:
         stored = self.arena.format_of(f"{linear.name}.weight").bytes_of(shape[1])
         self.weight_bytes += linear.rows * stored * self.used_experts
         bias = linear.bias or f"{linear.name}.bias"
-        if linear.bias or (bias in self.file.tensors and self.experts == 1 and linear.half is None):
-            return matrix, self.vector(bias, linear.rows).offset
+        if linear.bias or (bias in self.file.tensors and linear.half is None):
+            return matrix, self.vector(bias, self.experts, linear.rows).offset
         return matrix, 0
 
     def _operand(self, index: int, x: Buffer | Normed, readers: Sequence[Linear]) -> steps.Operand:

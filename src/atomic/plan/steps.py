@@ -238,6 +238,7 @@ class Route(Step):
     source: Buffer
     slots: Buffer
     bias: int
+    factors: int
     routing: int
     used: int
     softmax: bool

@@ -8,6 +8,8 @@ INLINE vf vf_softplus(vf x) {
     return vf_fma(s + s, series, vf_max(vf_set(0), x));
 }
 
+enum { SWIGLU_LIMIT = 7 };
+
 INLINE vf activated(activation_t kind, vf x) {
     switch (kind) {
     case SILU: return x / (1 + vf_exp(-x));
@@ -18,6 +20,7 @@ INLINE vf activated(activation_t kind, vf x) {
     case SQUARED_RELU: return vf_max(vf_set(0), x) * x;
     case SOFTPLUS: return vf_softplus(x);
     case EXP: return vf_exp(x);
+    case CLAMPED_SILU: x = vf_min(vf_set(SWIGLU_LIMIT), x); return x * vf_sigmoid(1.702f * x);
     default: return x;
     }
 }
@@ -27,6 +30,7 @@ static void activate(float (*strip)[STRIP], float (*gate)[STRIP], int tokens, ac
     for (int t = 0; t < tokens; t++)
         for (int i = 0; i < STRIP; i += LANES) {
             vf x = vf_load(strip[t] + i);
+            if (gate && kind == CLAMPED_SILU) x = vf_clamp(x, SWIGLU_LIMIT) + 1;
             x = gate ? activated(kind, vf_load(gate[t] + i)) * x : activated(kind, x);
             vf_store(strip[t] + i, x * scale);
         }

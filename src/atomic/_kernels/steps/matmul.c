@@ -75,7 +75,8 @@ static void affine(const pass_t *pass, const matrix_t *matrix, int expert, size_
     weights_t weights = weights_of(pass->plan, matrix);
     weights.data += expert * matrix->expert_bytes;
     pass->kernels->multiply(&weights, row, x, out, &scratch->panel);
-    if (bias) pass->kernels->add_bias(out, x->tokens, floats_at(pass, bias) + row);
+    const size_t first = (size_t)expert * matrix->rows + row;
+    if (bias) pass->kernels->add_bias(out, x->tokens, floats_at(pass, bias) + first);
 }
 
 static void multiply_strip(const void *argument, int task, int thread) {

@@ -100,18 +100,19 @@ class Decoder(WeightMap):
         q_parts: int = 1,
         output: str = "o_proj",
         qkv_bias: bool = False,
+        module: str = "self_attn",
     ) -> None:
         """`norm` ends the names of the heads' norms; `paired` rotates neighbouring channels."""
         bias, size = self.config.get("attention_bias", bool, False), self.head_dim
         counts = {"q": q_parts * self.heads, "k": self.kv_heads, "v": self.kv_heads}
         for letter, count in counts.items():
-            name, source = f"{ours}.attn_{letter}", f"{theirs}.self_attn.{letter}"
+            name, source = f"{ours}.attn_{letter}", f"{theirs}.{module}.{letter}"
             order = partial(rope.pair_up, heads=count) if paired and letter != "v" else None
             self.linear(name, f"{source}_proj", (count * size, self.width), bias or qkv_bias, order)
             if norm and letter != "v":
                 self.norm(f"{name}_norm", f"{source}_{norm}", size)
         shape = self.width, self.heads * size
-        self.linear(f"{ours}.attn_output", f"{theirs}.self_attn.{output}", shape, bias)
+        self.linear(f"{ours}.attn_output", f"{theirs}.{module}.{output}", shape, bias)
 
     def feed_forward(
         self, ours: str, source: str, hidden: int, names: tuple[str, ...] = (), suffix: str = ""

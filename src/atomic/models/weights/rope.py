@@ -55,6 +55,11 @@ def add_rope(
     if may_be_long and kind in ("su", "yarn") and "short_factor" in rope.values:  # its old names
         kind = "longrope"
     share = rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1.0))
+    if kind == "proportional" and share <= 1:  # pairs span the whole head, and the last stand still
+        turns = np.arange(head_dim // 2) < int(share * head_dim // 2)
+        divisors = np.where(turns, rope.positive("factor", 1.0), 1e30)
+        _add_table(weights, "rope_freqs", divisors.astype(np.float32))
+        kind, share = "default", 1
     rotated = int(head_dim * share)
     if rotated % 2 or share > 1 or (share < 1 and not may_be_partial):
         raise config.error(f"partial_rotary_factor = {share} is not supported; use a plain model")

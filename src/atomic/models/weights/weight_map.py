@@ -13,6 +13,7 @@ from atomic.errors import ModelError
 from atomic.models.weights.config import Config
 
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 Key = str | bool | int | float | list[str] | list[int] | list[float]
 Transform = Callable[[Floats], Floats]
 Read = Callable[[], Floats]
@@ -25,6 +26,7 @@ _NOT_FOR_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projecto
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Read
+    read_bytes: Callable[[], Bytes] | None = None  # if it is U8, which `read` refuses
 
 
 class Checkpoint(Protocol):
@@ -53,6 +55,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     read: Read
     least: str = ""  # "F32" or "F16": what a matrix that is not to be quantized is kept in
+    mxfp4: Callable[[], Bytes] | None = None  # its blocks, if it was published so
 
 
 class WeightMap:
@@ -85,8 +88,7 @@ class WeightMap:
         }
         self.architecture = architecture
 
-    def take(self, source: str, *shape: int) -> Read:
-        """A tensor of the checkpoint. Axes of size 1 do not count."""
+    def _stored(self, source: str, shape: tuple[int, ...]) -> Stored:
         stored = self.tensors.get(source) or self.checkpoint.stand_in(source, shape)
         if stored is None:
             raise self._error(f"tensor {source!r} is missing")
@@ -95,7 +97,17 @@ class WeightMap:
                 f"tensor {source!r} has shape {list(stored.shape)} where {list(shape)} is expected"
             )
         self._taken.add(source)
+        return stored
+
+    def take(self, source: str, *shape: int) -> Read:
+        """A tensor of the checkpoint. Axes of size 1 do not count."""
+        stored = self._stored(source, shape)
         return lambda: stored.read().reshape(shape)
+
+    def take_bytes(self, source: str, *shape: int) -> Callable[[], Bytes]:
+        if not (read := self._stored(source, shape).read_bytes):
+            raise self._error(f"tensor {source!r} does not hold bytes")
+        return lambda: read().reshape(shape)
 
     def tensor(
         self,
