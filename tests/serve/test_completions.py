@@ -185,7 +185,6 @@ def test_a_schema_at_the_top_level(server):
 @pytest.mark.parametrize(
     ("field", "neutral", "active"),
     [
-        ("grammar", "", 'root ::= "a"'),
         ("lora", [], [{"id": 0, "scale": 1}]),
         ("mirostat", 0, 2),
         ("typical_p", 1.0, 0.5),
@@ -206,7 +205,13 @@ def test_a_schema_at_the_top_level(server):
 def test_a_peers_field_is_refused_by_name_unless_it_changes_nothing(
     server, model, field, neutral, active
 ):
-    harmless = {field: neutral, "mirostat_tau": 3, "cache_prompt": False, "logit_bias": []}
+    harmless = {
+        field: neutral,
+        "mirostat_tau": 3,
+        "cache_prompt": False,
+        "grammar": "",
+        "logit_bias": [],
+    }
     found = server.chat("Hi", extra_body=harmless, **SEEDED)
     assert text_of(found) == model.chat(user("Hi"), **SEEDED).text
     error = error_of(server.post(CHAT, messages=user("Hi"), **{field: active}), 501)

@@ -4,6 +4,7 @@ import re
 import weakref
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 
 import llguidance
 import numpy as np
@@ -11,6 +12,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from atomic.errors import AtomicError, InputError, ModelError
+from atomic.generation.grammar_gbnf import lark_of
 from atomic.generation.grammar_lark import Rules, matcher_of
 from atomic.generation.grammar_rules import Values, blaming
 from atomic.generation.prompt import Prompt
@@ -32,6 +34,19 @@ def _answer_grammar(schema: str, spaced: bool) -> str:
         if not (value := values.value([values.root])):
             raise ValueError("no value fits it")
     return values.rules.lark('" "? ' * spaced + value)
+
+
+def _gbnf_grammar(text: str, tokenizer: Tokenizer, prompt: Prompt) -> str:
+    def token_of(spelling: str) -> int | None:
+        ids = list(islice(tokenizer.continuation(spelling), 2))
+        return ids[0] if len(ids) == 1 else None
+
+    with blaming("grammar"):
+        lark, named = lark_of(text, token_of, tokenizer.vocabulary.rows, prompt.spaced)
+        for tag in (tag for tags in prompt.sections if tags for tag in tags):
+            if (token := tokenizer.vocabulary.special.get(tag), token) in named:
+                raise ValueError(f"in a chat it covers the answer alone, so it cannot name {tag}")
+    return lark
 
 
 class _Tokens:
@@ -92,7 +107,9 @@ def _reason(matcher: LLMatcher) -> str:
 
 
 def _failure(matcher: LLMatcher) -> AtomicError:
-    return AtomicError(f"the reply cannot follow its schema ({_reason(matcher)}); simplify it")
+    return AtomicError(
+        f"the reply cannot follow its schema or grammar ({_reason(matcher)}); simplify it"
+    )
 
 
 class Grammar:
@@ -105,8 +122,9 @@ class Grammar:
         schema: Schema | None,
         calls: str | None = None,
         markers: Iterable[str] = (),
+        gbnf: str | None = None,
     ) -> None:
-        """A reply is a value of `schema`, or follows `calls`, a grammar in Lark.
+        """A reply is a value of `schema`, or follows `calls`, a grammar in Lark, or `gbnf`.
 
         They are matched apart, as llguidance's lexer could not tell two that start alike. One that
         has made a capture rules out the other. `markers` are texts in `calls` that the vocabulary
@@ -115,6 +133,8 @@ class Grammar:
         larks = {}
         if schema is not None:
             larks[_ANSWER] = _answer_grammar(checked_schema(schema, _ANSWER), prompt.spaced)
+        if gbnf:
+            larks["grammar"] = _gbnf_grammar(gbnf, tokenizer, prompt)
         if calls:
             larks["tools"] = calls
         control = tokenizer.vocabulary.control

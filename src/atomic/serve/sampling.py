@@ -22,7 +22,7 @@ FIELDS = {
 # fmt: off
 _LACKING: dict[str, list[Any]] = {
     # llama.cpp
-    "grammar": [""], "lora": [[]], "ignore_eos": [False], "mirostat": [0], "typical_p": [1],
+    "lora": [[]], "ignore_eos": [False], "mirostat": [0], "typical_p": [1],
     "tfs_z": [1], "dynatemp_range": [0], "dry_multiplier": [0], "xtc_probability": [0],
     "top_n_sigma": [-1, 0], "adaptive_target": [-1], "min_keep": [0, 1], "n_indent": [0],
     "n_cmpl": [1], "n_probs": [0], "post_sampling_probs": [False], "return_tokens": [False],
@@ -93,6 +93,8 @@ def options_in(body: Body) -> Json:
         for field in reversed(option.fields or [name]):
             if (value := body.fields.get(field)) is not None:
                 value = option.minus_one if value == -1 else value
+                if (name, value) == ("grammar", ""):  # as llama.cpp's clients leave it out
+                    continue
                 try:
                     options[name] = option.check(field, _spelt_as_option(name, value))
                 except InputError as error:
