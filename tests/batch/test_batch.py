@@ -145,7 +145,7 @@ def test_a_bug_in_one_row_does_not_block_the_job(batch, monkeypatch, caplog, met
         ('{"messages": "a"}', "'messages' must be"),
         ('{"prompt": "a", "id": NaN}', "'id' must be"),
         ('{"prompt": "a", "top_p": 2}', "top_p must be"),
-        ('{"prompt": "a", "grammar": "root ::= x"}', "`grammar`"),
+        ('{"prompt": "a", "mirostat": 2}', "`mirostat`"),
         (json.dumps(request("first")), "line 1 has the same 'custom_id'"),
         (json.dumps(request("a") | {"custom_id": 1}), "'custom_id'"),
         (json.dumps(request("a") | {"method": "GET"}), "'method'"),
@@ -331,11 +331,11 @@ def test_a_plain_row_takes_the_keywords_of_chat(batch, tiny_file):
 
 def test_a_request_with_a_field_that_is_not_offered_or_a_bad_prompt_harms_no_other(batch):
     text = "/v1/completions"
-    rows = [request("a", text, prompt="a", grammar="x"), request("b", text, prompt=["a", ""])]
+    rows = [request("a", text, prompt="a", mirostat=2), request("b", text, prompt=["a", ""])]
     write(IN, [*rows, request("c", text, prompt="a", json_schema={"const": 1})])
     batch("-np", 1)
     lacking, empty, shaped = (row["response"]["body"] for row in read(OUT))
-    assert lacking["error"]["param"] == "grammar" and "empty" in empty["error"]["message"]
+    assert lacking["error"]["param"] == "mirostat" and "empty" in empty["error"]["message"]
     assert json.loads(shaped["choices"][0]["text"]) == 1
 
 

@@ -5,12 +5,14 @@ from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from atomic.chat.messages import checked_messages
+from atomic.chat.prefill import continued, split_prefill
 from atomic.chat.reasoning import ALL_TAGS
 from atomic.chat.stream import ChatStream
 from atomic.chat.template import ChatFormat
 from atomic.errors import InputError, token_ids, whole_number
 from atomic.generation import (
     MOST_LOGPROBS,
+    LineStream,
     Messages,
     Prompt,
     Request,
@@ -104,7 +106,11 @@ class Preparer:
         if request.messages is None:
             return self._plain_prompt(request.prompt), None, None
         chat, messages = self.chat_format, self._messages(request.messages)
-        variables = _variables(request)
+        variables, begun = _variables(request), ""
+        if request.continue_final_message:
+            messages, begun = split_prefill(messages, params)
+        if begun:
+            params.think = False
         if params.think is not None:
             variables["enable_thinking"] = params.think
         if not isinstance(request.parallel_tool_calls, bool):
@@ -123,7 +129,7 @@ class Preparer:
         answer = prompt.sections.answer
         if prompt.thinking and answer and answer.opening in chat.tokenizer.vocabulary.special:
             prompt = prompt._replace(needs_scratchpad=True)
-        return prompt, grammar, parser
+        return continued(prompt, begun, chat.tokenizer) if begun else prompt, grammar, parser
 
     def prompt(self, request: Request) -> Prompt:
         return self._prompt(request, self.params(request))[0]
@@ -142,17 +148,22 @@ class Preparer:
             params.max_tokens = _LONGEST_WORKING
         limits = [limit for limit in (params.max_tokens, request.token_limit) if limit is not None]
         params.max_tokens = min(limits, default=None)
-        if not grammar and params.json_schema is not None:
+        if params.grammar and (params.json_schema is not None or request.tools):
+            raise InputError("grammar cannot go with json_schema or tools; leave one out")
+        if params.grammar or (not grammar and params.json_schema is not None):
             with importing:
                 from atomic.generation.grammar import Grammar
 
-            grammar = Grammar(tokenizer, prompt, params.json_schema)
+            grammar = Grammar(tokenizer, prompt, params.json_schema, gbnf=params.grammar)
+            parser = None if params.grammar else parser
         spoken = grammar.spoken if grammar else frozenset()
 
         def stream() -> TextStream:
             if prompt.thinking is None:
                 control = tokenizer.vocabulary.control
                 tags = {control[tag] for tag in ALL_TAGS if tag in control}
+                if request.line_limits:
+                    return LineStream(tokenizer, params.stop, spoken | tags, request.line_limits)
                 return TextStream(tokenizer, params.stop, spoken | tags)
             hidden = prompt.needs_scratchpad and (params.think is False or params.think_budget == 0)
             calls = parser() if parser else None

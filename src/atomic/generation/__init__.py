@@ -12,6 +12,7 @@ from atomic.generation.events import (
     Usage,
 )
 from atomic.generation.generation import Resources, Task
+from atomic.generation.lines import LineLimits, LineStream
 from atomic.generation.params import OPTIONS, Options, SamplingParams, checked, defaults_in
 from atomic.generation.prefix_cache import DEFAULT_CACHE_BYTES, PrefixCache, shared_start
 from atomic.generation.prompt import Prompt, Sections, Tags
@@ -34,6 +35,8 @@ __all__ = [
     "Event",
     "Failure",
     "Job",
+    "LineLimits",
+    "LineStream",
     "Logprob",
     "Messages",
     "ModelDrafter",

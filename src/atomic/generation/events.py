@@ -77,6 +77,7 @@ class End:
     finish_reason: FinishReason
     usage: Usage
     tokens: list[int]  # of the reply, without the one that ended the turn
+    stop_string: str = ""  # that ended it
 
 
 @dataclass(slots=True)

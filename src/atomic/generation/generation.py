@@ -259,7 +259,7 @@ class Generation:
         if reason == "stop" and stream.called:
             reason = "tool_calls"
         tokens = self._history[self.usage.prompt_tokens :].tolist()
-        self.end = End(cause, reason, self.usage, tokens)
+        self.end = End(cause, reason, self.usage, tokens, stream.stop_string)
         self.events.append(self.end)
 
     def share(self) -> None:

@@ -64,6 +64,12 @@ def _schema(name: str, value: Any) -> Mapping[str, Any]:
     return value
 
 
+def _gbnf(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"{name} must be text in GBNF, such as 'root ::= [0-9]+'")
+    return value
+
+
 # fmt: off
 class Options(TypedDict, total=False):
     """The keywords of `generate` and `chat`. None means the default, which is llama.cpp's."""
@@ -100,6 +106,7 @@ class Options(TypedDict, total=False):
         None, -1, "most tokens in the scratchpad; -1 is no limit", "--think-budget",
         fields=("thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"))]
     json_schema: Annotated[Mapping[str, Any] | type | None, Option(dict, None, _schema)]
+    grammar: Annotated[str | None, Option(str, None, _gbnf)]
 # fmt: on
 
 

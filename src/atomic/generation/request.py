@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from atomic.generation.lines import LineLimits
+
 Messages = Sequence[Mapping[str, Any]]
 
 MOST_LOGPROBS = 20
@@ -20,6 +22,8 @@ class Request:
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False  # the assistant's, in place of a new turn
+    line_limits: LineLimits | None = None  # for a prompt
     logprobs: int | None = None  # alternatives for each token; None asks for no `Logprob` events
     n: int = 1  # replies, with consecutive seeds
     token_limit: int | None = None  # the front end's own cap on `max_tokens`

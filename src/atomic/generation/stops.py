@@ -18,15 +18,16 @@ class Stops:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found = ""  # the stop string
 
     def push(self, piece: str) -> str:
         if self.found or not self._stops:
             return "" if self.found else piece
         held = self._held + piece
         if ends := [(at + len(stop), at) for stop in self._stops if (at := held.find(stop)) >= 0]:
-            self.found, self._held = True, ""
-            return held[: min(ends)[1]]
+            end, start = min(ends)
+            self.found, self._held = held[start:end], ""
+            return held[:start]
         certain = undecided_from(held, self._stops)
         self._held = held[certain:]
         return held[:certain]

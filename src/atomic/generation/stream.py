@@ -21,8 +21,12 @@ class TextStream:
         self._stops = Stops(stops)
 
     @property
-    def stopped(self) -> bool:
+    def stop_string(self) -> str:
         return self._stops.found
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self._stops.found)
 
     @property
     def answered(self) -> bool:
