@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _NEEDED = ("starlette", "uvicorn", "prometheus_client", "httpx2")
 _KEY, _REMOTE_KEY = "ATOMIC_API_KEY", "ATOMIC_ESCALATE_API_KEY"
+_DISK_MB = 4096
 # The options that make sense for one model alone, by their names in the parsed arguments.
 _OF_ONE_MODEL = ("alias", "chat_template_file", "draft", "lora", "window", "escalate_to")
 
@@ -48,6 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY,...", help=f"guards all but /health; default: ${_KEY}")
     add("--allowed-hosts", type=_items, default=[], metavar="NAME,...", help="for the Host header")
     add("--cors-origins", type=_items, default=[], metavar="URL,...", help="pages that may call")
+    add = parser.add_argument_group("prompts on disk").add_argument
+    add("--cache-dir", metavar="DIR", help="keeps long prompts across restarts; default: none")
+    add("--cache-disk", type=at_least(1), metavar="MB", help=f"the most it holds: {_DISK_MB}")
     add = parser.add_argument_group("escalation").add_argument
     add("--escalate-to", metavar="MODEL|URL", help="answers when the model declines or is unsure")
     add("--escalate-model", metavar="NAME", help="to ask for at the URL; default: the request's")
@@ -80,6 +84,8 @@ def _check(arguments: argparse.Namespace) -> None:
         if _several(arguments) and vars(arguments).get(name) is not None:
             flag = f"--{name.replace('_', '-')}"
             raise InputError(f"{flag} belongs to one model; leave it out, or serve that one alone")
+    if arguments.cache_disk is not None and arguments.cache_dir is None:
+        raise InputError("--cache-disk bounds a folder; name one with --cache-dir")
     if arguments.escalate_below is not None and arguments.escalate_to is None:
         raise InputError("--escalate-below needs a larger model; name one with --escalate-to")
     if arguments.escalate_model is not None and not _is_url(arguments.escalate_to):
@@ -97,12 +103,16 @@ def _keys(text: str | None, source: str) -> list[str]:
 
 def _load(arguments: argparse.Namespace, origin: "Located") -> "Model":
     from atomic.serve.details import details_of
+    from atomic.serve.disk_cache import DiskCache
 
     context = arguments.ctx_size
     if context and _several(arguments):  # it is a cap, since they were trained on other lengths
         context = min(context, details_of(origin.path).context or context)
     own = loading.changed(arguments, model=origin, ctx_size=context)
-    return loading.load_for_generation(own, parallel=arguments.parallel)
+    model = loading.load_for_generation(own, parallel=arguments.parallel)
+    if arguments.cache_folder and getattr(model, "task", "generate") == "generate":
+        model.cache.backing = DiskCache(arguments.cache_folder, model.engine)
+    return model
 
 
 def _served(arguments: argparse.Namespace, name: str, origin: "Located") -> "Served":
@@ -148,9 +158,15 @@ def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
 
 def _models(arguments: argparse.Namespace) -> "Models":
     from atomic.serve.confidence import DEFAULT_THRESHOLD
+    from atomic.serve.disk_cache import CacheFolder
     from atomic.serve.models import Models, Served, key_of
+    from atomic.store.files import as_path
     from atomic.store.names import locate
 
+    folder = None
+    if arguments.cache_dir is not None:
+        folder = CacheFolder(as_path(arguments.cache_dir), (arguments.cache_disk or _DISK_MB) << 20)
+    arguments = loading.changed(arguments, cache_folder=folder)
     if arguments.draft is not None:  # so that loading it again downloads nothing
         arguments = loading.changed(arguments, draft=locate(arguments.draft))
     given = [arguments.model, *arguments.others] if arguments.model or not arguments.all else []

@@ -1,5 +1,6 @@
 """The small routes, the limits, who may call, and how the server starts and stops."""
 
+import socket
 import subprocess
 import sys
 
@@ -121,11 +122,27 @@ def test_sigterm_finishes_the_running_and_the_waiting_replies(boundless_file):
         assert server.process.wait(commands.TIMEOUT) == 0
 
 
+def test_a_connection_that_brings_no_request_is_closed(boundless_file):
+    prelude = "import atomic.serve.connections as c; c.IDLE_SECONDS = 0.5"
+    with Server(boundless_file, prelude=prelude) as server:
+        address = server.http.base_url.host, server.http.base_url.port
+        with upload(server, TEXT, b'{"prompt": "a", "max_tokens": 1}', unsent=1) as slow:
+            with socket.create_connection(address, commands.TIMEOUT) as silent:
+                silent.sendall(b"GET /health HTTP/1.1\r\nHost: loc")
+                assert silent.recv(1) == b""
+            slow.sendall(b"}")  # it is older, but its request is under way
+            assert slow.recv(12) == b"HTTP/1.1 200"
+            slow.sendall(b"GET /hea")
+            while slow.recv(1 << 16):
+                pass
+
+
 def test_other_hosts_and_web_pages_are_refused(server):
     assert server.url.startswith("http://127.0.0.1:")
     for headers in ({"Host": "example.test"}, {"Origin": "http://example.test"}):
         response = server.http.get("/v1/models", headers=headers)
-        error_of(response, 403)
+        flag = "--allowed-hosts" if "Host" in headers else "--cors-origins"
+        assert flag in error_of(response, 403)["message"]
         assert "access-control-allow-origin" not in response.headers
 
 
@@ -157,7 +174,7 @@ def test_keys_their_own_caches_cors_and_a_quiet_log(tiny_file):
     with Server(tiny_file(), *words, env={"ATOMIC_API_KEY": "other,client-key"}) as server:
         assert server.http.get("/health").status_code == 200
         for path in ("/v1/models", "/metrics", "/tokenize", "/nothing"):
-            for headers in ({}, {"Authorization": "Bearer client-ke"}):
+            for headers in ({}, {"Authorization": "Bearer client-ke"}, {"x-api-key": "othe"}):
                 error_of(server.http.get(path, headers=headers), 401)
         assert server.chat("a secret", max_tokens=1, extra_headers=page).model == "mine"
         asking = server.http.options(CHAT, headers=page | {"Access-Control-Request-Method": "POST"})
@@ -172,6 +189,10 @@ def test_keys_their_own_caches_cors_and_a_quiet_log(tiny_file):
 
         assert cached("other") == cached("client-key") == cached("other", cache_salt="s") == 0
         assert cached("other") == cached("client-key") == cached("other", cache_salt="s") > 100
+        as_anthropic = {"x-api-key": "other", "Authorization": "Bearer none"}
+        body = {"prompt": "a private text " * 9, "max_tokens": 1}
+        usage = server.http.post(TEXT, json=body, headers=as_anthropic).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] > 100
         assert server.log == f"serving mine on {server.url}\n"
 
 
@@ -181,6 +202,7 @@ def test_bad_flags(server):
         ("65535", "--port", 70000),
         ("--api-key is empty", "--port", 0, "--api-key", ""),
         ("--escalate-to", "--port", 0, "--escalate-below", 0.5),
+        ("--cache-dir", "--port", 0, "--cache-disk", 5),
     ):
         assert said in commands.refusal("serve", *words)
 

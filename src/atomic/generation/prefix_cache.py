@@ -7,7 +7,7 @@ another has sent.
 
 from array import array
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -38,6 +38,19 @@ class Found(NamedTuple):
     shared: int  # the most tokens that an entry has in common, which recurrent state may not reach
 
 
+class Backing(Protocol):
+    """Slower storage for long prompts, which outlives the cache."""
+
+    def find(self, prompt: "array[int]", owner: str, held: int) -> tuple[Sequence | None, int]:
+        """Returns a sequence that serves over `held` tokens, and the most that any shares."""
+
+    def offer(self, sequence: Sequence, owner: str) -> None:
+        """Returns at once, and the sequence may go on."""
+
+    def flush(self) -> None:
+        """Waits until what was offered is stored."""
+
+
 class PrefixCache:
     """The budget leaves out the latest sequence's memory, which is the conversation's own state.
 
@@ -48,6 +61,7 @@ class PrefixCache:
     def __init__(self, plan: Plan, budget: int) -> None:
         self._plan, self._budget = plan, budget
         self._entries: tuple[_Entry, ...] = ()  # the latest first
+        self.backing: Backing | None = None
 
     @property
     def size(self) -> int:
@@ -66,6 +80,12 @@ class PrefixCache:
     def resume(self, prompt: "array[int]", owner: str = "") -> Found:
         """A sequence that holds as much as it can of `prompt`, which one more token follows."""
         best, count, most = self.closest(prompt, owner)
+        if self.backing:
+            stored, shared = self.backing.find(prompt, owner, best.reach(count) if best else 0)
+            most = max(most, shared)
+            if stored:
+                self.keep(stored, owner)
+                best, count = stored, shared_start(stored.tokens, prompt)
         long = self._plan.is_long(len(prompt) + 1)
         sequence = best.branch(count) if best else Sequence(self._plan, long)
         fitting = self._budget // 4 // max(1, sequence.state.nbytes)
@@ -81,8 +101,13 @@ class PrefixCache:
         others = [e for e in self._entries if e.owner != owner or not latest.supersedes(e.sequence)]
         self._entries = self._within_budget([_Entry(latest, owner), *others], latest.memory)
 
+    def persist(self, sequence: Sequence, owner: str) -> None:
+        """Offers the backing a sequence that ends where a later prompt is likely to differ."""
+        if self.backing:
+            self.backing.offer(sequence, owner)
+
     def close(self) -> None:
-        self._budget, self._entries = 0, ()
+        self._budget, self._entries, self.backing = 0, (), None
 
     def _within_budget(self, entries: Iterable[_Entry], free: Iterable[int]) -> tuple[_Entry, ...]:
         """Those that fit, in order. Shared parts count once, and the `free` ones not at all."""

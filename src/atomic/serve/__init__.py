@@ -6,6 +6,7 @@ __all__ = [
     "body",
     "confidence",
     "details",
+    "disk_cache",
     "failures",
     "models",
     "protocol",

@@ -134,10 +134,10 @@ class App:
                 held.callback(watch.cancel)
                 body = await queue.run(place, lambda: parse(data))
                 data.clear()
-            path = request.path_params
-            call = Call(body, path, owner, self._models, self._metrics, queue, place, held)
-            if route.method == "POST" and getattr(route, "loads", True):
-                await self._models.hold(call.served, held)
+            path, query = request.path_params, request.query_params
+            call = Call(body, path, owner, self._models, self._metrics, queue, place, held, query)
+            if route.method == "POST" and route.loads:
+                await call.load()
             await writer.respond(await route.handler(call))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from atomic.serve.remote import Remote
 
 _HEADROOM = 256 << 20  # of the machine's memory, for the replies under way
-_TOKEN_BYTES = 600  # of a tokenizer, for each token of its vocabulary
+_TOKEN_BYTES = 700  # of a tokenizer and its grammars, for each token of its vocabulary
 _RESCAN_SECONDS = 1  # at least, between two looks for new models
 _FOR_EVER = 100 * 365 * 86400  # seconds; a date much later could not be written
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -109,9 +109,12 @@ def _close(models: list[Model]) -> None:
     model = models.pop()
     while _generates(model) and model.scheduler.running_count():  # cancelled, in their last pass
         time.sleep(0.005)
+    if model.cache.backing:
+        model.cache.backing.flush()
     model.close()
     del model
     gc.collect()
+    platform.return_freed_memory()
 
 
 class Models:

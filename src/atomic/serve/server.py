@@ -51,7 +51,10 @@ class Server(uvicorn.Server):
         app: ASGIApp = App(models, access, places)
         if access.origins:  # outside the app: a browser asks leave without the key
             app = CORSMiddleware(
-                app, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+                app,
+                access.origins,
+                allow_methods=["GET", "HEAD", "POST", "DELETE"],
+                allow_headers=["*"],
             )
         config = uvicorn.Config(
             watched(app),
