@@ -76,7 +76,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     module.add_arguments(parser := Parser(prog=f"atomic {name}", description=module.__doc__))
     parser.set_defaults(main=module.main)
     # In `batch MODEL -t 1 IN`, plain parsing would take the optional MODEL for IN.
-    return (parser.parse_intermixed_args if name == "batch" else parser.parse_args)(words[1:])
+    intermixed = name in ("batch", "serve")
+    return (parser.parse_intermixed_args if intermixed else parser.parse_args)(words[1:])
 
 
 def _end_on_signal(number: int, _frame: object) -> NoReturn:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from atomic.generation.grammar import Grammar
 
 _WORTH_A_SNAPSHOT = 32  # tokens saved; taking one costs a pass
+_PLAIN_QUESTION = 256  # tokens at the end of a prompt with no messages, where the next may differ
 
 
 class Resources(NamedTuple):
@@ -93,9 +94,11 @@ class Generation:
         self._started = time.perf_counter()
         sequence, shared = self._shared.cache.resume(self._history[:-1], self._task.owner)
         held = self.usage.cached_tokens = len(sequence.tokens)
-        if sequence.state.size or sequence.plan.window or sequence.plan.kv_layout.sliding_window:
+        if not sequence.plan.rewinds_freely:
             ends = self._prompt.message_ends(self._shared.tokenizer, held)
-            likely = (*(ends if self._prompt.tails else [len(self._history) - 1]), shared)
+            last = len(self._history) - 1
+            plain = [last - _PLAIN_QUESTION, last] if self._shared.cache.backing else [last]
+            likely = (*(ends if self._prompt.tails else plain), shared)
             worthwhile = {at for at in likely if at >= held + _WORTH_A_SNAPSHOT}
             self._boundaries = sorted(worthwhile.union(ends[-1:]) - {len(self._history)})
         self._sequence = sequence
@@ -136,6 +139,8 @@ class Generation:
         if not self.end:
             total = usage.prompt_tokens - usage.cached_tokens
             self.events.append(Progress(usage.prefilled_tokens, total))
+        if len(sequence.tokens) in (*self._boundaries[:1], len(self._history)):
+            self._shared.cache.persist(sequence, self._task.owner)
         if self._boundaries[:1] == [len(sequence.tokens)]:
             del self._boundaries[0]
             sequence.pin()
@@ -272,6 +277,8 @@ class Generation:
         """Leaves the sequence in the cache, also if the reply or the prefill is unfinished."""
         self.end = self.end or End("cancelled", "length", self.usage, [])
         self.share()
+        if self._sequence and self.prefilling:
+            self._shared.cache.persist(self._sequence, self._task.owner)
         self._sequence = None
         if self._speculator:
             self._speculator.drafter.close()

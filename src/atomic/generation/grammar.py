@@ -70,7 +70,8 @@ class _Tokens:
         ]
         self._tokenizer = weakref.proxy(tokenizer)
         self._spoken = any_of(vocabulary.tokens[token] for token in spoken)
-        self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+        # The collector cannot see a cycle through llguidance, so this would never be freed.
+        self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(weakref.proxy(self)))
         self.matchers: dict[str, LLMatcher] = {}  # by grammar, the latest last
 
     def __call__(self, text: str) -> list[int]:

@@ -142,6 +142,11 @@ class Plan:
         return sum(self.kv_layout.page_bytes)
 
     @property
+    def rewinds_freely(self) -> bool:
+        """Whether a sequence can be cut back to any token, and not just to its pins."""
+        return not (self.state_floats or self.window or self.kv_layout.sliding_window)
+
+    @property
     def window(self) -> int | None:
         """The one that was asked for, if there is attention for it to bound."""
         return self.kv.window if self.page_bytes else None

@@ -31,6 +31,14 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 1 << 25)
 
 
+def return_freed_memory() -> None:
+    """Asks the C library to give it back to the system now. Only glibc needs asking."""
+    import ctypes
+
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(ctypes.c_size_t(0))
+
+
 def let_go(file: mmap.mmap, start: int, size: int) -> None:
     """Takes part of a mapped file out of this process's memory; it is read again on demand."""
     first = start - start % mmap.PAGESIZE

@@ -70,6 +70,10 @@ def keep_freed_memory() -> None:
     """The heap has no such setting."""
 
 
+def return_freed_memory() -> None:
+    """The heap does so by itself."""
+
+
 def let_go(file: mmap.mmap, start: int, size: int) -> None:
     """Unlocking pages that were never locked takes them out of the working set."""
     import numpy as np
