@@ -14,6 +14,7 @@ from atomic.store.gguf import TYPES
 
 BY_NAME = {kind.name: kind for kind in TYPES.values()}
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FP4_LEVELS = (-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12)  # twice E2M1's
 F16_MAX = 65504
 
 Bytes = NDArray[np.uint8]
@@ -28,7 +29,7 @@ class Units(NamedTuple):
     """Each field has a row for each unit."""
 
     codes: Bytes  # the levels' indices
-    halves: NDArray[np.float16]  # of the scales, then of the minimums if there are any
+    halves: NDArray[np.floating]  # of the scales, then of the minimums if there are any
     factors: NDArray[np.int16]  # [units, halves, groups]
 
 
@@ -40,6 +41,7 @@ class Format(NamedTuple):
     # share of the lowest level. With one: by how many steps each end of the range is drawn in.
     reach: tuple[float, ...]
     parts: Callable[[Units], list[Bytes]]
+    powers_of_two: bool = False  # are its scales, in place of F16 numbers
 
     @property
     def has_minimum(self) -> bool:
@@ -78,6 +80,11 @@ def _five(u: Units) -> list[Bytes]:
 def _iq4_xs(u: Units) -> list[Bytes]:
     factors = u.factors[:, 0] + 32
     return [_halves(u), _bits(factors, 4, 2, 1), _bits(factors, 0, 4, 1), _bits(u.codes, 0, 4, 16)]
+
+
+def _mxfp4(u: Units) -> list[Bytes]:
+    exponents = np.where(u.halves, np.frexp(u.halves)[1] + 127, 0).astype(np.uint8)
+    return [exponents, _bits(np.where(u.codes < 7, 15 - u.codes, u.codes - 7), 0, 4, 16)]
 
 
 def _ternary(u: Units) -> list[Bytes]:
@@ -130,6 +137,7 @@ FORMATS = {
     "Q4_K": Format(_levels(0, 15), 32, (0, 63), _ENDS, _q4_k),
     "IQ4_NL": Format(IQ4_LEVELS, 32, None, (0.78, 1.12), _four),
     "IQ4_XS": Format(IQ4_LEVELS, 32, (-32, 31), (0.78, 1.12), _iq4_xs),
+    "MXFP4": Format(FP4_LEVELS, 32, None, (0.5, 1.5), _mxfp4, powers_of_two=True),
     "Q3_K": Format(_levels(-4, 3), 16, (-32, 31), (0.8, 1.3), _q3_k),
     "Q2_K": Format(_levels(0, 3), 16, (0, 15), (0, 0.18, 0.36, 0.56), _q2_k),
     "TQ2_0": Format(_levels(-1, 1), 256, None, (1.3, 3.6), _ternary),

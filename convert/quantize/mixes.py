@@ -13,6 +13,7 @@ class Mix(NamedTuple):
     down: Rule = lambda *_: None
     output: Rule = lambda *_: None  # attention's
     shared_values: str = ""  # where four or more heads share them
+    experts: str = ""
 
 
 def _favoured(index: int, count: int) -> str | None:
@@ -47,6 +48,7 @@ MIXES = {
     "q3_k_s": Mix("Q3_K"),
     "q2_k": Mix("Q2_K", _always("Q3_K"), _always("Q3_K"), _always("Q3_K"), "Q4_K"),
     "tq2_0": Mix("TQ2_0"),
+    "mxfp4_moe": Mix("Q8_0", experts="MXFP4"),
 }
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 
@@ -72,7 +74,7 @@ def types_for(mix: Mix, columns: dict[str, int], sharing: int) -> dict[str, str]
     places = {role: list(dict.fromkeys(blocks)) for role, blocks in layers.items()}
     types = {}
     for name, cols in columns.items():
-        kind = mix.most
+        kind = mix.experts if mix.experts and "_exps." in name else mix.most
         if role := _role(name):
             place = places[role].index(name.rsplit(".", 2)[0])
             kind = getattr(mix, role)(place, len(places[role])) or kind

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from atomic.convert.quantize.formats import F16_MAX, FORMATS, IQ4_LEVELS, Bytes, Format, Units
+from atomic.convert.quantize.formats import F16_MAX, FORMATS, Bytes, Format, Units
 from atomic.convert.quantize.metric import Floats, Metric
 from atomic.store.gguf import TensorType
 
@@ -19,9 +19,12 @@ _ROWS_AT_ONCE = 1024
 _TRIES = 12
 _REFITS = 2
 
-# The nearest level to each half of a whole number, from -128 on.
+# Of levels that are unevenly spaced, the nearest to each half of a whole number, from -128 on.
 _HALVES = np.arange(-128, 128, 0.5) + 0.25
-_NEAREST_IQ4 = np.array(IQ4_LEVELS, np.float32)[np.abs(_HALVES[:, None] - IQ4_LEVELS).argmin(1)]
+_NEAREST = {
+    levels: np.array(levels, np.float32)[np.abs(_HALVES[:, None] - levels).argmin(1)]
+    for levels in (FORMATS["IQ4_NL"].levels, FORMATS["MXFP4"].levels)
+}
 
 
 class _Choice(NamedTuple):
@@ -43,6 +46,12 @@ def _as_half(values: Floats) -> Floats:
     return values.clip(-F16_MAX, F16_MAX).astype(np.float16).astype(np.float32)
 
 
+def _as_power_of_two(values: Floats) -> Floats:
+    fractions, exponents = np.frexp(np.abs(values) * np.float32(0.5**0.5))
+    powers: Floats = np.ldexp(np.ceil(fractions), exponents) * (np.abs(values) > 1e-30)
+    return powers
+
+
 def _extreme(values: Floats) -> Floats:
     """The value of largest size along the first axis."""
     low, high = values.min(0), values.max(0)
@@ -52,10 +61,10 @@ def _extreme(values: Floats) -> Floats:
 
 def _nearest(form: Format, steps: Floats) -> Floats:
     """Uses `steps` up."""
-    if form.levels is IQ4_LEVELS:
+    if (nearest := _NEAREST.get(form.levels)) is not None:
         steps *= 2
         steps += 256
-        return np.take(_NEAREST_IQ4, steps.clip(0, 511, out=steps).astype(np.intp))
+        return np.take(nearest, steps.clip(0, 511, out=steps).astype(np.intp))
     np.rint(steps, out=steps).clip(form.levels[0], form.levels[-1], out=steps)
     return steps
 
@@ -96,6 +105,8 @@ class _Group:
 
     def _held(self, grids: Floats) -> Floats:
         """The nearest that the type can hold."""
+        if self._form.powers_of_two:
+            return _as_power_of_two(grids)
         if self._halves is None or self._form.factors is None:
             return _as_half(grids)
         halves = self._halves[:, None]
@@ -177,7 +188,7 @@ def _rounded(rows: Floats, kind: TensorType, metric: Metric | None) -> Bytes:
         units[:, 1] *= -1  # these types subtract it
     stored = Units(
         _codes_of(form, levels.T).reshape(-1, kind.block),
-        units.transpose(2, 0, 1).reshape(-1, units.shape[1]).astype(np.float16),
+        units.transpose(2, 0, 1).reshape(-1, units.shape[1]),
         factors.transpose(3, 0, 2, 1).reshape(-1, *factors.shape[2:0:-1]).astype(np.int16),
     )
     return form.encode(stored).reshape(count, -1)
@@ -203,4 +214,10 @@ def encode(rows: Floats, kind: TensorType, pool: Executor, metric: Metric | None
 
 def decode(data: Bytes, kind: TensorType) -> Floats:
     with np.errstate(all="ignore"):  # NaN is reported by the caller
+        if kind.name in ("Q1_0", "Q2_0"):  # which the `gguf` package does not decode
+            units, bits = data.reshape(-1, kind.block_bytes), int(kind.name[1])
+            codes = units[:, 2:, None] >> np.arange(0, 8, bits, np.uint8) & (1 << bits) - 1
+            levels = codes.reshape(len(units), -1) * np.float32(2 / bits) - 1
+            values: Floats = levels * units[:, :2].view("<f2")
+            return values.reshape(*data.shape[:-1], -1)
         return gguf.dequantize(data, gguf.GGMLQuantizationType(kind.number))

@@ -9,13 +9,13 @@ import pytest
 from atomic.convert.quantize import allocation, rounding
 from atomic.convert.quantize.formats import BY_NAME, FORMATS
 from atomic.convert.quantize.metric import Metric
-from atomic.store.gguf import TYPES
+from support import rig
 
 # Root mean square errors on normal weights that the types' levels allow.
 ERRORS = {
     "Q8_0": 0.0050, "Q6_K": 0.018, "Q5_1": 0.035, "Q5_0": 0.041, "Q5_K": 0.037, "Q4_1": 0.071,
     "Q4_0": 0.082, "Q4_K": 0.072, "IQ4_NL": 0.077, "IQ4_XS": 0.078, "Q3_K": 0.151, "Q2_K": 0.27,
-    "TQ2_0": 0.44,
+    "TQ2_0": 0.44, "MXFP4": 0.115,
 }  # fmt: skip
 
 
@@ -40,8 +40,10 @@ def metric():
     return Metric(x.T @ x / len(x), len(x))
 
 
-def test_every_type_with_kernels_has_a_writer():
-    assert {kind.name for kind in TYPES.values() if kind.block > 1} == FORMATS.keys()
+@pytest.mark.parametrize("name", ["Q1_0", "Q2_0"])
+def test_types_that_the_gguf_package_cannot_decode_are_read(name):
+    stored, weights = rig.encode(normal(5, 384), name.lower())
+    assert (rounding.decode(stored, BY_NAME[name]) == weights).all()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -56,6 +58,12 @@ def test_the_search_beats_plain_rounding(name):
     rows, kind = normal(16, 512) ** 3, gguf.GGMLQuantizationType[name]
     plain = gguf.dequantize(gguf.quantize(rows, kind), kind)
     assert np.square(rounded(rows, name) - rows).sum() < 0.95 * np.square(plain - rows).sum()
+
+
+def test_mxfp4_weights_keep_their_values():
+    kind = gguf.GGMLQuantizationType.MXFP4
+    plain = gguf.dequantize(gguf.quantize(normal(64, 256) ** 3 * 1e-3, kind), kind)
+    assert (rounded(plain, "MXFP4") == plain).all()
 
 
 @pytest.mark.parametrize("name", FORMATS)

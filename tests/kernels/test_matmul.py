@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 from atomic.plan import Linear
 from support import tiny
-from support.rig import HALVES_AT, Rig, encode, floats
+from support.rig import HALVES_AT, KINDS, Rig, decode, encode, floats, set_scales
 
 TYPES = [*tiny.TYPES, "q5_0", "q5_1", *HALVES_AT]
+CODEBOOKS = ["tq1_0", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+SMALL_BLOCKS = ["mxfp4", "nvfp4", "q1_0", "q2_0"]
 
 # One, odd, one past a panel, a strip and a chunk.
 SHAPES = [(1, 32), (7, 96), (17, 64), (33, 672), (70, 1312)]
@@ -18,14 +19,14 @@ SHAPES = [(1, 32), (7, 96), (17, 64), (33, 672), (70, 1312)]
 
 def fitted(shape, kind):
     """With columns that fill the type's units."""
-    return shape[0], shape[1] + (-shape[1] % 256 if kind in HALVES_AT and kind != "iq4_nl" else 0)
+    return shape[0], shape[1] + -shape[1] % KINDS[kind].block
 
 
 def as_int8(x, kind):
     """The activations that quantized weights see."""
     blocks = x.astype(np.float32).reshape(len(x), -1, 32)
     top = np.abs(blocks).max(-1, keepdims=True)
-    if kind.endswith("_k"):  # the superblock's, halved up to three times
+    if kind.endswith("_k") or kind in CODEBOOKS:  # the superblock's, halved up to three times
         whole = top.reshape(len(x), -1, 8).max(-1).repeat(8, 1)[..., None]
         top = whole / np.float32(2) ** sum(top * n <= whole for n in (2, 4, 8)).astype(np.float32)
     codes = np.rint(blocks * (np.float32(127) / np.where(top, top, 1)))
@@ -40,9 +41,13 @@ def product(stored, kind, shape, pack=True):
 
 
 def assert_product(actual, x, weights, kind):
-    x = as_int8(x, kind) if "q" in kind else x.astype(np.float64)
+    x = as_int8(x, kind) if KINDS[kind].block > 1 else x.astype(np.float64)
     error = np.abs(actual - x @ weights.T)
     assert (error <= 2e-6 * np.abs(x).sum(1, keepdims=True) * np.abs(weights).max(1)).all()
+
+
+def test_every_type_is_tested():
+    assert sorted(TYPES) == sorted(KINDS)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -101,11 +106,12 @@ def test_extreme_codes_do_not_saturate(isa, kind, header, code, weight, tokens):
     assert (product(stored, kind, (32, 64))(x) == 64 * weight * x[:, :1]).all()
 
 
-@pytest.mark.parametrize("kind", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5_0", "q5_1"])
+@pytest.mark.parametrize(
+    "kind", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5_0", "q5_1", *CODEBOOKS, *SMALL_BLOCKS]
+)
 @pytest.mark.parametrize("tokens", [3, 48])
 def test_extreme_codes_and_factors_do_not_saturate(isa, kind, tokens):
-    rng, number = np.random.default_rng(6), GGMLQuantizationType[kind.upper()]
-    block, size = GGML_QUANT_SIZES[number]
+    rng, (_, _, block, size) = np.random.default_rng(6), KINDS[kind]
     stored = (
         np.uint8([0, 0xFF, 0x7F, 0x80])
         .repeat(8)[:, None, None]
@@ -114,16 +120,17 @@ def test_extreme_codes_and_factors_do_not_saturate(isa, kind, tokens):
     )
     if kind == "q6_k":  # the extreme codes with the extreme factors
         stored[..., 192:208] = rng.choice(np.uint8([0x7F, 0x80]), (32, 1, 1))
-    for at in HALVES_AT.get(kind, (0, 2) if kind == "q5_1" else (0,)):
-        stored[..., at : at + 2] = np.float16([1]).view(np.uint8)
+    if kind in CODEBOOKS:  # the last index, with no sign set
+        stored[0, :, 2 : {"iq3_xxs": 66, "iq3_s": 74, "iq2_s": 34}.get(kind, 2)] = 0xFF
+    set_scales(stored, kind, np.ones(2))
     stored = stored.reshape(32, -1)
     x = np.resize([127.0, -127, 0], tokens)[:, None].repeat(256, 1)
-    expected = x @ dequantize(stored, number).T
+    expected = x @ decode(stored, kind).T
     np.testing.assert_allclose(product(stored, kind, (32, 256))(x), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
-@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "q6_k", "nvfp4", "iq2_s"])
 def test_a_value_that_is_not_finite_reaches_its_own_row_alone(isa, kind, fault):
     stored, _ = encode(np.random.default_rng(7).normal(size=(32, 512)), kind)
     x = np.ones((3, 512))
@@ -160,6 +167,14 @@ def test_embedding_rows_decode_as_the_gguf_package_does(isa, kind, pack):
     stored, table = encode(values, kind)
     rig = Rig({"token_embd.weight": (stored, kind, (41, 512))}, pack)
     assert (rig.run([], rig.plan.embed(512), tokens=list(range(41))) == table).all()
+
+
+@pytest.mark.parametrize("kind", CODEBOOKS[1:])
+def test_every_entry_of_a_grid_decodes(isa, kind):
+    """Each is drawn 16 times or more, on average."""
+    stored, weights = encode(np.ones((1024 if "iq1" in kind else 512, 256)), kind)
+    actual = product(stored, kind, weights.shape)(127 * np.eye(256))
+    np.testing.assert_allclose(actual.T / 127, weights, rtol=1e-4)
 
 
 def test_an_embeddings_padding_stays_out_of_the_norm(isa):

@@ -13,15 +13,20 @@ from atomic.plan import Plan
 from atomic.runtime import Engine, Feed, Sequence, Workers
 from atomic.store.gguf import GGUF, TYPES, Tensor
 
-HALVES_AT = {  # the bytes of a block at which its F16 numbers start
+KINDS = {kind.name.lower(): kind for kind in TYPES.values()}
+
+# The types whose blocks are drawn at random, and the bytes at which their F16 numbers start.
+HALVES_AT = {
     "q2_k": (80, 82),
     "q3_k": (108,),
     "q4_k": (0, 2),
     "q5_k": (0, 2),
     "q6_k": (208,),
-    "iq4_nl": (0,),
-    "iq4_xs": (0,),
+    "tq1_0": (52,),
     "tq2_0": (64,),
+    **dict.fromkeys(("iq4_nl", "iq4_xs", "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"), (0,)),
+    **dict.fromkeys(("iq1_s", "q1_0", "q2_0"), (0,)),
+    **dict.fromkeys(("iq1_m", "mxfp4", "nvfp4"), ()),
 }
 
 
@@ -39,21 +44,39 @@ def guarded(data):
     return memory, end - len(data)
 
 
+def decode(stored, kind):
+    """By the `gguf` package, if it can."""
+    if kind not in ("q1_0", "q2_0"):
+        return gguf.dequantize(stored, Type[kind.upper()])
+    blocks = stored.reshape(-1, 18)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+    levels = 2 * bits - 1 if kind == "q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+    return (blocks[:, :2].view(np.float16) * levels).reshape(len(stored), -1)
+
+
+def set_scales(blocks, kind, scales):
+    """In place. `scales` has a last axis of at least two."""
+    for i, at in enumerate(HALVES_AT.get(kind, (0, 2) if kind == "q5_1" else (0,))):
+        blocks[..., at : at + 2] = np.float16(scales[..., i : i + 1]).view(np.uint8)
+    if kind == "mxfp4":
+        blocks[..., 0] = np.frexp(scales[..., 0])[1] + 127
+    if kind == "iq1_m":  # in the top nibbles of four halves
+        nibbles = np.float16(scales[..., :1]).view(np.uint16) >> [0, 4, 8, 12] & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
+
+
 def encode(values, kind):
-    """The stored bytes, and the floats that they stand for by the `gguf` package."""
+    """The stored bytes, and the floats that they stand for."""
     values = np.asarray(values, np.float32)
-    if kind in HALVES_AT:  # which it cannot write: any bytes will do, with fitting scales
-        block, size = gguf.GGML_QUANT_SIZES[Type[kind.upper()]]
-        blocks = values.reshape(len(values), -1, block)
-        stored = np.random.default_rng(0).integers(
-            256, size=(*blocks.shape[:2], size), dtype=np.uint8
-        )
-        for i, at in enumerate(HALVES_AT[kind]):
-            stored[..., at : at + 2] = np.float16(blocks[..., i : i + 1] / 1000).view(np.uint8)
+    if kind in HALVES_AT:  # any bytes will do, with fitting scales
+        blocks = values.reshape(len(values), -1, KINDS[kind].block)
+        shape = *blocks.shape[:2], KINDS[kind].block_bytes
+        stored = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        set_scales(stored, kind, blocks / 1000)
         stored = stored.reshape(len(values), -1)
     else:
         stored = gguf.quantize(values, Type[kind.upper()])
-    return stored, gguf.dequantize(stored, Type[kind.upper()])
+    return stored, decode(stored, kind)
 
 
 class MemoryFile(GGUF):
@@ -65,7 +88,7 @@ class MemoryFile(GGUF):
         self.path, self.keys, self.tensors, self.parts = "memory", {}, {}, []
         self._data, offset = guarded(b"".join(data.tobytes() for data, _, _ in tensors.values()))
         for name, (data, kind, shape) in tensors.items():
-            self.tensors[name] = Tensor(TYPES[Type[kind.upper()]], shape, self.data, offset)
+            self.tensors[name] = Tensor(KINDS[kind], shape, self.data, offset)
             offset += data.nbytes
 
     def check_unchanged(self):

@@ -42,7 +42,6 @@ class TensorType(NamedTuple):
     number: int
     block: int  # weights
     block_bytes: int
-    has_kernels: bool = True  # otherwise it is converted to Q8_0 at load
 
     def bytes_of(self, weights: int) -> int:
         return weights // self.block * self.block_bytes
@@ -66,10 +65,21 @@ TYPES = {
         TensorType("Q6_K", 14, 256, 210),
         TensorType("IQ4_NL", 20, 32, 18),
         TensorType("IQ4_XS", 23, 256, 136),
+        TensorType("IQ3_S", 21, 256, 110),
+        TensorType("IQ3_XXS", 18, 256, 98),
+        TensorType("IQ2_S", 22, 256, 82),
+        TensorType("IQ2_XS", 17, 256, 74),
+        TensorType("IQ2_XXS", 16, 256, 66),
+        TensorType("IQ1_M", 29, 256, 56),
+        TensorType("IQ1_S", 19, 256, 50),
         TensorType("TQ2_0", 35, 256, 66),
+        TensorType("TQ1_0", 34, 256, 54),
+        TensorType("Q2_0", 42, 64, 18),
+        TensorType("Q1_0", 41, 128, 18),
+        TensorType("MXFP4", 39, 32, 17),
+        TensorType("NVFP4", 40, 64, 36),
     )
 }
-Q8_0 = TYPES[8]
 
 
 class Tensor(NamedTuple):
@@ -207,20 +217,6 @@ def _type_name(number: int) -> str:
     return next((kind.name for kind in GGMLQuantizationType if kind == number), f"number {number}")
 
 
-def _decodable(number: int) -> TensorType | None:
-    """A type that has no kernels, if the `gguf` package can decode it."""
-    with importing:
-        import gguf
-
-    with suppress(ValueError, NotImplementedError):
-        kind = gguf.GGMLQuantizationType(number)
-        block, size = gguf.GGML_QUANT_SIZES[kind]
-        gguf.dequantize(np.zeros((1, size), np.uint8), kind)
-        if block % Q8_0.block == 0:
-            return TensorType(kind.name, number, block, size, has_kernels=False)
-    return None
-
-
 class GGUF:
     """A mapped file whose tensors all lie within it, or within its other parts."""
 
@@ -307,15 +303,12 @@ class GGUF:
 
     def _read_tensors(self, cursor: _Cursor, count: int) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        types: dict[int, TensorType | None] = dict(TYPES)
         for _ in range(count):
             name, dimensions = cursor.value(_STRING), cursor.number("I")
             if name in tensors or dimensions > _MAX_DIMENSIONS:
                 raise self.damaged(f"tensor {name!r} is repeated or has too many dimensions")
             shape = tuple(reversed([cursor.number("Q") for _ in range(dimensions)]))
-            if (number := cursor.number("I")) not in types:
-                types[number] = _decodable(number)
-            if not (kind := types[number]):
+            if not (kind := TYPES.get(number := cursor.number("I"))):
                 raise self.error(
                     f"tensor {name!r} has type {_type_name(number)}, which is not supported; "
                     f"use a file in {', '.join(kind.name for kind in TYPES.values())}"

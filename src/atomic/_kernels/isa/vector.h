@@ -20,6 +20,8 @@
 // One whose `codes_dot` sums in 16 bits defines NARROW_SUMS first. A lane then holds two sums, of
 // the first and of the last two weights of each quad. They may wrap, if they end within range.
 //
+// One that has a faster way than `look_up_each_half` defines `look_up_halves` first, as itself.
+//
 // One that can take two tokens in a dot defines PAIRED_DOTS first, and also supplies:
 //   pair_quads     rearranges two quads of weights as they are staged
 //   paired_dots    adds some quads of those, `stride` vectors apart, to both tokens' sums
@@ -31,6 +33,8 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef int8_t vb __attribute__((vector_size(4 * LANES)));
+typedef int16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 
 // A loop with a small constant count, whose arrays then live in registers.
@@ -74,6 +78,17 @@ INLINE int32_t quad_of(const int8_t *codes, int quad) {
 
 // Hides from the compiler what a pointer or an integer holds.
 #define FORGET(variable) __asm__ volatile("" : "+r"(variable))
+
+// Replaces each 16 bits of some vectors by that entry of a table. Gathers are no faster.
+static __attribute__((noinline)) void look_up_each_half(const uint16_t *table, vi *x, int count) {
+    typedef uint16_t __attribute__((may_alias)) half_t;
+    for (half_t *at = (half_t *)x; at < (half_t *)(x + count); at += 16)
+        UNROLLED (i, 16) at[i] = table[at[i]];
+}
+
+#ifndef look_up_halves
+#define look_up_halves(table, size, x, count) look_up_each_half(table, x, count)
+#endif
 
 #ifndef NARROW_SUMS
 #define NARROW_SUMS 0

@@ -18,15 +18,23 @@
 //   Q6_K    scale           32 of nibbles, 16 of top pairs, 4 of factors
 //                                                                scale * factor * (code - 32)
 //   TQ2_0   scale           16 of bit pairs                      scale * (code - 1)
+//   Q1_0    scale           4 of bits                            scale * (2 * code - 1)
+//   Q2_0    scale           4 of bit pairs                       scale * (code - 1)
+//   MXFP4   a byte: E8M0    4 of nibbles                         scale * E2M1[code]
+//   NVFP4                   1 of E4M3 scales, 8 of nibbles       scale * E2M1[code]
 //   F32     32 words        F16  32 halves        BF16  16 words, of two columns each
 //
-// Q2_K, Q3_K and Q6_K have a factor for every 16 columns, the others for every 32.
+// Q2_K, Q3_K and Q6_K have a factor for every 16 columns, and NVFP4 a scale. The formats that are
+// missing here are in codebooks.h.
 #pragma once
 
 enum { SIDES = 2, PANEL = SIDES * LANES, QUADS = BLOCK / 4 };
 
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
+
+// Twice each value of E2M1, plus 16.
+static const int8_t FP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
 // BLOCK columns of a panel.
 typedef struct {
@@ -41,11 +49,19 @@ INLINE block_t block_at(format_t format, const uint8_t *panel, unsigned block) {
 INLINE size_t half_at(int half, int side) { return 2 * (half * PANEL + side * LANES); }
 
 INLINE size_t word_at(format_t format, size_t word, int side) {
-    return half_at(unit_of(format).halves, 0) + 4 * (word * PANEL + side * LANES);
+    return PANEL * unit_of(format).header + 4 * (word * PANEL + side * LANES);
 }
 
 INLINE vu load_word(format_t format, block_t block, size_t word, int side) {
     return (vu)vi_load(block.unit + word_at(format, word, side));
+}
+
+INLINE void store_word(format_t format, uint8_t *unit, size_t word, int side, vu x) {
+    vi_store(unit + word_at(format, word, side), (vi)x);
+}
+
+INLINE vu move_bits(vu word, int from, int to) {
+    return word >> MAX(from - to, 0) << MAX(to - from, 0);
 }
 
 // Takes `amount` from each byte, with no borrow between them.
@@ -54,38 +70,93 @@ INLINE vi bytes_less(vu codes, unsigned amount) {
 }
 
 INLINE bool stores_words_first(format_t f) { // in the file
-    return f == Q2_K || f == Q3_K || f == Q6_K || f == TQ2_0;
+    return f == Q2_K || f == Q3_K || f == Q6_K || f == TQ1_0 || f == TQ2_0;
 }
 
 // How much larger the unpacked codes are than what they stand for.
 INLINE int bias_of(format_t f) {
-    return f == Q4_0 || f == TQ2_0 ? 8 : f == Q5_0 ? 16 : f == Q3_K || f == Q6_K ? 32 : 0;
+    if (f == Q4_0 || f == TQ2_0 || f == Q1_0 || f == Q2_0) return 8;
+    return f == Q5_0 || f == MXFP4 || f == NVFP4 ? 16 : f == Q3_K || f == Q6_K ? 32 : 0;
 }
 
-INLINE bool has_unsigned_codes(format_t f) { return bias_of(f) || f == Q4_1 || is_k_quant(f); }
+INLINE bool has_unsigned_codes(format_t f) { return bias_of(f) || f == Q4_1 || reads_supers(f); }
 
 INLINE bool has_minimum(format_t f) {
-    return f == Q4_1 || f == Q5_1 || f == Q2_K || f == Q4_K || f == Q5_K;
+    return f == Q4_1 || f == Q5_1 || f == Q2_K || f == Q4_K || f == Q5_K || has_codebook(f);
 }
 
 // The factors that a block has.
-INLINE int parts_of(format_t f) { return f == Q2_K || f == Q3_K || f == Q6_K ? 2 : 1; }
-
-// What the sum over a block lacks, given how the instruction set takes its codes.
-INLINE int32_t offset_of(format_t format, const quantized_t *x) {
-    if (!has_unsigned_codes(format)) return x->offset_128;
-    return bias_of(format) == 16 ? x->offset_16 : bias_of(format) ? x->offset_8 : 0;
+INLINE int parts_of(format_t f) {
+    return f == Q2_K || f == Q3_K || f == Q6_K || f == NVFP4 || has_codebook(f) ? 2 : 1;
 }
 
-// The word of fifth bits holds column 4 * quad + i in bit 8 * i + quad, as the codes want it.
+// What the sum over a part lacks, given how the instruction set takes its codes.
+INLINE vi offset_of(format_t format, const quantized_t *x, int part) {
+    if (!has_unsigned_codes(format)) return bytes_start(x->offset_128);
+    if (parts_of(format) == 1)
+        return vi_set(bias_of(format) == 16 ? x->offset_16 : bias_of(format) ? x->offset_8 : 0);
+    const vi whole = vi_set(x->offset_16), first = vi_set(x->half_offset_16);
+    return !part ? first : NARROW_SUMS ? (vi)((vs)whole - (vs)first) : whole - first;
+}
+
+// Exchanges the bits of `mask` with those that lie `distance` above them.
+INLINE vu swap_bits(vu word, uint32_t mask, int distance) {
+    const vu differing = (word ^ word >> distance) & mask;
+    return word ^ differing ^ differing << distance;
+}
+
+// Moves bit 4 * quad + i to bit 8 * i + quad.
+INLINE vu bits_by_quad(vu bits) {
+    bits = swap_bits(swap_bits(bits, 0x22222222, 1), 0x0a0a0a0a, 3);
+    bits = swap_bits(swap_bits(bits, 0x00cc00cc, 6), 0x0000f0f0, 12);
+    return bits;
+}
+
+// Moves bit 8 * group + 4 * quad + i to bit 8 * i + 4 * quad + group.
+INLINE vu bits_by_group(vu bits) {
+    return swap_bits(swap_bits(bits, 0x00aa00aa, 7), 0x0000cccc, 14);
+}
+
+// The same for groups of seven bits. The top nibble stays, in the place of the eighth ones.
+INLINE vu sevens_by_group(vu bits) {
+    vu bytes = {0};
+    UNROLLED (group, 4) bytes |= (bits << group & 0x7fu << 8 * group);
+    return bits_by_group(bytes) | (bits & 0xf0000000);
+}
+
+// Moves bits within a unit, so that a shift and a mask give the four columns of a quad a byte each.
 INLINE void rearrange_unit(format_t format, uint8_t *unit) {
-    if (format != Q5_0 && format != Q5_1) return;
+#define WORD(i) load_word(format, (block_t){unit, 0}, i, side)
+#define SET(i, x) store_word(format, unit, i, side, x)
     UNROLLED (side, SIDES) {
-        vu bits = (vu)vi_load(unit + word_at(format, 0, side));
-        vu out = {0};
-        UNROLLED (quad, QUADS) out |= ((bits >> 4 * quad & 15) * 0x00204081 & 0x01010101) << quad;
-        vi_store(unit + word_at(format, 0, side), (vi)out);
+        if (format == Q5_0 || format == Q5_1) SET(0, bits_by_quad(WORD(0)));
+        if (format == NVFP4) SET(0, WORD(0) & (vu)((vb)WORD(0) != 0x7f)); // as llama.cpp reads NaN
+#pragma GCC unroll 1
+        for (int b = 0; b < unit_of(format).blocks; b++) {
+            if (format == Q1_0) SET(b, bits_by_quad(WORD(b)));
+            if (format == Q2_0)
+                UNROLLED (i, 2)
+                    SET(2 * b + i,
+                        swap_bits(swap_bits(WORD(2 * b + i), 0x00cc00cc, 6), 0x0000f0f0, 12));
+            if (format == IQ2_XXS) SET(2 * b + 1, sevens_by_group(WORD(2 * b + 1)));
+            if (format == IQ2_S) SET(8 + b, bits_by_group(WORD(8 + b)));
+            if (format == IQ3_XXS) SET(16 + b, sevens_by_group(WORD(16 + b)));
+            if (format == IQ3_S) SET(18 + b, bits_by_group(WORD(18 + b)));
+            if (format != IQ2_XS) continue;
+            // From four halves, each a 9-bit index and seven signs, to the layout of IQ2_XXS.
+            vu indices = {0}, signs = {0}, ninth = {0};
+            UNROLLED (group, 4) {
+                const vu half = WORD(2 * b + group / 2) >> group % 2 * 16;
+                indices |= (half & 0xff) << 8 * group;
+                ninth |= (half & 0x100) << (20 + group);
+                signs |= (half >> 9 & 0x7f) << 8 * group;
+            }
+            SET(2 * b, indices);
+            SET(2 * b + 1, bits_by_group(signs) | ninth);
+        }
     }
+#undef SET
+#undef WORD
 }
 
 // The factors of a K-quant's scale or minimum for parts 4 * word to 4 * word + 3, a signed byte
@@ -114,8 +185,19 @@ INLINE vi factor_of(format_t format, block_t block, bool minimum, int part, int 
     return (vi)((load_word(format, block, 0, side) >> (int)(4 * i) & 15) | high << 4) - 32;
 }
 
+// Half of each unsigned E4M3 number. The second term is the less for the subnormal ones.
+INLINE vf half_of_e4m3(vu bytes) {
+    const vf normal = (vf)(((bytes & 0x7f) << 20) + (119 << 23));
+    return vf_min(normal, vf_fma(normal, vf_set(2), vf_set(-0x1p-7f)));
+}
+
 INLINE vf unpack_scale(format_t format, block_t block, int part, int side) {
+    if (format == MXFP4) return (vf)(((vu)vi_load_i8(block.unit + side * LANES) & 255) << 23) / 2;
+    if (format == NVFP4)
+        return half_of_e4m3(load_word(format, block, 0, side) >>
+                            (int)(16 * block.index + 8 * part));
     vf scale = vf_load_f16(block.unit + half_at(0, side));
+    if (format == Q1_0 || format == Q2_0) return scale / 8; // their codes are 8 times as large
     if (unit_of(format).blocks == 1 || format == TQ2_0) return scale;
     return scale * vi_to_float(factor_of(format, block, false, part, side));
 }
@@ -137,14 +219,12 @@ INLINE vu shared_bits(format_t format, block_t block, size_t first, int bits, in
                       int side) {
     const size_t at = block.index * bits;
     vu word = load_word(format, block, first + at / 8 * 8 + quad, side);
-    const int from = at % 8;
-    return word >> MAX(from - to, 0) << MAX(to - from, 0) & 0x01010101u * ((1u << bits) - 1) << to;
+    return move_bits(word, at % 8, to) & 0x01010101u * ((1u << bits) - 1) << to;
 }
 
-INLINE vu five_bits(format_t format, block_t block, int quad, int side) {
-    vu fifth = load_word(format, block, 0, side);
-    fifth = quad < 4 ? fifth << (4 - quad) : fifth >> (quad - 4);
-    return own_nibbles(format, block, 1, quad, side) | (fifth & 0x10101010);
+// One word holds a block's bits; they move to bit 4.
+INLINE vu own_bits(format_t format, block_t block, size_t word, int quad, int side) {
+    return move_bits(load_word(format, block, word, side), quad, 4) & 0x10101010;
 }
 
 // The codes of columns 4 * quad to 4 * quad + 3, a byte each.
@@ -154,7 +234,20 @@ INLINE vi unpack_codes(format_t format, block_t block, int quad, int side) {
     case Q4_0:
     case Q4_1: return (vi)own_nibbles(format, block, 0, quad, side);
     case Q5_0:
-    case Q5_1: return (vi)five_bits(format, block, quad, side);
+    case Q5_1:
+        return (vi)(own_nibbles(format, block, 1, quad, side) |
+                    own_bits(format, block, 0, quad, side));
+    case Q1_0: return (vi)own_bits(format, block, block.index, quad, side);
+    case Q2_0: {
+        const vu pairs = load_word(format, block, 2 * block.index + quad / 4, side);
+        return (vi)(move_bits(pairs, quad % 4 * 2, 3) & 0x18181818);
+    }
+    case MXFP4: return vi_look_up(FP4_LEVELS, (vi)own_nibbles(format, block, 0, quad, side));
+    case NVFP4: { // two words hold a part: its first half in the low nibbles
+        const vu word =
+            load_word(format, block, 1 + 4 * block.index + quad / 4 * 2 + quad % 2, side);
+        return vi_look_up(FP4_LEVELS, (vi)(word >> quad / 2 % 2 * 4 & 0x0f0f0f0f));
+    }
     case IQ4_NL: return vi_look_up(IQ4_LEVELS, (vi)own_nibbles(format, block, 0, quad, side));
     case IQ4_XS:
         return vi_look_up(IQ4_LEVELS,
@@ -190,5 +283,5 @@ INLINE vf unpack_column(format_t format, block_t block, int column, int side) {
 // Runs CALL(format) with the format as a constant, so that the call is compiled for each.
 #define FORMAT_CASE(name, ...)                                                                     \
     case name: CALL(name); break;
-#define WITH_CONSTANT(format)                                                                      \
-    switch (format) { EACH_FORMAT(FORMAT_CASE) }
+#define WITH_CONSTANT(format, EACH)                                                                \
+    switch (format) { EACH(FORMAT_CASE) default : __builtin_unreachable(); }

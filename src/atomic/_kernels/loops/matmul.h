@@ -1,4 +1,4 @@
-// Matrix products, but for those of superblocks.h. Whatever the tile, each output goes
+// Matrix products, but for those of superblocks.h and codebooks.h. In any tile, each output goes
 // through the same operations in the same order: a sum over a block, which is then added to the
 // running total. So the bits do not depend on how many tokens there are.
 //
@@ -13,13 +13,13 @@ enum {
 };
 
 // A staged block is its codes, as unsigned `vi` or as `vbytes`, [QUADS][SIDES]; then its scales,
-// [SIDES]; then its minimums likewise, if it has any.
+// [SIDES]; then likewise its minimums or its second part's scales, if it has any.
 INLINE size_t staged_codes_size(format_t format) {
     return QUADS * SIDES * (has_unsigned_codes(format) ? sizeof(vi) : sizeof(vbytes));
 }
 
-INLINE vf *staged_factor(format_t format, const void *block, bool minimum, int side) {
-    return (vf *)((uintptr_t)block + staged_codes_size(format)) + minimum * SIDES + side;
+INLINE vf *staged_factor(format_t format, const void *block, bool second, int side) {
+    return (vf *)((uintptr_t)block + staged_codes_size(format)) + second * SIDES + side;
 }
 
 // One chunk of one panel against the tokens that follow `token`.
@@ -38,7 +38,8 @@ INLINE int tile_tokens(format_t format) {
 
 INLINE size_t staged_size(format_t format) {
     if (is_float(format)) return PANEL * unit_bytes(F32);
-    return staged_codes_size(format) + (1 + has_minimum(format)) * SIDES * sizeof(vf);
+    return staged_codes_size(format) +
+           (parts_of(format) + has_minimum(format)) * SIDES * sizeof(vf);
 }
 
 INLINE void stage(format_t format, block_t block, void *out) {
@@ -48,7 +49,8 @@ INLINE void stage(format_t format, block_t block, void *out) {
                 vf_store((uint8_t *)out + word_at(F32, c, s), unpack_column(format, block, c, s));
             continue;
         }
-        *staged_factor(format, out, false, s) = unpack_scale(format, block, 0, s);
+        UNROLLED (part, parts_of(format))
+            *staged_factor(format, out, part, s) = unpack_scale(format, block, part, s);
         if (has_minimum(format))
             *staged_factor(format, out, true, s) = unpack_minimum(format, block, 0, s);
         UNROLLED (q, QUADS) {
@@ -94,28 +96,30 @@ INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block
                       const quantized_t *x, size_t stride, vf total[][SIDES]) {
     vi sum[TILE_TOKENS][SIDES];
     vf factor[SIDES];
-    EACH_OUTPUT (t, s) {
-        int32_t offset = offset_of(format, x + t * stride);
-        sum[t][s] = has_unsigned_codes(format) ? vi_set(offset) : bytes_start(offset);
-    }
-    if (PAIRED_DOTS && is_staged) {
-        UNROLLED (pair, tokens / 2)
-            UNROLLED (s, SIDES)
-                paired_dots(&sum[2 * pair][s], &sum[2 * pair + 1][s], (const vi *)block.unit + s,
-                            SIDES, x[2 * pair * stride].codes, x[(2 * pair + 1) * stride].codes, 0,
-                            QUADS);
-    } else {
-        UNROLLED (q, QUADS)
-            EACH_OUTPUT (t, s)
-                sum[t][s] = add_quad(format, is_staged, block, q, s, sum[t][s], x + t * stride);
-    }
-    UNROLLED (s, SIDES)
-        factor[s] = is_staged ? *staged_factor(format, block.unit, false, s)
-                              : unpack_scale(format, block, 0, s);
-    EACH_OUTPUT (t, s) {
-        const quantized_t *token = x + t * stride;
-        if (has_unsigned_codes(format)) sum[t][s] = codes_total(sum[t][s]);
-        total[t][s] = vf_fma(vi_to_float(sum[t][s]), factor[s] * vf_set(token->scale), total[t][s]);
+    const int quads = QUADS / parts_of(format);
+    UNROLLED (part, parts_of(format)) {
+        EACH_OUTPUT (t, s) sum[t][s] = offset_of(format, x + t * stride, part);
+        if (PAIRED_DOTS && is_staged) {
+            UNROLLED (pair, tokens / 2)
+                UNROLLED (s, SIDES)
+                    paired_dots(&sum[2 * pair][s], &sum[2 * pair + 1][s],
+                                (const vi *)block.unit + s, SIDES, x[2 * pair * stride].codes,
+                                x[(2 * pair + 1) * stride].codes, part * quads, quads);
+        } else {
+            UNROLLED (q, quads)
+                EACH_OUTPUT (t, s)
+                    sum[t][s] = add_quad(format, is_staged, block, part * quads + q, s, sum[t][s],
+                                         x + t * stride);
+        }
+        UNROLLED (s, SIDES)
+            factor[s] = is_staged ? *staged_factor(format, block.unit, part, s)
+                                  : unpack_scale(format, block, part, s);
+        EACH_OUTPUT (t, s) {
+            const quantized_t *token = x + t * stride;
+            if (has_unsigned_codes(format)) sum[t][s] = codes_total(sum[t][s]);
+            total[t][s] =
+                vf_fma(vi_to_float(sum[t][s]), factor[s] * vf_set(token->scale), total[t][s]);
+        }
     }
     if (!has_minimum(format)) return;
     UNROLLED (s, SIDES)
@@ -184,7 +188,7 @@ INLINE int chunk_blocks(format_t format, const weights_t *w, int tokens) {
 
 INLINE void multiply_as(format_t format, const weights_t *w, int row, const tokens_t *x,
                         float (*out)[STRIP], panel_scratch_t *scratch) {
-    if (is_k_quant(format)) return multiply_supers(format, w, row, x, out, scratch);
+    if (reads_supers(format)) return multiply_supers(format, w, row, x, out, scratch);
     const int chunk = chunk_blocks(format, w, x->tokens);
     tile_t tile = {.x = *x, .out = out, .row_blocks = CEIL_DIV(w->cols, BLOCK)};
     tile.pace = CEIL_DIV(block_bytes(format), (unsigned)x->tokens);
@@ -204,12 +208,13 @@ INLINE void multiply_as(format_t format, const weights_t *w, int row, const toke
                                                           panel_scratch_t *scratch) {              \
         multiply_as(name, w, row, x, out, scratch);                                                \
     }
-EACH_FORMAT(DEFINE)
+EACH_DIRECT_FORMAT(DEFINE)
 #undef DEFINE
 
 static void multiply(const weights_t *w, int row, const tokens_t *x, float (*out)[STRIP],
                      panel_scratch_t *scratch) {
+    if (has_codebook(w->format)) return multiply_codebook(w, row, x, out, scratch);
 #define CALL(format) multiply_##format(w, row, x, out, scratch)
-    WITH_CONSTANT(w->format)
+    WITH_CONSTANT(w->format, EACH_DIRECT_FORMAT)
 #undef CALL
 }

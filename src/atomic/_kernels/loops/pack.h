@@ -4,13 +4,13 @@
 
 INLINE void transpose_unit(format_t format, const uint8_t *rows, size_t stride, uint8_t *out) {
     const unit_t unit = unit_of(format);
-    const int in_vectors = unit.halves / 8 * 8;
+    const int in_header = unit.header / 2, in_vectors = in_header / 8 * 8; // halves
     UNROLLED (side, SIDES) {
         const uint8_t *halves = rows + side * LANES * stride, *words = halves;
         if (stores_words_first(format))
             halves += 4 * unit.words;
         else
-            words += 2 * unit.halves;
+            words += unit.header;
         vi columns[4];
         UNROLLED (group, in_vectors / 8) {
             vi_load_columns(halves + 16 * group, stride, columns);
@@ -19,7 +19,9 @@ INLINE void transpose_unit(format_t format, const uint8_t *rows, size_t stride, 
                 vi_store_halves(low, low + half_at(1, 0), columns[i]);
             }
         }
-        UNROLLED (i, unit.halves - in_vectors)
+        if (unit.header == 1)
+            UNROLLED (lane, LANES) out[side * LANES + lane] = halves[lane * stride];
+        UNROLLED (i, in_header - in_vectors)
             UNROLLED (lane, LANES)
                 memcpy(out + half_at(in_vectors + i, side) + 2 * lane,
                        halves + lane * stride + 2 * (in_vectors + i), 2);
@@ -59,7 +61,7 @@ INLINE void pack_blocks_as(format_t format, const weights_t *w, int row, int fir
 
 static void pack_blocks(const weights_t *w, int row, int first, int count, uint8_t *out) {
 #define CALL(format) pack_blocks_as(format, w, row, first, count, out)
-    WITH_CONSTANT(w->format)
+    WITH_CONSTANT(w->format, EACH_FORMAT)
 #undef CALL
 }
 
@@ -77,25 +79,4 @@ INLINE const uint8_t *panel_blocks(format_t format, const weights_t *w, int row,
                PANEL * row_bytes(format, first);
     pack_blocks(w, row, first, count, scratch->packed);
     return scratch->packed;
-}
-
-INLINE void decode_row_as(format_t format, const weights_t *w, int row, float *out,
-                          panel_scratch_t *scratch) {
-    const int blocks = unit_of(format).blocks, side = row % PANEL / LANES;
-    block_t block = {0};
-    for (int b = 0; b < CEIL_DIV(w->cols, BLOCK); b++, out += BLOCK) {
-        block.index = b % blocks;
-        if (!block.index)
-            block.unit = panel_blocks(format, w, row - row % PANEL, b, blocks, scratch);
-        float columns[BLOCK][LANES];
-#pragma GCC unroll 1
-        for (int c = 0; c < BLOCK; c++) vf_store(columns[c], unpack_column(format, block, c, side));
-        for (int c = 0; c < BLOCK; c++) out[c] = columns[c][row % LANES];
-    }
-}
-
-static void decode_row(const weights_t *w, int row, float *out, panel_scratch_t *scratch) {
-#define CALL(format) decode_row_as(format, w, row, out, scratch)
-    WITH_CONSTANT(w->format)
-#undef CALL
 }

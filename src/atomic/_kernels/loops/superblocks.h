@@ -30,7 +30,17 @@ typedef struct {
 } super_tile_t;
 
 // After so many blocks, a format's codes lie in the same bits of their words again.
-INLINE unsigned period_of(format_t format) { return format == Q6_K ? 4 : 2; }
+INLINE unsigned period_of(format_t f) { return has_codebook(f) ? 1 : f == Q6_K ? 4 : 2; }
+
+INLINE bool has_wide_codes(format_t f) {
+    return f == IQ2_XXS || f == IQ2_XS || f == IQ2_S || f == IQ3_XXS;
+}
+
+// Into how many sums a block's dots go. A narrow one holds half a block of five-bit codes, and a
+// quad of wider ones that have no `starts`.
+INLINE int runs_of(format_t f) {
+    return !NARROW_SUMS ? parts_of(f) : has_wide_codes(f) ? QUADS : f == Q5_K ? 2 : parts_of(f);
+}
 
 // Where a dot takes any unsigned byte, high nibbles stay in place; their factor makes up for it.
 INLINE bool is_times_16(format_t format, size_t block) {
@@ -38,6 +48,8 @@ INLINE bool is_times_16(format_t format, size_t block) {
 }
 
 INLINE vi codes_of(format_t format, block_t block, int quad, int side) {
+    if (has_codebook(format)) // the unit is an `unpacked_t`
+        return ((const unpacked_t *)block.unit)->codes[block.index * QUADS + quad][side];
     if (!is_times_16(format, block.index)) return unpack_codes(format, block, quad, side);
     return (vi)(load_word(format, block, 3 + block.index / 2 * 8 + quad, side) & 0xf0f0f0f0);
 }
@@ -78,13 +90,12 @@ INLINE void stage_codes(format_t format, const uint8_t *packed, unpacked_t *out)
 
 INLINE void add_block(format_t format, bool is_staged, int tokens, const super_tile_t *tile,
                       size_t b, vscaled scaled[][SIDES]) {
-    // Half of a block of five-bit codes is all that a narrow sum holds.
-    const int runs = NARROW_SUMS && format == Q5_K ? 2 : parts_of(format), quads = QUADS / runs;
+    const int runs = runs_of(format), quads = QUADS / runs;
     const vi(*staged)[SIDES] = tile->unpacked->codes + b * QUADS;
     const super_t *x = tile->x;
     block_t block = {tile->packed, b};
     UNROLLED (run, runs) {
-        const size_t part = b * parts_of(format) + run % parts_of(format);
+        const size_t part = b * parts_of(format) + run * parts_of(format) / runs;
         vi sum[TILE_TOKENS][SIDES];
         EACH_OUTPUT (t, s)
             sum[t][s] =
@@ -132,7 +143,8 @@ INLINE void add_to_output(format_t format, int tokens, const super_tile_t *tile,
 
 INLINE void run_super_tile(format_t format, bool is_staged, int tokens, super_tile_t *tile) {
     // For one token it is a constant, which unrolls the fetching.
-    const size_t pace = tokens == 1 ? block_bytes(format) : tile->pace * tokens;
+    const size_t pace =
+        tokens == 1 && !has_codebook(format) ? block_bytes(format) : tile->pace * tokens;
     const int period = is_staged ? 1 : period_of(format);
     const int x_pace = tokens * sizeof(super_t) / SUPER_BLOCKS;
     size_t turns = SUPER_BLOCKS / period;
