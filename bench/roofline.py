@@ -54,8 +54,6 @@ class Roofline(NamedTuple):
         if test.kind == "pp":
             reached = peer_speed * work_per_token(plan, test) * _is_quantized(plan)
             return self._replace(int8_peak=max(self.int8_peak, reached))
-        if not all(tensor.type.has_kernels for tensor in plan.file.tensors.values()):
-            return self  # we widen such weights, so a peer reads fewer bytes than we count
         reached = peer_speed * bytes_per_token(plan, test)
         return self._replace(bandwidth=max(self.bandwidth, reached))
 

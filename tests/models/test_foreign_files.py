@@ -16,7 +16,7 @@ from atomic.errors import Notice
 from atomic.models import plan_for
 from atomic.runtime import Engine, Sequence, Workers, fitting
 from atomic.store.gguf import GGUF
-from support import commands, families, tiny
+from support import commands, families, rig, tiny
 
 IDS = tiny.ids(20)
 
@@ -73,16 +73,29 @@ def test_faults_of_split_files(parts):
 
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("kind", ["tq1_0", "mxfp4"])
-def test_a_type_without_kernels_is_converted_with_a_notice(tmp_path, kind, pack):
+def test_a_rare_type_runs_at_its_own_size(tmp_path, kind, pack):
     model = tiny.llama(layers=1, width=256, heads=4, hidden=256)
-    with pytest.warns(Notice, match=f"no kernels for {kind.upper()}"):
-        actual = logits_of(model.write(tmp_path / "rare.gguf", kind), pack=pack)
+    actual = logits_of(rare := model.write(tmp_path / "rare.gguf", kind), pack=pack)
     for name, values in model.tensors.items():
         if values.ndim == 2:
-            model.tensors[name] = gguf.dequantize(
-                gguf.quantize(values, Type[kind.upper()]), Type[kind.upper()]
-            )
-    assert (actual == logits_of(model.write(tmp_path / "plain.gguf", "q8_0"))).all()
+            model.tensors[name] = rig.decode(gguf.quantize(values, Type[kind.upper()]), kind)
+    expected = logits_of(model.write(tmp_path / "plain.gguf", "f32"))
+    assert np.abs(actual - expected).max() < 0.05 * np.abs(expected).max()
+    packed, mapped = (plan_for(GGUF(rare), each).arena.size for each in (True, False))
+    assert packed - mapped < 1.05 * rare.stat().st_size
+
+
+def test_a_matrix_may_have_a_scale_beside_it(tiny_file, tmp_path):
+    """As llama.cpp's converter writes NVFP4: one for each expert, applied before the bias."""
+    model = blueprint_of(tiny_file("qwen3moe", "f32"))
+    model.vector("blk.0.attn_output.bias", len(model.tensors["blk.0.attn_output.weight"]))
+    expected = logits_of(model.write(tmp_path / "plain.gguf"))
+    for name in ("attn_v", "attn_output", "ffn_gate_exps", "ffn_down_exps"):
+        weights = model.tensors[f"blk.0.{name}.weight"]
+        scales = np.float32(2) ** np.arange(1, 1 + math.prod(weights.shape[:-2]), dtype="f")
+        model.tensors[f"blk.0.{name}.weight"] = weights / scales.reshape(*weights.shape[:-2], 1, 1)
+        model.tensors[f"blk.0.{name}.scale"] = model.tensors[f"blk.0.{name}.input_scale"] = scales
+    assert (logits_of(model.write(tmp_path / "scaled.gguf")) == expected).all()
 
 
 def test_ollamas_qwen35_and_a_draft_layer(tiny_file, tmp_path):

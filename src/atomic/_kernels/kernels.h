@@ -34,32 +34,52 @@ enum {
 // The values are GGUF's type numbers.
 typedef enum {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
-    Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30, TQ2_0 = 35,
+    Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19,
+    IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, TQ1_0 = 34,
+    TQ2_0 = 35, MXFP4 = 39, NVFP4 = 40, Q1_0 = 41, Q2_0 = 42,
 } format_t;
 
-// GGUF stores a row as units, each of so many blocks of columns, in 16-bit halves and 32-bit words.
-#define EACH_FORMAT(X)                 \
-    /* name, blocks, halves, words */  \
-    X(F32,   1,  0, 32)                \
-    X(F16,   1, 32,  0)                \
-    X(BF16,  1,  0, 16)                \
-    X(Q8_0,  1,  1,  8)                \
-    X(Q4_0,  1,  1,  4)                \
-    X(Q4_1,  1,  2,  4)                \
-    X(Q5_0,  1,  1,  5)                \
-    X(Q5_1,  1,  2,  5)                \
-    X(IQ4_NL,1,  1,  4)                \
-    X(IQ4_XS,8,  2, 33)                \
-    X(TQ2_0, 8,  1, 16)                \
-    X(Q2_K,  8,  2, 20)                \
-    X(Q3_K,  8,  1, 27)                \
-    X(Q4_K,  8,  2, 35)                \
-    X(Q5_K,  8,  2, 43)                \
-    X(Q6_K,  8,  1, 52)
+// GGUF stores a row as units, each of so many blocks of columns: a header, and 32-bit words.
+// The products read these formats as they are packed.
+#define EACH_DIRECT_FORMAT(X)                 \
+    /* name, blocks, header's bytes, words */ \
+    X(F32,     1,  0, 32)                     \
+    X(F16,     1, 64,  0)                     \
+    X(BF16,    1,  0, 16)                     \
+    X(Q8_0,    1,  2,  8)                     \
+    X(Q4_0,    1,  2,  4)                     \
+    X(Q4_1,    1,  4,  4)                     \
+    X(Q5_0,    1,  2,  5)                     \
+    X(Q5_1,    1,  4,  5)                     \
+    X(IQ4_NL,  1,  2,  4)                     \
+    X(IQ4_XS,  8,  4, 33)                     \
+    X(MXFP4,   1,  1,  4)                     \
+    X(NVFP4,   2,  0,  9)                     \
+    X(Q1_0,    4,  2,  4)                     \
+    X(Q2_0,    2,  2,  4)                     \
+    X(TQ2_0,   8,  2, 16)                     \
+    X(Q2_K,    8,  4, 20)                     \
+    X(Q3_K,    8,  2, 27)                     \
+    X(Q4_K,    8,  4, 35)                     \
+    X(Q5_K,    8,  4, 43)                     \
+    X(Q6_K,    8,  2, 52)
+
+// These store several weights as one number, and share a product (see loops/codebooks.h).
+#define EACH_CODEBOOK_FORMAT(X)               \
+    X(TQ1_0,   8,  2, 13)                     \
+    X(IQ1_S,   8,  2, 12)                     \
+    X(IQ1_M,   8,  0, 14)                     \
+    X(IQ2_XXS, 8,  2, 16)                     \
+    X(IQ2_XS,  8,  2, 18)                     \
+    X(IQ2_S,   8,  2, 20)                     \
+    X(IQ3_XXS, 8,  2, 24)                     \
+    X(IQ3_S,   8,  2, 27)
 // clang-format on
 
+#define EACH_FORMAT(X) EACH_DIRECT_FORMAT(X) EACH_CODEBOOK_FORMAT(X)
+
 typedef struct {
-    int blocks, halves, words;
+    int blocks, header, words;
 } unit_t;
 
 INLINE unit_t unit_of(format_t format) {
@@ -71,7 +91,7 @@ INLINE unit_t unit_of(format_t format) {
 }
 
 INLINE size_t unit_bytes(format_t format) {
-    return 2 * unit_of(format).halves + 4 * unit_of(format).words;
+    return unit_of(format).header + 4 * unit_of(format).words;
 }
 
 // The size of one row's first `blocks` blocks, which make whole units.
@@ -81,13 +101,23 @@ INLINE size_t row_bytes(format_t format, size_t blocks) {
 
 INLINE bool is_float(format_t format) { return format == F32 || format == F16 || format == BF16; }
 
-INLINE bool is_k_quant(format_t format) { return format >= Q2_K && format <= Q6_K; }
+INLINE bool has_codebook(format_t format) {
+#define CASE(name, ...) || format == name
+    return false EACH_CODEBOOK_FORMAT(CASE);
+#undef CASE
+}
+
+// Whether a product takes its activations as `super_t`.
+INLINE bool reads_supers(format_t format) {
+    return (format >= Q2_K && format <= Q6_K) || has_codebook(format);
+}
 
 typedef struct {
     const uint8_t *data; // GGUF's rows, or panels (see loops/pack.h)
     format_t format;
     int rows, cols;
     bool packed;
+    const uint16_t *grid; // of an IQ1, IQ2 or IQ3 format
 } weights_t;
 
 // BLOCK activations, each about scale * codes[i]. Codes stay within ±127, so they can be negated.
@@ -97,10 +127,11 @@ typedef struct {
     float total;                 // scale * Σ codes
     int32_t offset_8, offset_16; // a `codes_dot` of -8s, of -16s: undo the weights' bias
     int32_t offset_128;          // -128 * Σ codes: likewise where 8-bit weights are made unsigned
+    int32_t half_offset_16;      // of the first 16 columns
 } quantized_t;
 
-// SUPER activations for the K-quants, each about scale * gain * codes[i]. A block's gain is 1, 2, 4
-// or 8. The sums of gain * code are 16-bit pairs: of parts 0 and 2, 1 and 3, 4 and 6, and so on.
+// SUPER activations, each about scale * gain * codes[i]. A block's gain is 1, 2, 4 or 8.
+// The sums of gain * code are 16-bit pairs: of parts 0 and 2, 1 and 3, 4 and 6, and so on.
 typedef struct {
     _Alignas(CACHE_LINE) int8_t codes[SUPER];
     float scale;

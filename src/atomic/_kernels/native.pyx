@@ -65,7 +65,7 @@ cdef extern from "plan.h" nogil:
         size_t offset
         int width, stride
     ctypedef struct matrix_t:
-        size_t panels, address, expert_bytes
+        size_t panels, address, expert_bytes, grid, scales
         format_t format
         int rows, cols
     ctypedef struct embed_t:
@@ -97,7 +97,7 @@ cdef extern from "plan.h" nogil:
         int heads, key_heads
     ctypedef struct route_t:
         buffer_t scores, source, slots
-        size_t bias, factors, routing
+        size_t bias, routing
         int used
         bint softmax
         float scale

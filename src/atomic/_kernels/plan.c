@@ -84,7 +84,8 @@ static void pack_strip(const void *argument, int strip, int thread) {
     const pack_job_t *job = argument;
     const matrix_t *m = job->matrices;
     while (strip >= strips_of(m)) strip -= strips_of(m++);
-    const weights_t source = {(const uint8_t *)m->address, m->format, m->rows, m->cols, false};
+    weights_t source = weights_of(job->plan, m);
+    source.data = (const uint8_t *)m->address, source.packed = false;
     const size_t size = STRIP * row_bytes(m->format, CEIL_DIV(m->cols, BLOCK));
     job->plan->kernels->pack(&source, strip * STRIP, job->plan->arena + m->panels + strip * size);
 }

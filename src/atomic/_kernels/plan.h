@@ -23,6 +23,8 @@ typedef struct {
     size_t panels;       // in the arena, if it is packed
     size_t address;      // of its rows in a mapped file
     size_t expert_bytes; // from one expert's matrix to the next
+    size_t grid;         // address of the format's table, if it has one
+    size_t scales;       // a float for each expert, that its products are multiplied by
     format_t format;
     int rows, cols;
 } matrix_t;
@@ -73,10 +75,10 @@ typedef struct {
 } recurrence_t;
 
 // Each row takes the `used` experts with the highest score + bias. Their weights are the scores, or
-// their softmax, made to add up to `scale`, and then times each expert's one of `factors`.
+// their softmax, made to add up to `scale`.
 typedef struct {
     buffer_t scores, source, slots;
-    size_t bias, factors, routing;
+    size_t bias, routing;
     int used;
     bool softmax;
     float scale;

@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atomic._kernels import native
+from atomic.plan.grids import grid_address
 from atomic.plan.steps import Buffer, Matrix
 from atomic.store import limits
-from atomic.store.gguf import GGUF, Q8_0, Tensor, TensorType
+from atomic.store.gguf import GGUF, Tensor
 
 _ALIGNMENT = 128
 
@@ -78,10 +79,14 @@ class Arena:
             raise self.file.damaged(f"tensor {name!r} holds NaN or infinity")
         return values.reshape(shape)
 
-    def format_of(self, name: str) -> TensorType:
-        """As the kernels read the tensor."""
-        kind = self.file.tensor(name).type
-        return kind if kind.has_kernels else Q8_0
+    def _scales(self, name: str, experts: int) -> int:
+        """The factors of a matrix's products, which NVFP4 files keep beside it."""
+        stem = name.removesuffix("weight")
+        scales = self.file.tensors.get(f"{stem}scale")
+        if not scales or scales.shape != (experts,) or stem == "token_embd.":
+            return 0
+        self.leave_out(f"{stem}input_scale")  # for activations of 4 bits
+        return self.constant(self.values(f"{stem}scale", experts))
 
     def matrix(
         self,
@@ -103,8 +108,7 @@ class Arena:
                 f"tensor {name!r} joins matrices of {rows} by {cols}, which is not supported; "
                 f"use a model whose sizes are multiples of {native.STRIP}"
             )
-        packed = not tensor.type.has_kernels or (self._pack and not looked_up)
-        kind = self.format_of(name)
+        packed, kind = self._pack and not looked_up, tensor.type
         row_bytes = kind.bytes_of(round_up(cols) if packed else cols)
         if packed and name not in self.packed:
             self.packed[name] = self._claim(round_up(experts * whole, native.STRIP) * row_bytes)
@@ -118,6 +122,8 @@ class Arena:
             format=kind.number,
             rows=rows,
             cols=cols,
+            grid=grid_address(kind.name),
+            scales=0 if looked_up else self._scales(name, experts),
         )
 
     def leave_out(self, *prefixes: str) -> None:

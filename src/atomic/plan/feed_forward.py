@@ -64,9 +64,6 @@ def add_experts(
     (scores,) = plan.project(Linear(routed_by or n, f"{block}.ffn_gate_inp", experts, activation))
     bias = f"{block}.exp_probs_b.bias"
     has_bias = gating == SIGMOID and bias in plan.file.tensors
-    down = f"{block}.ffn_down_exps"
-    # With a bias, the scale would be of the product alone; it is then refused as unused.
-    has_scales = f"{down}.scale" in plan.file.tensors and f"{down}.bias" not in plan.file.tensors
 
     plan.experts, plan.used_experts = experts, used
     slots = plan.buffer("slots", x.width)
@@ -76,7 +73,6 @@ def add_experts(
             source=n,
             slots=slots,
             bias=plan.vector(bias, experts).offset if has_bias else 0,
-            factors=plan.vector(f"{down}.scale", experts).offset if has_scales else 0,
             routing=plan.arena.workspace("routing", native.ROUTING_BYTES),
             used=used,
             softmax=gating == SOFTMAX,
@@ -84,7 +80,7 @@ def add_experts(
         )
     )
     units = hidden_units(plan, slots, f"{block}.ffn_{{}}_exps", hidden, kind)
-    (results,) = plan.project(Linear(units, down, x.width))
+    (results,) = plan.project(Linear(units, f"{block}.ffn_down_exps", x.width))
     plan.add(steps.Combine(slots=results, out=x))
     plan.experts = plan.used_experts = 1
 

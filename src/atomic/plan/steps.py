@@ -29,6 +29,8 @@ class Matrix:
     format: int
     rows: int
     cols: int
+    grid: int = 0  # an address
+    scales: int = 0
 
 
 NO_BUFFER = Buffer(0, 0, 0)
@@ -238,7 +240,6 @@ class Route(Step):
     source: Buffer
     slots: Buffer
     bias: int
-    factors: int
     routing: int
     used: int
     softmax: bool

@@ -49,16 +49,19 @@ static void quantize(const float *x, const float *weight, int width, float epsil
         UNROLLED (j, BLOCK_VECTORS) {
             vi codes = vf_round(v[j] * inverse);
             vi_store_i8(out->codes + j * LANES, codes);
-            sums += codes;
+            sums += j < BLOCK_VECTORS / 2 ? codes * 0x10001 : codes;
         }
-        int32_t sum = vi_sum(sums);
+        // Each holds the block's sum, plus 2^16 times that of its first half.
+        const int32_t all = vi_sum(sums);
+        const int32_t lows = NARROW_SUMS ? vi_sum(sums & vi_load(FIRST_TWO_OF_QUADS)) : 0;
+        const int32_t sum = (int16_t)all, low = (int16_t)lows, high = sum - low;
+        const int32_t half_low = (lows - low) >> 16, half_high = ((all - sum) >> 16) - half_low;
         out->scale = top * (1.f / 127);
         out->total = out->scale * sum;
-        const uint32_t low = NARROW_SUMS ? vi_sum(sums & vi_load(FIRST_TWO_OF_QUADS)) : 0;
-        const uint32_t high = sum - low; // unsigned, because NaN rounds to any integer
         out->offset_8 = AS_CODES_DOT(-8 * low, -8 * high);
         out->offset_16 = AS_CODES_DOT(-16 * low, -16 * high);
         out->offset_128 = -128 * (low + high);
+        out->half_offset_16 = AS_CODES_DOT(-16 * half_low, -16 * half_high);
     }
     first->scale += vf_sum(faults);
 }

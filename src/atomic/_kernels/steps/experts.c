@@ -24,11 +24,7 @@ static void choose(const pass_t *pass, int row, scratch_t *scratch) {
         float weight = step->softmax ? expf(scores[best] - scores[chosen[0].expert]) : scores[best];
         total += chosen[i].weight = weight;
     }
-    const float *factors = floats_at(pass, step->factors);
-    for (int i = 0; i < step->used; i++) {
-        chosen[i].weight *= step->scale / MAX(total, 1e-20f);
-        if (factors) chosen[i].weight *= factors[chosen[i].expert];
-    }
+    for (int i = 0; i < step->used; i++) chosen[i].weight *= step->scale / MAX(total, 1e-20f);
 }
 
 static void scatter(const pass_t *pass, int row, scratch_t *scratch) {

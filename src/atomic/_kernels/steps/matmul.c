@@ -27,7 +27,7 @@ static quantized_t *blocks_of(const pass_t *pass, const operand_t *operand, int 
 }
 
 static bool reads_codes(const matrix_t *matrix, bool supers) {
-    return matrix->rows && !is_float(matrix->format) && is_k_quant(matrix->format) == supers;
+    return matrix->rows && !is_float(matrix->format) && reads_supers(matrix->format) == supers;
 }
 
 static bool is_read_as(const matmul_t *step, int operand, bool supers) {
@@ -75,6 +75,9 @@ static void affine(const pass_t *pass, const matrix_t *matrix, int expert, size_
     weights_t weights = weights_of(pass->plan, matrix);
     weights.data += expert * matrix->expert_bytes;
     pass->kernels->multiply(&weights, row, x, out, &scratch->panel);
+    if (matrix->scales)
+        pass->kernels->activate(out, NULL, x->tokens, IDENTITY,
+                                floats_at(pass, matrix->scales)[expert]);
     const size_t first = (size_t)expert * matrix->rows + row;
     if (bias) pass->kernels->add_bias(out, x->tokens, floats_at(pass, bias) + first);
 }

@@ -40,7 +40,7 @@ INLINE int strips_of(const matrix_t *matrix) { return CEIL_DIV(matrix->rows, STR
 
 INLINE weights_t weights_of(const plan_t *plan, const matrix_t *m) {
     const uint8_t *data = m->panels ? plan->arena + m->panels : (const uint8_t *)m->address;
-    return (weights_t){data, m->format, m->rows, m->cols, m->panels};
+    return (weights_t){data, m->format, m->rows, m->cols, m->panels, (const uint16_t *)m->grid};
 }
 
 // `pool_run`, and a profile's account of it.
