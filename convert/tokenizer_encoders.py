@@ -93,7 +93,7 @@ def from_vocab_txt(path: Path, config: Config) -> Config:
             "write one with the tokenizer's save_pretrained() in transformers"
         )
     config.refuse_unless(do_basic_tokenize=True, tokenize_chinese_chars=True)
-    lines = files.read_text(path, "utf-8").removesuffix("\n").split("\n")
+    lines = files.read_text(path, "utf-8").rstrip("\r\n").split("\n")
     ids = {line.removesuffix("\r"): token for token, line in enumerate(lines)}
     if missing := [text for text in ("[CLS]", "[SEP]", "[UNK]") if text not in ids]:
         raise Config({}, path).error(f"it lacks {missing[0]}; use the checkpoint's own file")

@@ -1,11 +1,21 @@
 """Recognizes the set-up in Hugging Face's tokenizer.json."""
 
 from collections.abc import Container
+from operator import itemgetter
 from pathlib import Path
 
 from atomic.models import Config, Key
 from atomic.store import files
-from atomic.text import NFC_KEY, SCHEMES, SPACE, SPLITTINGS, Splitting
+from atomic.text import (
+    DIGIT,
+    GPT_2,
+    NFC_KEY,
+    NUMBER,
+    SCHEMES,
+    SPACE,
+    SPLITTINGS,
+    WHOLE_WORDS_KEY,
+)
 
 SUPPORTED = "use a model with a tokenizer like that of GPT-2, Llama, Qwen, Gemma or BERT"
 
@@ -44,15 +54,18 @@ def described(tokenizer: Config, stage: str) -> list[Step]:
     ]
 
 
-def _forms_of(splitting: Splitting) -> list[list[Step]]:
-    """A pattern matches all of any text, so cutting at matches and keeping them are the same."""
-    digits: list[Step] = [("Digits", True)] if splitting.single_digits else []
-    if not splitting.pattern:
-        return [[*digits, ("ByteLevel", False, True)]]
-    return [
-        [*digits, ("Split", {"Regex": splitting.pattern}, *how), ("ByteLevel", False, False)]
-        for how in (("Isolated", False), ("Removed", True))
-    ]
+def _patterns(step: Step) -> list[str | None]:
+    """Those of a step of a byte-level pre-tokenizer, with None for a step that has no equal."""
+    match step:
+        case ("Digits", individual):
+            return [DIGIT if individual else NUMBER]
+        case ("ByteLevel", False, uses_pattern):
+            return [GPT_2] * bool(uses_pattern)
+        case ("Split", {"Regex": str(pattern)}, "Isolated", False):
+            return [pattern.replace("\r", r"\r").replace("\n", r"\n")]
+        case ("Split", {"Regex": str(pattern)}, "Removed", True) if r"\p{N}]?" in pattern:
+            return [pattern]  # such a one matches all of any text, so nothing is removed
+    return [None]
 
 
 def is_sentence_piece(tokenizer: Config) -> bool:
@@ -74,11 +87,20 @@ def splitting_keys(tokenizer: Config) -> dict[str, Key]:
     nfc = bool(normalizers)
     cuts = described(tokenizer, "pre_tokenizer")
     whole_words = tokenizer.section("model").get("ignore_merges", bool, False)
-    for name, splitting in sorted(SPLITTINGS.items(), key=lambda item: item[1].nfc != nfc):
-        if cuts in _forms_of(splitting) and whole_words == splitting.whole_words:
-            return {"tokenizer.ggml.pre": name, **({NFC_KEY: nfc} if nfc != splitting.nfc else {})}
-    kinds = " + ".join(str(step[0]) for step in cuts) or "none"
-    raise tokenizer.error(f"its pre-tokenizer ({kinds}) is not supported as set up; {SUPPORTED}")
+    patterns = tuple(pattern for step in cuts for pattern in _patterns(step))
+    kinds = [str(step[0]) for step in cuts]
+    spells_last = "ByteLevel" in kinds[-1:] and "ByteLevel" not in kinds[:-1]
+    fitting = [
+        ((each.whole_words != whole_words, each.nfc != nfc), name)
+        for name, each in SPLITTINGS.items()
+        if each.patterns == patterns and spells_last
+    ]
+    if fitting:
+        usual = SPLITTINGS[name := min(fitting, key=itemgetter(0))[1]]
+        options = ((NFC_KEY, nfc, usual.nfc), (WHOLE_WORDS_KEY, whole_words, usual.whole_words))
+        return {"tokenizer.ggml.pre": name} | {key: own for key, own, was in options if own != was}
+    named = " + ".join(kinds) or "none"
+    raise tokenizer.error(f"its pre-tokenizer ({named}) is not supported as set up; {SUPPORTED}")
 
 
 def prefix_scheme(tokenizer: Config) -> str:
@@ -138,8 +160,8 @@ def from_older_files(vocabulary: Config, merges: Path, config: Config) -> Config
         )
     splitting = SPLITTINGS[_CLASSES[name]]
     cuts = [
-        {"type": kind, **dict(zip(_STEP_OPTIONS[str(kind)], options, strict=True))}
-        for kind, *options in _forms_of(splitting)[0]
+        {"type": "Split", "pattern": {"Regex": splitting.patterns[0]}, "behavior": "Isolated"},
+        {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
     ]
     lines = files.read_text(merges, "utf-8").splitlines()
     values = {

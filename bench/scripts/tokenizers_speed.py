@@ -41,9 +41,9 @@ def _tokenizers(file: GGUF) -> Encode:
         tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
         tokenizer.normalizer = normalizers.Replace(" ", "▁")
     else:
-        from atomic.text.bpe import splitting_of
+        from atomic.text.splitting import splitting_of
 
-        splitting = splitting_of(file)
+        splitting = splitting_of(file, ids)
         tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
         steps = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
         spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -54,12 +54,13 @@ def _tokenizers(file: GGUF) -> Encode:
 def _tiktoken(file: GGUF) -> Encode:
     import tiktoken
 
-    from atomic.text.bpe import BytePairs, splitting_of
+    from atomic.text.bpe import BytePairs
+    from atomic.text.splitting import splitting_of
 
     tokens = file.get("tokenizer.ggml.tokens", list)
     ranks = {bytes([byte]): len(tokens) + byte for byte in range(256)}  # it needs every byte
     ranks |= {BytePairs.bytes_of(text): token for token, text in enumerate(tokens)}
-    pattern = splitting_of(file).patterns[-1]  # it takes only one
+    pattern = splitting_of(file, tokens).patterns[-1]  # it takes only one
     encoding = tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
     return encoding.encode_ordinary
 

@@ -11,7 +11,8 @@ from support.vocabularies import SCRIPTS, converted
 
 pytestmark = pytest.mark.published
 
-TEXTS = [*texts.SAMPLES, *SCRIPTS, *texts.shuffled(500), "ab" * 51, "語" * 20_000, "ab" * 9000]
+LONG_WORD = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz", k=40_000))
+TEXTS = [*texts.SAMPLES, *SCRIPTS, *texts.shuffled(500), "ab" * 51, "語" * 20_000, LONG_WORD]
 
 
 @pytest.mark.parametrize(

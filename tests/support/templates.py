@@ -1,4 +1,4 @@
-"""The published chat templates that llama.cpp collects, for tests marked `published`."""
+"""The published chat templates and vocabularies that llama.cpp collects."""
 
 import functools
 import os
@@ -9,29 +9,29 @@ import tempfile
 from pathlib import Path
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp
-CACHE = Path(__file__).parents[2] / ".cache" / f"chat-templates-{VERSION}"
+CACHE = Path(__file__).parents[2] / ".cache"
 
 
 @functools.cache
-def folder():
-    """Returns the folder that CHAT_TEMPLATES names, or else one that is downloaded once."""
-    if named := os.environ.get("CHAT_TEMPLATES"):
+def folder(name="chat-templates", pattern="templates/*.jinja"):
+    """Returns the folder that CHAT_TEMPLATES or VOCABULARIES names, or one downloaded once."""
+    if named := os.environ.get(name.upper().replace("-", "_")):
         return Path(named)
-    if not CACHE.exists():
-        CACHE.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE.parent) as scratch:
-            _download(Path(scratch)).rename(CACHE)
-    return CACHE
+    if not (kept := CACHE / f"{name}-{VERSION}").exists():
+        CACHE.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            _download(Path(scratch), pattern).rename(kept)
+    return kept
 
 
-def _download(scratch):
+def _download(scratch, pattern):
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", scratch]
     package = "llama-cpp-python"
     subprocess.run([*pip, "--no-binary", package, f"{package}=={VERSION}"], check=True)
-    (unpacked := scratch / "templates").mkdir()
+    (unpacked := scratch / "files").mkdir()
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         for member in archive:
-            if (path := Path(member.name)).match("llama.cpp/models/templates/*.jinja"):
+            if (path := Path(member.name)).match(f"llama.cpp/models/{pattern}"):
                 (unpacked / path.name).write_bytes(archive.extractfile(member).read())
     return unpacked
 

@@ -15,7 +15,7 @@ SETUPS = {
     "llama-bpe": lambda: checkpoints.bpe_tokenizer(
         pre.Sequence(
             [
-                pre.Split(Regex(SPLITTINGS["llama-bpe"].pattern), "isolated"),
+                pre.Split(Regex(SPLITTINGS["llama-bpe"].patterns[0]), "isolated"),
                 pre.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         ),

@@ -24,6 +24,7 @@ SIZE, JSON = 700, "tokenizer.json"
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 TEXTS = [*texts.SAMPLES, *texts.shuffled(150), "unseen ñ 𝔘", "camelCaseHTTP/\n/ नमस्ते"]
 WITH_TOKENS = ["<s>a b</s> c", "a \n<|end|> \n b<think>  c", " <s> <think></s>", "a\x1c<|end|>\x1c"]
+OTHER_SPLITTINGS = ["minicpm5", "deepseek-coder", "deepseek-llm", "deepseek-v3", "tekken-num3"]
 ADDED = [
     AddedToken("<|end|>", special=True, lstrip=True, rstrip=True, normalized=False),
     AddedToken("<think>", normalized=False),
@@ -32,7 +33,8 @@ ADDED = [
 
 def byte_level(name, *how):
     splitting = SPLITTINGS[name]
-    steps = [pre.Split(Regex(splitting.pattern), *how)] if splitting.pattern else []
+    patterns = splitting.patterns if how else []
+    steps = [pre.Split(Regex(pattern), *how) for pattern in patterns]
     tokenizer = Tokenizer(models.BPE(ignore_merges=splitting.whole_words))
     tokenizer.pre_tokenizer = pre.Sequence(
         [*steps, pre.ByteLevel(add_prefix_space=False, use_regex=not steps)]
@@ -55,6 +57,7 @@ def byte_level(name, *how):
         ("dbrx", False, ["isolated"]),
         ("dbrx", True, ["removed", True]),
         ("tekken", False, ["isolated"]),
+        *((name, False, ["isolated"]) for name in OTHER_SPLITTINGS),
     ],
 )
 def test_byte_level_set_ups(tmp_path, name, nfc, how):
@@ -83,6 +86,49 @@ def test_aliases(tmp_path, alias, name, adds_bos):
     )
     assert first.encode("".join(TEXTS)) == second.encode("".join(TEXTS))
     assert first.vocabulary.adds_bos == adds_bos
+
+
+@pytest.mark.parametrize(
+    ("architecture", "token", "name"),
+    [
+        ("llama", "<|start_header_id|>", "llama-bpe"),
+        ("llama", "[AVAILABLE_TOOLS]", "tekken"),
+        ("qwen3", "<other>", "qwen2"),
+        ("llama", "<other>", None),
+    ],
+)
+def test_a_file_that_names_no_pre_tokenizer(tmp_path, recwarn, architecture, token, name):
+    (theirs := byte_level("gpt-2")).add_special_tokens([token])
+    theirs.save(str(tmp_path / JSON))
+    keys, text = keys_of(tmp_path, SIZE), "".join(TEXTS)
+
+    def ids(pre):
+        file = written(tmp_path / f"m{pre}", keys | {"tokenizer.ggml.pre": pre}, architecture)
+        return tokenizer_in(file).encode(text)
+
+    assert ids("") == ids("default") == ids(name or "") != ids("gpt-2")
+    assert any("does not name" in str(each.message) for each in recwarn) == (name is None)
+
+
+@pytest.mark.parametrize("name", ["gpt-4o", "tekken"])
+def test_whole_words_follow_the_checkpoint(tmp_path, name):
+    values = json.loads(byte_level(name, "isolated").to_str())
+    values["model"]["ignore_merges"] ^= True
+    values["model"]["vocab"]["unmerged"] = 650
+    (tmp_path / JSON).write_text(json.dumps(values))
+    assert (converted(tmp_path, SIZE).encode("unmerged") == [650]) == (name == "gpt-4o")
+
+
+def test_fill_in_the_middle_tokens_by_key_or_spelling(pieces):
+    spelled = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<reponame>"]
+    added = {str(650 + n): {"content": text} for n, text in enumerate(spelled)}
+    keys = keys_of(pieces, SIZE, added_tokens_decoder=added)
+    found = tokenizer_in(written(pieces / "a", keys)).vocabulary
+    assert found.infill == (650, 651, 652, 653, None) and found.endings == {2, 653}
+    keys |= {"tokenizer.ggml.fim_pre_token_id": 7, "tokenizer.ggml.middle_token_id": 8}
+    assert tokenizer_in(written(pieces / "b", keys)).vocabulary.infill[:3] == (7, 651, 8)
+    keys[TOKENS][651] = "<other>"
+    assert tokenizer_in(written(pieces / "c", keys)).vocabulary.infill is None
 
 
 def test_vocab_json_and_merges_txt(tmp_path):

@@ -1,10 +1,11 @@
 """Tokenizers: from text to token ids and back."""
 
-from atomic.text.bpe import NFC_KEY, SPLITTINGS, Splitting
+from atomic.text.bpe import NFC_KEY, WHOLE_WORDS_KEY
 from atomic.text.cache import TokenCache
 from atomic.text.inputs import Encoded
 from atomic.text.longest_match import LONGEST, PLACED_DIGITS, Matcher, spelled
 from atomic.text.sentence_piece import BYTES, SCHEME_KEY, SCHEMES, SPACE
+from atomic.text.splitting import DIGIT, GPT_2, NUMBER, SPLITTINGS
 from atomic.text.tokenizer import (
     Tokenizer,
     any_of,
@@ -14,16 +15,20 @@ from atomic.text.tokenizer import (
     within_reach,
 )
 from atomic.text.unigram import CHARACTER_MAP_KEY, SQUEEZE_KEY
-from atomic.text.vocabulary import STRIP_KEY, Infill, Kind, Strip
+from atomic.text.vocabulary import HARMONY, STRIP_KEY, Infill, Kind, Strip
 from atomic.text.word_piece import LONGEST_WORD, LOWERCASE_KEY, STRIP_ACCENTS_KEY
 
 __all__ = [
     "BYTES",
     "CHARACTER_MAP_KEY",
+    "DIGIT",
+    "GPT_2",
+    "HARMONY",
     "LONGEST",
     "LONGEST_WORD",
     "LOWERCASE_KEY",
     "NFC_KEY",
+    "NUMBER",
     "PLACED_DIGITS",
     "SCHEMES",
     "SCHEME_KEY",
@@ -32,11 +37,11 @@ __all__ = [
     "SQUEEZE_KEY",
     "STRIP_ACCENTS_KEY",
     "STRIP_KEY",
+    "WHOLE_WORDS_KEY",
     "Encoded",
     "Infill",
     "Kind",
     "Matcher",
-    "Splitting",
     "Strip",
     "TokenCache",
     "Tokenizer",

@@ -14,6 +14,7 @@ from atomic.text.words import WordCache
 
 SPACE = "▁"
 BYTES = {f"<0x{byte:02X}>": byte for byte in range(256)}
+_LIKE_GEMMA_4 = ("gemma4", "granite-embed-multi-311m", "sarvam-moe")  # though the model is gpt2
 
 
 class Prefix(NamedTuple):
@@ -43,7 +44,8 @@ SCHEMES = {
 def prefix_of(file: GGUF) -> Prefix:
     if (scheme := file.get(SCHEME_KEY, str, "")) not in SCHEMES:
         raise file.damaged(f"key {SCHEME_KEY!r} is {scheme!r}")
-    return SCHEMES[scheme if file.get("tokenizer.ggml.add_space_prefix", bool, True) else "never"]
+    adds = file.get("tokenizer.ggml.add_space_prefix", bool, not ranks_by_merges(file))
+    return SCHEMES[scheme if adds else "never"]
 
 
 def scored_tokens(
@@ -64,10 +66,23 @@ def scored_tokens(
     )
 
 
+def ranks_by_merges(file: GGUF) -> bool:
+    """Whether the file lists merges, as Gemma 4's does, in place of scores."""
+    model, name = (file.single(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+    return model == "gemma4" or (model == "gpt2" and name in _LIKE_GEMMA_4)
+
+
 class SentencePiece:
     def __init__(self, file: GGUF, rows: int) -> None:
         self.vocabulary = vocabulary = Vocabulary(file, rows, adds_bos=True)
-        self._ids, self._ranks = scored_tokens(file, vocabulary, sign=-1)
+        self._gap = " " * ranks_by_merges(file)
+        if self._gap:
+            merges = file.get("tokenizer.ggml.merges", list)
+            self._ids = vocabulary.spelled(Kind.NORMAL)
+            self._ranks: dict[str, float] = dict(zip(merges, range(len(merges)), strict=True))
+            vocabulary.adds_bos |= file.single("tokenizer.ggml.model") == "gemma4"  # early ones err
+        else:
+            self._ids, self._ranks = scored_tokens(file, vocabulary, sign=-1)
         self._cache = WordCache()
         fallback = vocabulary.spelled(Kind.BYTE)
         if not fallback.keys() <= BYTES.keys():
@@ -80,7 +95,7 @@ class SentencePiece:
         self._words = re.compile(f"(?s).(?:[^{SPACE}]++|(?<=[{joining}]){SPACE})*+")
 
     def _encode_word(self, word: str) -> Iterator[int]:
-        for part in merged(word, self._ranks, ""):
+        for part in merged(word, self._ranks, self._gap):
             if part in self._ids:
                 yield self._ids[part]
             elif all(byte in self._bytes for byte in part.encode()):

@@ -13,7 +13,7 @@ from atomic.text.bpe import BytePairs
 from atomic.text.inputs import Encoded
 from atomic.text.longest_match import LongestMatch
 from atomic.text.rwkv import World
-from atomic.text.sentence_piece import BYTES, Prefix, SentencePiece, prefix_of
+from atomic.text.sentence_piece import BYTES, Prefix, SentencePiece, prefix_of, ranks_by_merges
 from atomic.text.unigram import Unigram
 from atomic.text.vocabulary import WHITE_SPACE, Kind, Strip, Vocabulary
 from atomic.text.word_piece import WordPiece
@@ -193,7 +193,7 @@ class Tokenizer:
 
 
 def tokenizer_of(file: GGUF, rows: int) -> Tokenizer | None:
-    name = file.get("tokenizer.ggml.model", str, "none")
+    name = "llama" if ranks_by_merges(file) else file.get("tokenizer.ggml.model", str, "none")
     if name in ("none", "no_vocab"):
         return None
     if name not in _METHODS:

@@ -69,7 +69,8 @@ _INFILL = {
     "fim_sep": "<|file_sep|>",
     "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad>",
 }
-_SOUGHT = _ENDINGS.union(*map(str.split, _INFILL.values()))
+HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>")
+_SOUGHT = _ENDINGS.union(HARMONY, *map(str.split, _INFILL.values()))
 
 
 class Vocabulary:
@@ -91,6 +92,9 @@ class Vocabulary:
         for text in _ENDINGS & present:  # some files mistake one for plain text
             if self.kinds.item(token := self.tokens.index(text)) == Kind.NORMAL:
                 self.kinds[token] = Kind.CONTROL.value
+        self.is_harmony = present.issuperset(HARMONY)
+        for text in HARMONY if self.is_harmony else ():
+            self.kinds[self.tokens.index(text)] = Kind.CONTROL.value
         self.control = self.spelled(Kind.CONTROL) | self.spelled(Kind.UNKNOWN)
         self.user_defined = self.spelled(Kind.USER_DEFINED)
         self.special = self.user_defined | self.control
@@ -110,8 +114,8 @@ class Vocabulary:
         self.endings.update(
             file.integers("tokenizer.ggml.eos_token_ids", np.empty(0, np.int64)).tolist()
         )
-        if {"<|return|>", "<|call|>"} <= present:  # in Harmony, a reply has several messages
-            self.endings.discard(self.special.get("<|end|>", -1))
+        if self.is_harmony:  # a reply has several messages
+            self.endings.discard(self.control["<|end|>"])
 
         prefix, suffix, middle, *others = (
             self._found(file, *role, present) for role in _INFILL.items()

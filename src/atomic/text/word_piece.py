@@ -44,9 +44,8 @@ class WordPiece:
 
     def __init__(self, file: GGUF, rows: int) -> None:
         self.vocabulary = vocabulary = Vocabulary(file, rows, adds_bos=True)
-        if vocabulary.unknown is None or not (
-            vocabulary.frame.opening and vocabulary.frame.closing
-        ):
+        opening, _, closing, _ = vocabulary.frame
+        if vocabulary.unknown is None or not opening or not closing:
             raise file.damaged("its WordPiece tokenizer lacks [UNK], [CLS] or [SEP]")
         self._unknown = vocabulary.unknown
         self._ids = vocabulary.spelled(Kind.NORMAL)
