@@ -135,13 +135,18 @@ def _named(arguments: argparse.Namespace, given: str | None) -> "Served":
     return _served(arguments, arguments.alias or name, origin)
 
 
-def _on_this_machine(arguments: argparse.Namespace) -> Iterator["Served"]:
+def _on_this_machine(
+    arguments: argparse.Namespace, known: dict[object, "Served"]
+) -> Iterator["Served"]:
+    """`known` lasts from call to call, since locating one of Ollama's models reads its header."""
     from atomic.store.catalog import local_models
 
-    yield _named(arguments, None)
+    yield known.setdefault(None, _named(arguments, None))
     for local in local_models():
         with suppress(AtomicError):  # a damaged manifest of Ollama's
-            yield _served(arguments, local.name, local.locate())
+            if (version := (local.name, local.path, local.modified)) not in known:
+                known[version] = _served(arguments, local.name, local.locate())
+            yield known[version]
 
 
 def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
@@ -176,7 +181,7 @@ def _models(arguments: argparse.Namespace) -> "Models":
         raise InputError(f"two models are named {twice[0]}; leave one out, or rename its file")
     models = Models(
         named,
-        partial(_on_this_machine, arguments) if arguments.all else tuple,
+        partial(_on_this_machine, arguments, {}) if arguments.all else tuple,
         (arguments.max_memory or math.inf) * 2**20,
         None if arguments.n_predict == -1 else arguments.n_predict,
         _larger(arguments),

@@ -102,6 +102,7 @@ def test_a_busy_model_cannot_keep_another_out(three):
                 with ExitStack() as held:
                     await models.hold(a, held)
                     await asyncio.sleep(0.01)
+                    await models.hold(a, held)
 
         await use(models, a)
         busy = [asyncio.create_task(keep_busy())]

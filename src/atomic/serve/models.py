@@ -6,8 +6,9 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, TypeVar
 
 from atomic import platform
 from atomic.errors import AtomicError
@@ -27,6 +28,8 @@ _RESCAN_SECONDS = 1  # at least, between two looks for new models
 _FOR_EVER = 100 * 365 * 86400  # seconds; a date much later could not be written
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
+
+_Result = TypeVar("_Result")
 
 
 def seconds_in(value: object) -> float:
@@ -61,8 +64,8 @@ class Served:
         self._details: Details | None = None
         self._size = 0
         # `Models` works on these, on the event loop:
-        self._holders: set[object] = set()  # a token for each call
-        self._waiters: set[object] = set()
+        self._holders: set[ExitStack] = set()  # one for each call
+        self._waiters: set[ExitStack] = set()
         self._arrival: asyncio.Task[None] | None = None  # lets the waiters in
         self._used = 0.0  # Unix time
         self._keep_alive = math.inf
@@ -141,7 +144,7 @@ class Models:
         self._named, self._scan, self._most_bytes = named, scan, most_bytes
         self._by_key = {key_of(served.name): served for served in named}
         self._scanned = -math.inf
-        self._turn = asyncio.Lock()
+        self._turn, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "loader")
         self._released = asyncio.Event()
         self._leaving: Served | None = None  # takes no more calls, so that it comes to be idle
         self._tidying: set[asyncio.Task[None]] = set()
@@ -149,12 +152,10 @@ class Models:
     @property
     def listed(self) -> list[Served]:
         if time.monotonic() - self._scanned >= _RESCAN_SECONDS:
-            before = self._by_key
-            in_use = [each for each in before.values() if each.loaded or each._arrival]
-            found = {key_of(each.name): each for each in self._named}
-            for each in self._scan():
-                old = before.get(key := key_of(each.name))
-                found.setdefault(key, old if old and old.origin == each.origin else each)
+            in_use = [each for each in self._by_key.values() if each.loaded or each._arrival]
+            found: dict[str, Served] = {}
+            for each in (*self._named, *self._scan()):
+                found.setdefault(key_of(each.name), each)
             self._by_key = found | {key_of(each.name): each for each in in_use}
             self._scanned = time.monotonic()
         return list(self._by_key.values())
@@ -198,7 +199,9 @@ class Models:
         model = served._load()
         try:
             if _generates(model):
-                model.chat_format  # noqa: B018 (a file with no tokenizer is refused here)
+                chat = model.chat_format  # a file with no tokenizer is refused here
+                with suppress(AtomicError):  # compiles the template ahead of the first request
+                    chat.prompt([{"role": "user", "content": "Hello"}])
                 model.scheduler.on_end = lambda end: self.on_end(end)
         except AtomicError:
             model.close()
@@ -217,11 +220,13 @@ class Models:
 
     async def hold(self, served: Served, until: ExitStack) -> Served:
         """Loads a model if need be, and keeps it loaded until the stack is closed."""
-        until.callback(self._release, served, token := object())
-        if served.loaded and served is not self._leaving:
-            served._holders.add(token)
+        if until in served._holders:  # it would wait for itself if the model were leaving
             return served
-        served._waiters.add(token)
+        until.callback(self._release, served, until)
+        if served.loaded and served is not self._leaving:
+            served._holders.add(until)
+            return served
+        served._waiters.add(until)
         if not served._arrival:
             served._arrival = asyncio.create_task(self._admit(served))
             # Or asyncio would log an error that nobody waits for any more.
@@ -234,9 +239,9 @@ class Models:
         served._keep_alive, served._used = seconds, time.time()
         self._set_timer(served)
 
-    def _release(self, served: Served, token: object) -> None:
-        served._holders.discard(token)
-        served._waiters.discard(token)
+    def _release(self, served: Served, call: ExitStack) -> None:
+        served._holders.discard(call)
+        served._waiters.discard(call)
         served._used = time.time()
         self._released.set()
         self._set_timer(served)
@@ -258,10 +263,13 @@ class Models:
         movable = (each for each in self.loaded if each is not self.larger)
         return sorted(movable, key=lambda each: (bool(each._holders), each._used))
 
+    async def _on_thread(self, work: Callable[..., _Result], argument: object) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, argument)
+
     async def _unload(self, served: Served) -> None:
         models, served._model = [served.model], None
         self._set_timer(served)
-        await asyncio.to_thread(_close, models)
+        await self._on_thread(_close, models)
 
     def _tidy_soon(self, expired: Served | None = None) -> None:
         self._tidying.add(task := asyncio.create_task(self._tidy(expired)))
@@ -298,10 +306,10 @@ class Models:
         try:
             async with self._turn:
                 if not served.loaded:
-                    size = await asyncio.to_thread(self.measure, served)
+                    size = await self._on_thread(self.measure, served)
                     await self._make_room(served, size)
                     if served._waiters:
-                        self._seat(served, await asyncio.to_thread(self._opened, served))
+                        self._seat(served, await self._on_thread(self._opened, served))
                         self.on_load()
                 served._holders |= served._waiters  # before the next in turn can unload it
         finally:
