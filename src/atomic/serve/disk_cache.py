@@ -192,8 +192,8 @@ class DiskCache:
         entries = self._entries(space)
         shared = {entry: shared_start(theirs, tokens) for entry, theirs in entries.items()}
         reach = {entry: self._reach(entries[entry], shared[entry]) for entry in entries}
-        useful = sorted((entry for entry in entries if reach[entry] >= _SHORTEST), key=reach.get)
-        for entry in useful[:1] + useful[-1:]:  # most likely the system prompt, and the last turn
+        useful = sorted((count, entry) for entry, count in reach.items() if count >= _SHORTEST)
+        for _, entry in useful[:1] + useful[-1:]:  # most likely the system prompt and the last turn
             folder.touch(f"{entry}.session")
         gain = len(tokens) - max(reach.values(), default=0)
         if gain < max(_LEAST_GAIN, len(tokens) // _GAIN_SHARE):
