@@ -4,12 +4,12 @@ import numpy as np
 
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
+from atomic.models.weights.rope import add_sliding_rope
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan import Attention, Linear, Plan, frequencies_of, turning
+from atomic.plan import Attention, Linear, Plan
 from atomic.plan.steps import Buffer
 
 _LAYERS_OF_27B = 62  # it scales its scores otherwise, and no key says so
-_PATTERN = "attention.sliding_window_pattern"
 _OLLAMAS_OWN = {
     "gemma3.mm.tokens_per_image",
     "gemma3.rope.global.freq_base",
@@ -59,12 +59,6 @@ def _complete_ollamas_keys(plan: Plan) -> None:
     plan.arena.leave_out("v.", "mm.")  # the vision tower
 
 
-def _slides(plan: Plan, layer: int) -> bool:
-    if isinstance(plan.file.keys.get(plan.key(_PATTERN)), np.ndarray):
-        return bool(plan.per_layer(_PATTERN, layer))
-    return (layer + 1) % plan.count(_PATTERN, 6) > 0
-
-
 def write_plan(plan: Plan) -> None:
     _complete_ollamas_keys(plan)
     if plan.file.single(plan.key("final_logit_softcapping")):
@@ -79,12 +73,10 @@ def write_plan(plan: Plan) -> None:
         plan.map(x, plan.computed(plan.rmsnorm(update, norm)), plus=x)
 
     x = plan.embed(width, scale=width**0.5)
-    far = attention.rope(halves=True)
-    base = plan.positive("rope.freq_base_swa", 10000.0)
-    near = turning(plan, frequencies_of(plan, attention.head_dim, base), halves=True, role="near")
+    far, near = attention.rope(halves=True), attention.sliding_rope(halves=True)
     for layer, block in plan.layers():
         qkv = attention.norm(attention.project(plan.rmsnorm(x, f"{block}.attn_norm"), layer), layer)
-        local = window and _slides(plan, layer)
+        local = window and attention.slides(layer, 6)
         attended = attention(qkv, near, scale, window) if local else attention(qkv, far, scale)
         plan.narrow(x, attended)
         add_normed(x, attended, f"{block}.attn_output", f"{block}.post_attention_norm")
@@ -115,15 +107,11 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     )
     if slides and slides != [(layer + 1) % period > 0 for layer in range(len(slides))]:
         raise config.error("its global layers are not evenly spaced; use a published model")
-    near = config.section("rope_parameters").section("sliding_attention")
-    near.refuse_unless(rope_type="default", type="default", partial_rotary_factor=1)
+    add_sliding_rope(model, config)
     model.model_keys(
         {
             "attention.sliding_window": config.count("sliding_window", 4096),
             "attention.sliding_window_pattern": period,
-            "rope.freq_base_swa": near.positive(
-                "rope_theta", config.positive("rope_local_base_freq", 1e4)
-            ),
         }
     )
     for _, ours, theirs in model.layers():

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from atomic._kernels import native
 from atomic.errors import INT32_MAX
 from atomic.plan import steps
 from atomic.plan.kv import FAR, SINKS, SLIDING, KVHeads
 from atomic.plan.plan import Linear, Normed, Plan, split
-from atomic.plan.rope import Rope, rope_of
+from atomic.plan.rope import Rope, frequencies_of, rope_of, turning
 from atomic.plan.steps import NO_BUFFER, Buffer
+
+_PATTERN = "attention.sliding_window_pattern"
 
 
 class Temperature(NamedTuple):
@@ -85,31 +89,52 @@ def attend(
 class Attention:
     """The attention layers of one model, by the usual keys and tensor names."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, suffix: str = "") -> None:
+        """`suffix` ends the keys of a second head size: "_swa" for that of sliding layers."""
+        self._plan, self._suffix = plan, suffix
         plan.context = plan.count("context_length")
         counts = (plan.per_layer("attention.head_count", i) for i in range(plan.block_count))
         self.heads = max(counts) or plan.count("attention.head_count")
         self.head_dim = plan.count(
-            "attention.key_length", plan.count("embedding_length") // self.heads
+            f"attention.key_length{suffix}", plan.count("embedding_length") // self.heads
         )
         self.temperature = Temperature()
 
     def rope(self, halves: bool) -> Rope:
         return rope_of(self._plan, self.head_dim, halves)
 
+    def sliding_rope(self, halves: bool) -> Rope:
+        """That of the sliding layers, which has a base of its own and no scaling."""
+        base = self._plan.positive("rope.freq_base_swa", 10000.0)
+        frequencies = frequencies_of(self._plan, self.head_dim, base, self._suffix)
+        return turning(self._plan, frequencies, halves, role="near")
+
+    def slides(self, layer: int, period: int) -> bool:
+        """The file lists the sliding layers, or all but the last of each period slide."""
+        plan = self._plan
+        if isinstance(plan.file.keys.get(plan.key(_PATTERN)), np.ndarray):
+            return bool(plan.per_layer(_PATTERN, layer))
+        return (layer + 1) % plan.count(_PATTERN, period) > 0
+
     def kv_heads(self, layer: int) -> int:
         """0 marks a layer of a hybrid that has no attention."""
         return self._plan.per_layer("attention.head_count_kv", layer, self.heads)
 
-    def project(self, n: Buffer | Normed, layer: int, q_parts: int = 1) -> list[Buffer]:
-        """Queries, keys and values, from three matrices or from one."""
+    def project(
+        self, n: Buffer | Normed, layer: int, q_parts: int = 1, count: int = 3
+    ) -> list[Buffer]:
+        """Queries, keys and values, from three matrices or from one: the first `count` of them."""
         plan, block, kv_width = self._plan, f"blk.{layer}", self.kv_heads(layer) * self.head_dim
         widths = q_parts * self.heads * self.head_dim, kv_width, kv_width
         if f"{block}.attn_qkv.weight" in plan.file.tensors:
-            return split(plan.project(Linear(n, f"{block}.attn_qkv", sum(widths)))[0], *widths)
+            return split(plan.project(Linear(n, f"{block}.attn_qkv", sum(widths)))[0], *widths)[
+                :count
+            ]
         return plan.project(
-            *(Linear(n, f"{block}.attn_{x}", w) for x, w in zip("qkv", widths, strict=True))
+            *(
+                Linear(n, f"{block}.attn_{x}", w)
+                for x, w in zip("qkv"[:count], widths, strict=False)
+            )
         )
 
     def norm(self, qkv: list[Buffer], layer: int) -> list[Buffer]:

@@ -13,8 +13,6 @@ from atomic.plan.kv import SINKS
 from atomic.plan.plan import Plan
 from atomic.plan.steps import NO_BUFFER, Buffer
 
-_UNUSUAL_YARN = ("yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor")
-
 
 class Rope(NamedTuple):
     """Each row's turns, and those with which it looks at a window's sinks."""
@@ -45,8 +43,8 @@ def turning(
     return Rope(turns(INT32_MAX), turns(SINKS + window - 1) if window else NO_BUFFER, halves)
 
 
-def frequencies_of(plan: Plan, head_dim: int, base: float) -> NDArray[np.float64]:
-    rotated = plan.count("rope.dimension_count", head_dim)
+def frequencies_of(plan: Plan, head_dim: int, base: float, suffix: str = "") -> NDArray[np.float64]:
+    rotated = plan.count(f"rope.dimension_count{suffix}", head_dim)
     if rotated % 2 or rotated > native.MAX_HEAD_DIM:
         raise plan.file.error(
             f"rotating {rotated} channels of a head is not supported; "
@@ -56,9 +54,9 @@ def frequencies_of(plan: Plan, head_dim: int, base: float) -> NDArray[np.float64
 
 
 def _yarn_divisors(plan: Plan, pairs: int, base: float, factor: float) -> NDArray[np.float64]:
-    for name in _UNUSUAL_YARN:
-        if plan.file.single(plan.key(f"rope.scaling.{name}")) or base <= 1:
-            raise plan.file.error(f"YaRN with {name} is not supported; use a model without it")
+    if plan.positive("rope.scaling.yarn_ext_factor", 1.0) != 1:
+        raise plan.file.error("YaRN with yarn_ext_factor is not supported; use a model without it")
+    plan.require(base > 1, "RoPE base and YaRN")
     trained = plan.count("rope.scaling.original_context_length", plan.count("context_length"))
     fast, slow = (
         pairs
@@ -72,6 +70,22 @@ def _yarn_divisors(plan: Plan, pairs: int, base: float, factor: float) -> NDArra
     ramp = np.clip((np.arange(pairs) - low) / max(0.001, high - low), 0, 1)
     divisors: NDArray[np.float64] = 1 / (1 - ramp + ramp / factor)
     return divisors
+
+
+def yarn_mscale(factor: float, strength: float = 1) -> float:
+    """YaRN's usual factor on cosines and sines."""
+    return 1 + 0.1 * strength * math.log(max(1, factor))
+
+
+def _yarn_magnitude(plan: Plan, factor: float) -> float:
+    """As transformers has it for the config that llama.cpp's converter took the keys from."""
+    usual = yarn_mscale(factor)
+    given = plan.positive("rope.scaling.yarn_attn_factor", 1 / usual)
+    # The key holds `attention_factor`, the magnitude itself, or else vLLM's `attn_factor`, which
+    # transformers ignores. The published use of that one is to cancel the usual magnitude.
+    if not math.isclose(given * usual, 1, rel_tol=1e-6):
+        return given
+    return usual / yarn_mscale(factor, plan.optional("rope.scaling.yarn_log_multiplier"))
 
 
 def _stored_divisors(plan: Plan, pairs: int) -> list[NDArray[np.float32]]:
@@ -101,7 +115,7 @@ def rope_of(plan: Plan, head_dim: int, halves: bool) -> Rope:
         frequencies /= factor
     elif scaling == "yarn":
         frequencies /= _yarn_divisors(plan, len(plain), base, factor)
-        magnitude *= 1 + 0.1 * math.log(max(1, factor))
+        magnitude *= _yarn_magnitude(plan, factor)
     elif scaling not in ("none", "longrope"):
         raise plan.file.error(
             f"RoPE scaling {scaling!r} is not supported; "

@@ -157,6 +157,8 @@ class Sequence:
 
     def pin(self) -> None:
         """Keeps what it takes to go on from here, where a later prompt is likely to differ."""
+        if not self.tokens:
+            return
         if self.state.size or self.plan.kv_layout.sliding_window:
             pins = tuple(dict.fromkeys([*self._pins, len(self.tokens)]))
             # The first is the end of the system prompt, and no other snapshots stand in for it.

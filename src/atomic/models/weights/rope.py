@@ -6,6 +6,7 @@ import numpy as np
 
 from atomic.models.weights.config import Config
 from atomic.models.weights.weight_map import Entry, Floats, WeightMap
+from atomic.plan import yarn_mscale
 
 
 def pair_up(rows: Floats, heads: int) -> Floats:
@@ -42,6 +43,28 @@ def _add_long_rope(
     weights.model_keys({"rope.scaling.attn_factor": rope.positive("attention_factor", usual)})
 
 
+def _add_yarn(weights: WeightMap, rope: Config) -> None:
+    if not rope.get("truncate", bool, True):
+        weights.model_keys({"rope.scaling.yarn_truncate": False})
+    betas = (name for name in ("beta_fast", "beta_slow") if rope.values.get(name))
+    weights.model_keys({f"rope.scaling.yarn_{name}": rope.positive(name) for name in betas})
+    factor = rope.positive("factor")
+    magnitude = usual = yarn_mscale(factor)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        magnitude = yarn_mscale(factor, rope.positive("mscale"))
+        magnitude /= yarn_mscale(factor, rope.positive("mscale_all_dim"))
+    # llama.cpp reads this key for every architecture, and `yarn_attn_factor` for hardly any.
+    if (more := rope.positive("attention_factor", magnitude) / usual) != 1:
+        weights.model_keys({"rope.scaling.attn_factor": more})
+
+
+def add_sliding_rope(weights: WeightMap, config: Config) -> None:
+    near = config.section("rope_parameters").section("sliding_attention")
+    near.refuse_unless(rope_type="default", type="default", partial_rotary_factor=1)
+    base = near.positive("rope_theta", config.positive("rope_local_base_freq", 1e4))
+    weights.model_keys({"rope.freq_base_swa": base})
+
+
 def add_rope(
     weights: WeightMap, config: Config, head_dim: int, may_be_partial: bool, may_be_long: bool
 ) -> None:
@@ -74,11 +97,7 @@ def add_rope(
             {"rope.scaling.type": kind, "rope.scaling.factor": rope.positive("factor")}
         )
     if kind == "yarn":
-        rope.refuse_unless(attention_factor=None, mscale=(None, 0), mscale_all_dim=(None, 0))
-        if not rope.get("truncate", bool, True):
-            weights.model_keys({"rope.scaling.yarn_truncate": False})
-        betas = (name for name in ("beta_fast", "beta_slow") if rope.values.get(name))
-        weights.model_keys({f"rope.scaling.yarn_{name}": rope.positive(name) for name in betas})
+        _add_yarn(weights, rope)
     elif kind == "llama3":
         _add_table(weights, "rope_freqs", _llama_3_divisors(rope, base, rotated))
     elif kind == "longrope" and may_be_long:
