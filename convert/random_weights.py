@@ -35,8 +35,10 @@ class RandomCheckpoint(Checkpoint):
         return []
 
     def stand_in(self, name: str, shape: tuple[int, ...]) -> Stored:
-        def read() -> Floats:
-            values = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32)
+        def read(first: int = 0, stop: int | None = None) -> Floats:
+            size = shape if stop is None else (stop - first, *shape[1:])
+            rng = np.random.default_rng(zlib.crc32(name.encode()) + first)
+            values = rng.random(size, np.float32)
             if sum(side > 1 for side in shape) > 1:
                 values -= 0.5
                 values *= (12 / shape[-1]) ** 0.5
@@ -50,4 +52,4 @@ class RandomCheckpoint(Checkpoint):
                 256, None, shape, np.uint8
             )
 
-        return Stored(shape, read, read_bytes)
+        return Stored(shape, read, read_bytes, read)

@@ -43,7 +43,11 @@ def sample_ids(model: Model) -> list[int]:
 
 def in_transformers(checkpoint: Checkpoint) -> Reference:
     import torch
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        AutoConfig,
+    )
     from transformers.utils import logging
 
     logging.set_verbosity_error()
@@ -51,7 +55,8 @@ def in_transformers(checkpoint: Checkpoint) -> Reference:
     config = AutoConfig.from_pretrained(checkpoint.config.path)
     if quantized := getattr(config, "quantization_config", None):
         quantized["dequantize"] = True
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    kind = kind or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     model = kind.from_pretrained(
         None,
         config=config if isinstance(config, kind.config_class) else config.get_text_config(),

@@ -38,6 +38,15 @@ def _read_safetensor(path: Path, start: int, name: str, entry: dict[str, Any]) -
         return values.astype(np.float32, copy=False).reshape(entry["shape"])
 
 
+def _read_rows(
+    path: Path, start: int, name: str, entry: dict[str, Any], first: int, stop: int
+) -> Floats:
+    (rows, *rest), (begin, end) = entry["shape"], entry["data_offsets"]
+    offsets = [begin + (end - begin) // rows * row for row in (first, stop)]
+    part = entry | {"shape": [stop - first, *rest], "data_offsets": offsets}
+    return _read_safetensor(path, start, name, part)
+
+
 def _safetensors(path: Path) -> dict[str, Stored]:
     # The library checks the file, but cannot give BF16 to NumPy, so the bytes are read here.
     try:
@@ -53,6 +62,7 @@ def _safetensors(path: Path) -> dict[str, Stored]:
             tuple(entry["shape"]),
             partial(_read_safetensor, path, start, name, entry),
             partial(_read_bytes, path, start, entry) if entry["dtype"] == "U8" else None,
+            partial(_read_rows, path, start, name, entry),
         )
         for name, entry in header.items()
     }

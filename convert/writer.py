@@ -1,7 +1,8 @@
 """Writes a weight map as a GGUF file, one tensor at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -11,10 +12,11 @@ from gguf import GGMLQuantizationType as Type
 from atomic._kernels.native import BLOCK
 from atomic.convert.quantize.formats import FORMATS, Units, overflows
 from atomic.errors import ModelError
-from atomic.models import Entry, Floats, Key, WeightMap
+from atomic.models import Entry, Floats, Key, Table, WeightMap
 from atomic.plan import round_up
 
 Progress = Callable[[str, int, int], None]  # tensor, weights written so far, weights in all
+_WEIGHTS_AT_ONCE = 1 << 24
 
 
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Key) -> None:
@@ -55,6 +57,19 @@ def _ternary_as_q4_0(values: Floats) -> bytes:
     return FORMATS["Q4_0"].encode(Units(codes, scales, np.empty(0, np.int16))).tobytes()
 
 
+def _pieces(entry: Entry) -> Iterator[Entry]:
+    if not isinstance(entry.read, Table):
+        yield entry
+        return
+    rows, cols = entry.shape
+    step = max(1, _WEIGHTS_AT_ONCE // cols)
+    for first in range(0, rows, step):
+        stop = min(rows, first + step)
+        yield entry._replace(
+            shape=(stop - first, cols), read=partial(entry.read.read_rows, first, stop)
+        )
+
+
 def _encode(
     weights: WeightMap, entry: Entry, kind: Type, shape: tuple[int, ...], wanted: Type
 ) -> bytes:
@@ -66,7 +81,7 @@ def _encode(
         raise ModelError(f"{where} holds NaN or infinity; use a checkpoint from before it diverged")
     if overflows(values, kind.name):
         raise ModelError(f"{where} is too large for {kind.name}; use --type bf16 or f32")
-    if values.shape != shape:
+    if values.shape[-1] != shape[-1]:
         values = np.pad(values, ((0, 0), (0, shape[1] - values.shape[1])))
     if (wanted, kind) == (Type.TQ2_0, Type.Q4_0):
         return _ternary_as_q4_0(values)
@@ -107,7 +122,7 @@ def write(weights: WeightMap, path: Path, type_name: str, progress: Progress) ->
     with path.open("ab") as file:
         writer.write_padding(file, file.tell())
         for entry, (kind, shape) in zip(weights.entries, layouts, strict=True):
-            file.write(_encode(weights, entry, kind, shape, wanted))
+            file.writelines(_encode(weights, each, kind, shape, wanted) for each in _pieces(entry))
             writer.write_padding(file, file.tell())
             done += math.prod(entry.shape)
             progress(entry.name, done, total)

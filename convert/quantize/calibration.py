@@ -31,6 +31,11 @@ def write(
         progress(name)
 
     add(TABLE, files.floats(stepper.file, TABLE), table_metric)
+    for name in stepper.further_tables():  # too large to hold, so the texts meet them unrounded
+        for rows in files.float_rows(stepper.file, name):
+            files.check_range(stepper.file, name, rows, writer.slots[name].type)
+            writer.add(name, rounding.encode(rows, writer.slots[name].type, pool))
+        progress(name)
     for index, uses in stepper.stages():
         if uses[0].name == TABLE:
             continue

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from atomic._kernels import native
@@ -71,13 +72,23 @@ def _accesses(step: Step) -> tuple[list[Buffer], list[Buffer]]:
     return _buffers(fields.values()), [out]
 
 
+def _self_contained(plan: Plan) -> list[Step]:
+    """A step that reads another's KV cache stores it again, as none lasts from step to step."""
+    found, storing = list(plan.steps), dict[tuple[int, int], steps.Attention]()
+    for index, step in enumerate(found):
+        if isinstance(step, steps.Attention):
+            source = storing.setdefault((step.page_kind, step.page_offset), step)
+            found[index] = replace(step, k=source.k, v=source.v)
+    return found
+
+
 class Dataflow:
     """Of a plan that runs from a file of floats."""
 
     def __init__(self, plan: Plan) -> None:
         assert not plan.arena.packed
         self._plan = plan
-        self.steps: list[Step] = plan.steps
+        self.steps = _self_contained(plan)
         self._accesses = [_accesses(step) for step in self.steps]
         self._wholes: dict[int, Buffer] = {}  # by the offset of each buffer and each slice
         every = (buffer for read, written in self._accesses for buffer in read + written)

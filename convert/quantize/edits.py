@@ -1,6 +1,6 @@
 """Changes to a model's weights that leave what it computes as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +23,14 @@ class Edits:
     def change(self, name: str, how: Change) -> None:
         self.changes.setdefault(name, []).append(how)
 
+    def _rows(self, source: GGUF, name: str) -> Iterable[Floats]:
+        if name not in self.added and name not in self.changes:
+            return files.float_rows(source, name)
+        values = self.added[name] if name in self.added else files.floats(source, name)
+        for how in self.changes.get(name, ()):
+            values = how(values)
+        return [values]
+
     def write(self, source: GGUF, path: Path, matrices: dict[str, int]) -> GGUF:
         """What changes, and quantized `matrices`, become F16 unless they are F32."""
         half, single = BY_NAME["F16"], BY_NAME["F32"]
@@ -38,12 +46,12 @@ class Edits:
         }
         with files.rewriting(source, path, slots, self.keys) as writer:
             for name in (*types, *self.added):
-                values = self.added[name] if name in self.added else files.floats(source, name)
-                for how in self.changes.get(name, ()):
-                    values = how(values)
                 kind, cure = slots[name].type, "leave out --rotate and calibration"
-                files.check_range(source, name, values, kind, cure)
-                writer.add(name, np.ascontiguousarray(values, f"<f{kind.block_bytes}").view("B"))
+                for values in self._rows(source, name):
+                    files.check_range(source, name, values, kind, cure)
+                    writer.add(
+                        name, np.ascontiguousarray(values, f"<f{kind.block_bytes}").view("B")
+                    )
         return GGUF(path)
 
 

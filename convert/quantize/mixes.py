@@ -80,7 +80,7 @@ def types_for(mix: Mix, columns: dict[str, int], sharing: int) -> dict[str, str]
             kind = getattr(mix, role)(place, len(places[role])) or kind
         if role == "values" and sharing >= 4:
             kind = mix.shared_values or kind
-        if name == head and kind != "Q8_0":
+        if name in (head, f"per_layer_{head}") and kind != "Q8_0":
             kind = "Q6_K"
         elif name == "token_embd.weight" and kind == "TQ2_0":
             kind = "Q4_K"

@@ -1,10 +1,12 @@
 """Measures how much the model's predictions suffer from each matrix's errors."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 
 import numpy as np
 
+from atomic import platform
 from atomic.convert.quantize import files, rounding, statistics
 from atomic.convert.quantize.dataflow import TABLE
 from atomic.convert.quantize.formats import BY_NAME
@@ -67,6 +69,17 @@ class Survey:
         weights = {name: Stored(rounded.view(np.uint8), BY_NAME["F32"])}
         return self._divergence(self._probes.logits(weights)), max(cost, 1e-30)
 
+    def _probe_table(self, name: str) -> tuple[Floats, float]:
+        """Returns the rows that the probes look up, and the nats that rounding them costs."""
+        tensor = self._stepper.file.tensors[name]
+        tokens = np.unique(np.concatenate(self._probes.texts))
+        stored = tensor.stored().reshape(tensor.shape[0], -1)[tokens]
+        rows = np.asarray(rounding.decode(stored, tensor.type), np.float32)
+        table = platform.allocate(2 * math.prod(tensor.shape))  # only these rows take memory
+        rounded = rows + self._errors(rows, _PROBED_TYPE, None)
+        table.view(np.float16).reshape(tensor.shape)[tokens] = rounded
+        return rows, self._divergence(self._probes.logits({name: Stored(table, BY_NAME["F16"])}))
+
     def _compared(
         self, rows: Floats, kinds: list[TensorType], metric: Metric | None
     ) -> list[float]:
@@ -94,6 +107,8 @@ class Survey:
             looked_up = np.eye(rows.shape[1], dtype=np.float32) * (nats / cost)
             if "output.weight" in file.tensors:
                 record(TABLE, rows, nats, None)
+        for name in choices.keys() & self._stepper.further_tables():
+            record(name, *self._probe_table(name), None)
         for index, uses in self._stepper.stages():
             if not (names := [use.name for use in uses if use.name in choices]):
                 continue

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atomic._kernels import native
-from atomic.convert.quantize.dataflow import Dataflow, Use, quantizable
+from atomic.convert.quantize.dataflow import TABLE, Dataflow, Use, quantizable
 from atomic.convert.quantize.formats import Bytes
 from atomic.convert.quantize.metric import Floats
 from atomic.models import plan_for
@@ -53,6 +53,11 @@ class Stepper:
             uses = [use for use in self.flow.uses(index) if use.name in self.matrices]
             for operand in dict.fromkeys(use.product.operand for use in uses):
                 yield index, [use for use in uses if use.product.operand == operand]
+
+    def further_tables(self) -> list[str]:
+        """The matrices to quantize that are only looked up, besides the embeddings."""
+        names = (step.table.name for step in self.flow.steps if isinstance(step, Embed))
+        return [name for name in names if name in self.matrices and name != TABLE]
 
     def rows(self, buffer: Buffer, count: int) -> Floats:
         start, size = buffer.offset, 4 * count * buffer.stride

@@ -78,7 +78,7 @@ def test_scaling_changes_the_weights_and_not_the_logits(stepper, tmp_path):
 
 def test_rotation_changes_the_weights_and_not_the_logits(stepper, tmp_path):
     before = stepper.file
-    if before.architecture in ("atomic", "gemma3", "lfm3", "rwkv7"):
+    if before.architecture in ("atomic", "gemma3", "gemma4", "lfm3", "rwkv7"):
         with pytest.raises(atomic.AtomicError, match="cannot be folded"):
             rotation.check(before)
         return

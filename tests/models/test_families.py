@@ -45,7 +45,7 @@ def test_every_tensor_matters(reference, tmp_path):
             for t in tensors[index + 1 :]
             if t.n_bytes == tensor.n_bytes and not np.array_equal(t.data, tensor.data)
         ]
-        blank = np.float32("rope_factors" in tensor.name).tobytes() * (tensor.n_bytes // 4)
+        blank = np.float32(tensor.name.startswith("rope_")).tobytes() * (tensor.n_bytes // 4)
         for replacement in [blank, *(twin.data.tobytes() for twin in twins[:1])]:
             changed = bytearray(original)
             changed[tensor.data_offset : tensor.data_offset + tensor.n_bytes] = replacement

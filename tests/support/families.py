@@ -104,6 +104,27 @@ FALCON = {
     "ssm_multipliers": [0.5, 0.6, 0.8, 1.1, 0.7],
     "mlp_multipliers": [1.4, 0.75],
 }
+GEMMA_4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 20,
+    "final_logit_softcapping": 5.0,
+    "rope_parameters": GEMMA_ROPE
+    | {
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 1e3,
+            "partial_rotary_factor": 0.25,
+        }
+    },
+}
+MINISTRAL_ROPE = YARN | {
+    "original_max_position_embeddings": 16,
+    "factor": 128.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 
 CONFIGS = {
     "llama-yarn": decoder("llama", rope_parameters=YARN),
@@ -178,6 +199,30 @@ CONFIGS = {
         layer_types=["sliding_attention", "full_attention"],
         rope_parameters=GEMMA_ROPE,
     ),
+    "gemma4": decoder(
+        "gemma4_text",
+        num_hidden_layers=4,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=32,
+        vocab_size_per_layer_input=VOCABULARY,
+        **GEMMA_4,
+    ),
+    "gemma4-moe": decoder(
+        "gemma4_text",
+        layer_types=["sliding_attention", "full_attention"],
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=8,
+        top_k_experts=3,
+        moe_intermediate_size=32,
+        **GEMMA_4,
+    ),
+    "smollm3": decoder("smollm3", num_hidden_layers=4),
+    "mistral3": decoder("ministral3", head_dim=32, rope_parameters=MINISTRAL_ROPE),
     "phi3": decoder("phi3", original_max_position_embeddings=32, rope_parameters=LONG_ROPE),
 }
 

@@ -28,11 +28,10 @@ def _save_rwkv(path, config):
 
 
 def save(folder, config):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model = checkpoints.randomize(
-        AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)), 0
-    )
+    kind = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    model = checkpoints.randomize(kind.from_config(AutoConfig.for_model(**config)), 0)
     for name, values in model.state_dict().items():
         if name.endswith(("expert_bias", "correction_bias", "conv1d.weight", "conv.weight")):
             values.normal_(0, 0.4)
@@ -41,9 +40,13 @@ def save(folder, config):
         elif (
             "norm" in name
             and "linear_attn" not in name
-            and config["model_type"].startswith(("gemma", "qwen3_5"))
+            and config["model_type"].startswith(("gemma3", "qwen3_5"))
         ):
             values -= 1  # these add 1 to it
+        elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            values.uniform_(0.5, 1.5)
+        elif name.endswith("q_norm.weight") and config["model_type"].startswith("gemma4"):
+            values *= len(values) ** -0.5  # which it does not scale its scores by
         elif values.ndim == 3:
             values.normal_(0, values.shape[2] ** -0.5)
     model.save_pretrained(folder)

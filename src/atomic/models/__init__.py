@@ -10,6 +10,7 @@ from atomic.models.weights.weight_map import (
     Floats,
     Key,
     Stored,
+    Table,
     WeightMap,
 )
 
@@ -23,6 +24,7 @@ __all__ = [
     "Key",
     "Reference",
     "Stored",
+    "Table",
     "WeightMap",
     "all_families",
     "atomic",

@@ -12,7 +12,7 @@ from atomic.plan.feed_forward import (
 from atomic.plan.kv import FAR, KV_TYPES, SINKS, SLIDING, KVHeads, KVOptions
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, glra, recur
-from atomic.plan.rope import Rope, frequencies_of, rope_of, turning
+from atomic.plan.rope import Rope, frequencies_of, rope_of, turning, yarn_mscale
 
 __all__ = [
     "FAR",
@@ -41,4 +41,5 @@ __all__ = [
     "split",
     "steps",
     "turning",
+    "yarn_mscale",
 ]

@@ -114,6 +114,10 @@ class Plan:
             return default
         return self.file.positive(self.key(name), default)
 
+    def optional(self, name: str) -> float:
+        """A positive number, or 0 for a setting that is off."""
+        return self.positive(name) if self.file.single(self.key(name)) else 0
+
     def per_layer(self, name: str, layer: int, default: int | None = None) -> int:
         """A key that holds one number, or one for each layer."""
         values = self.file.keys.get(self.key(name))

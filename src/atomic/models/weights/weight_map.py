@@ -17,16 +17,21 @@ Bytes = NDArray[np.uint8]
 Key = str | bool | int | float | list[str] | list[int] | list[float]
 Transform = Callable[[Floats], Floats]
 Read = Callable[[], Floats]
+ReadRows = Callable[[int, int], Floats]  # from one row up to another
 
 # Multimodal checkpoints nest the language model beside parts that text does not need.
 _NESTED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_NOT_FOR_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+_NOT_FOR_TEXT = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder"
+    r"|multi_modal_projector|mtp)\."
+)
 
 
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Read
     read_bytes: Callable[[], Bytes] | None = None  # if it is U8, which `read` refuses
+    read_rows: ReadRows | None = None
 
 
 class Checkpoint(Protocol):
@@ -47,6 +52,16 @@ class Checkpoint(Protocol):
 
     def stand_in(self, name: str, shape: tuple[int, ...]) -> Stored | None:
         """Makes up a tensor that is not stored, if the checkpoint is random."""
+
+
+class Table(NamedTuple):
+    """The `read` of a matrix that is too large to be held whole."""
+
+    rows: int
+    read_rows: ReadRows
+
+    def __call__(self) -> Floats:
+        return self.read_rows(0, self.rows)
 
 
 class Entry(NamedTuple):
@@ -120,6 +135,13 @@ class WeightMap:
         read = self.take(source, *shape)
         changed = (lambda: transform(read())) if transform else read
         self.entries.append(Entry(name, source, shape, changed, least))
+
+    def table(self, name: str, source: str, shape: tuple[int, int]) -> None:
+        """A matrix that is converted a few rows at a time."""
+        stored = self._stored(source, shape)
+        in_rows = stored.shape == shape and stored.read_rows
+        read = Table(shape[0], in_rows) if in_rows else stored.read
+        self.entries.append(Entry(name, source, shape, read))
 
     def linear(
         self,
