@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from atomic.convert.weights import open_weights
 from atomic.errors import ModelError
 from atomic.models import Config, Stored
+from atomic.models.tensor_files import open_weights
 from atomic.store.downloads import (
     PICKLE_SUFFIXES,
     SETTINGS_SUFFIXES,
@@ -20,13 +21,14 @@ from atomic.store.files import as_path
 _USUAL_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _USUAL_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "best_model.pt")
 _TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja
+_TOKENIZER = re.compile(r"tokenizer|added_tokens|vocab\.|merges\.", re.IGNORECASE)
 _ADAPTER = re.compile(r"adapter_config\.json|(adapter_model|adapters)\.\w+", re.IGNORECASE)
 
 
 def _adapter_error(where: object, part: str) -> ModelError:
     return ModelError(
-        f"{where} holds a LoRA adapter ({part}), which Atomic does not apply; merge it first "
-        "(PEFT's merge_and_unload), or name the base model's weights file to convert that alone"
+        f"{where} holds a LoRA adapter ({part}); name the base model or its weights file, "
+        "and to merge the adapter, give the folder that PEFT saved to --lora"
     )
 
 
@@ -35,8 +37,20 @@ def _refuse_adapter(where: object, names: Iterable[str]) -> None:
         raise _adapter_error(where, found)
 
 
+def base_of_adapter(source: str) -> str | None:
+    """Returns the model that a PEFT folder names as its base, unless it has a model of its own."""
+    folder = as_path(source)
+    with suppress(OSError):
+        names = {path.name.lower(): path for path in folder.iterdir()}
+        if "adapter_config.json" in names and "config.json" not in names:
+            config = Config.read(names["adapter_config.json"])
+            return config.get("base_model_name_or_path", str, "") or None
+    return None
+
+
 class Checkpoint:
     is_random = False
+    tokenizer_folders: tuple[Path, ...] = ()  # of adapters, which may have added tokens
 
     def __init__(self, source: str) -> None:
         path = as_path(source)
@@ -103,7 +117,9 @@ class Checkpoint:
 
     def find(self, *names: str) -> Path | None:
         """The first of these files that is there, in any letter case."""
-        present = {path.name.lower(): path for path in self._listing()}
+        newer = (path for folder in self.tokenizer_folders[::-1] for path in folder.iterdir())
+        paths = [*self._listing(), *(path for path in newer if _TOKENIZER.match(path.name))]
+        present = {path.name.lower(): path for path in paths}
         return next((present[name.lower()] for name in names if name.lower() in present), None)
 
     @property

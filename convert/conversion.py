@@ -4,11 +4,12 @@ import warnings
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from atomic.convert import random_weights, writer
-from atomic.convert.checkpoint import Checkpoint
+from atomic.convert import merging, random_weights, writer
+from atomic.convert.checkpoint import Checkpoint, base_of_adapter
 from atomic.convert.divergence import Divergence
 from atomic.convert.quantize import job
 from atomic.convert.quantize.request import Request
@@ -17,7 +18,9 @@ from atomic.convert.vocabulary import TEMPLATE_KEY, HuggingFaceTokenizer, token_
 from atomic.errors import AtomicError, InputError, ModelError, Notice
 from atomic.model import load
 from atomic.models import Family, WeightMap, all_families
+from atomic.models.lora import Adapter, open_adapters
 from atomic.store import files, gguf
+from atomic.store.names import Adapters, locate_adapters
 from atomic.text import checked_text
 
 
@@ -38,7 +41,7 @@ def family_for(checkpoint: Checkpoint) -> Family:
     return by_type[name]
 
 
-def _weight_map(checkpoint: Checkpoint, family: Family) -> WeightMap:
+def _weight_map(checkpoint: Checkpoint, family: Family, adapters: list[Adapter]) -> WeightMap:
     """With the tokenizer's keys. An unsupported tokenizer is refused before weights are fetched."""
     tokenizer = None if family.tokenizer_keys else HuggingFaceTokenizer(checkpoint)
     assert family.map_weights, "a family that has model_types needs map_weights"
@@ -49,6 +52,9 @@ def _weight_map(checkpoint: Checkpoint, family: Family) -> WeightMap:
         weights.keys |= family.tokenizer_keys(checkpoint, list_tokens)
     elif tokenizer:
         weights.keys |= tokenizer.keys(weights.vocabulary)
+    for adapter in adapters:
+        merging.merge_into_weights(weights, adapter)
+        weights.keys |= {TEMPLATE_KEY: adapter.template} if adapter.template else {}
     for key, value in weights.keys.items():
         if key.startswith(TEMPLATE_KEY) and isinstance(value, str):
             checked_text(value, "the chat template")
@@ -74,7 +80,17 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> None:
             warnings.warn(problem, Notice, stacklevel=2)
 
 
-def _opened(source: str | Checkpoint, verify: bool) -> tuple[Checkpoint, Family]:
+class _Source(NamedTuple):
+    checkpoint: Checkpoint
+    family: Family
+    adapters: list[Adapter]  # what is not merged into the checkpoint's own tensors
+
+
+def _opened(source: str | Checkpoint, verify: bool, lora: Adapters) -> _Source:
+    paths = locate_adapters(lora)
+    if isinstance(source, str) and (base := base_of_adapter(source)):
+        source, paths = base, [(files.as_path(source), 1.0), *paths]
+    adapters = open_adapters(paths, may_unpickle=True)
     if isinstance(source, str):
         is_random = source.startswith(random_weights.PREFIX)
         source = (random_weights.RandomCheckpoint if is_random else Checkpoint)(source)
@@ -83,20 +99,22 @@ def _opened(source: str | Checkpoint, verify: bool) -> tuple[Checkpoint, Family]
     family = family_for(source)
     if missing := verify and [name for name in family.reference_packages if not find_spec(name)]:
         raise InputError(f"--verify needs more packages; run `pip install {' '.join(missing)}`")
-    return source, family
+    adapters = merging.merge_into_checkpoint(source, adapters)
+    if left := verify and [each.path for each in adapters if each.terms or each.whole]:
+        raise InputError(
+            f"{left[0]} does not name the checkpoint's own tensors, so PyTorch would run without "
+            "it; leave out --verify"
+        )
+    return _Source(source, family, adapters)
 
 
 def _write(
-    checkpoint: Checkpoint,
-    family: Family,
-    output: Path,
-    path: Path,
-    type_name: str,
-    progress: writer.Progress,
+    source: _Source, output: Path, path: Path, type_name: str, progress: writer.Progress
 ) -> None:
     """Writes `path`, which is to become `output`."""
-    weights = _weight_map(checkpoint, family)
-    if any(files.same_file(output, part) for part in checkpoint.files):
+    checkpoint, weights = source.checkpoint, _weight_map(*source)
+    parts = [part for each in source.adapters for part in each.files]
+    if any(files.same_file(output, part) for part in (*checkpoint.files, *parts)):
         raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
     writer.write(weights, path, type_name, progress)
     _try_out(path, checkpoint)
@@ -108,29 +126,35 @@ def convert(
     type_name: str,
     verify: bool = False,
     progress: writer.Progress = lambda *_: None,
+    lora: Adapters = None,
 ) -> Divergence | None:
     """Returns the divergence from the PyTorch model, if asked to verify."""
     with files.replacing(output) as temporary:  # first, so that a bad path costs no download
-        checkpoint, family = _opened(source, verify)
-        _write(checkpoint, family, output, temporary, type_name, progress)
-    return _verified(output, checkpoint, family) if verify else None
+        opened = _opened(source, verify, lora)
+        _write(opened, output, temporary, type_name, progress)
+    return _verified(output, opened) if verify else None
 
 
 def convert_and_quantize(
-    source: str, output: Path, request: Request, verify: bool, progress: writer.Progress
+    source: str,
+    output: Path,
+    request: Request,
+    verify: bool,
+    progress: writer.Progress,
+    lora: Adapters = None,
 ) -> tuple[Divergence | None, job.Report]:
     """By way of an F16 file beside the output."""
     with files.scratch_beside(output) as folder:
-        checkpoint, family = _opened(source, verify)
-        _write(checkpoint, family, output, floats := folder / "f16.gguf", "f16", progress)
+        opened = _opened(source, verify, lora)
+        _write(opened, output, floats := folder / "f16.gguf", "f16", progress)
         report = job.quantize(floats, output, request, progress)
-    return _verified(output, checkpoint, family) if verify else None, report
+    return _verified(output, opened) if verify else None, report
 
 
-def _verified(output: Path, checkpoint: Checkpoint, family: Family) -> Divergence:
+def _verified(output: Path, source: _Source) -> Divergence:
     model = load(output, pack=False)
     try:
-        return compare(model, (family.reference or in_transformers)(checkpoint))
+        return compare(model, (source.family.reference or in_transformers)(source.checkpoint))
     except Exception as error:  # transformers has checks of its own, and many kinds of error
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         raise ModelError(

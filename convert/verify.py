@@ -55,6 +55,9 @@ def in_transformers(checkpoint: Checkpoint) -> Reference:
     config = AutoConfig.from_pretrained(checkpoint.config.path)
     if quantized := getattr(config, "quantization_config", None):
         quantized["dequantize"] = True
+    given = checkpoint.config.section("text_config").values or checkpoint.config.values
+    if "vocab_size" in given:  # an adapter may have added tokens
+        config.get_text_config().vocab_size = given["vocab_size"]
     kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     kind = kind or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     model = kind.from_pretrained(

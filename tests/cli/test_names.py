@@ -411,7 +411,7 @@ def test_ollama_settings(store, tmp_path):
     def found(parameters, **layers):
         layers["params"] = json.dumps(parameters).encode()
         store.add("smol:latest", store.manifest(model=data, license=b"MIT", **layers))
-        return locate("smol")[1:]
+        return locate("smol")[1:-1]
 
     layers = {"system": "Kısa\r\n".encode(), "messages": json.dumps(messages).encode()}
     options = parameters | {"max_tokens": 7}
@@ -455,8 +455,7 @@ def test_ollama_templates_that_the_file_lacks(store, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "data", "problem"),
     [
-        ("adapter", b"GGUF", "has the layer 'adapter', which Atomic cannot apply"),
-        ("novelty", b"", "has the layer 'novelty'"),
+        ("novelty", b"", "has the layer 'novelty', which Atomic cannot apply"),
         ("params", b'{"mirostat": 2}', "has the parameter mirostat = 2"),
         ("params", b'{"typical_p": 0.5}', "has the parameter typical_p = 0.5"),
         ("params", b'{"dry_base": 2}', "has the parameter dry_base"),

@@ -30,6 +30,8 @@ _PREFERRED = (  # near Q4_K_M in size, then better, then worse, then not quantiz
 )
 _CONVERTED_TYPE = "Q8_0"
 _CONVERTED_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1")
+_PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_TOKENIZER_FILES = ("chat_template.jinja", "tokenizer.json", "tokenizer_config.json")
 _ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError)}
 _TYPE = re.compile(
     r"(?<![A-Z\d])([IT]?Q\d(?:_(?:X*[SL]|[KM\d]|NL))*|B?FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z\d])"
@@ -184,7 +186,10 @@ class Repository:
             raise ModelError(f"{self.name} has no {tag}; use one of the tags {', '.join(tags)}")
         if "config.json" not in map(str.lower, files):
             kind = "GGUF files that are only projectors or adapters" if offered else "no GGUF file"
-            raise ModelError(f"{self.name} has {kind}, and no config.json; name a whole model")
+            raise ModelError(
+                f"{self.name} has {kind}, and no config.json; "
+                "name a whole model, and give an adapter to --lora"
+            )
         return self._convert(tag)
 
     def _make_do(self, tag: str, error: ModelError) -> Path:
@@ -238,6 +243,36 @@ def path_of(name: str, tag: str) -> Path:
         return path
     repository = Repository(name, folders + downloads.cached_snapshots())
     return repository.find(tag) or repository.fetch(tag)
+
+
+def _adapter_files(name: str, files: Collection[str], tag: str) -> list[str]:
+    """The first is a GGUF adapter, or PEFT's settings."""
+    if not tag and set(_PEFT_FILES) <= set(files):
+        return [*_PEFT_FILES, *(file for file in _TOKENIZER_FILES if file in files)]
+    ggufs = sorted(_ggufs(files))
+    fitting = [file for file in ggufs if tag.upper() in ("", file.upper(), _type_of(file))]
+    fitting = [file for file in fitting if not _is_model(file)] or fitting
+    if len(fitting) == 1:
+        return fitting
+    if ggufs:
+        raise ModelError(f"{name} has {', '.join(ggufs)}; name the adapter as {name}:FILE")
+    raise ModelError(f"{name} has no GGUF file, and no {' with '.join(_PEFT_FILES)}; check it")
+
+
+def adapter_path(name: str, tag: str) -> Path:
+    """Finds a repository's adapter on this machine, or else downloads it."""
+    for other, folder in downloads.cached_snapshots():
+        with suppress(ModelError):
+            if other.lower() == name.lower():
+                cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+                found = _adapter_files(name, cached, tag)[0]
+                if found in _PEFT_FILES or tag or _ACCESSORY.search(f"{name} {found}"):
+                    return folder / found
+    name, files = downloads.hub_listing(name)
+    wanted = _adapter_files(name, files, tag)
+    # The weights come last, since they mark the folder as whole.
+    last = sorted(wanted, key=lambda file: file == _PEFT_FILES[1])
+    return {file: downloads.hub_file(name, file) for file in last}[wanted[0]]
 
 
 def repositories() -> list[Repository]:

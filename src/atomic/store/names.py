@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from atomic.errors import ModelError
+from atomic.errors import ModelError, real_number
 from atomic.platform.locks import importing
 from atomic.store import files, ollama
 
@@ -17,6 +17,11 @@ _HUB_NAME = re.compile(
 )
 _OLLAMA_NAME = re.compile(r"\w[\w.-]*(:\w[\w.-]*)?|\w[\w.:-]*(/\w[\w.-]*){2}:\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors", ".pt", ".pth", ".json")
+_SCALED = re.compile(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", re.ASCII | re.DOTALL)
+
+Name = str | os.PathLike[str]
+# NAME, "NAME:SCALE" or (NAME, SCALE); or a list of those.
+Adapters = Name | tuple[Name, float] | list[Any] | None
 
 
 class Located(NamedTuple):
@@ -29,6 +34,7 @@ class Located(NamedTuple):
     options: dict[str, Any] = {}  # noqa: RUF012 (defaults, by the library's names)
     context: int | None = None
     lacks_template: bool = False  # Ollama has a template for it, and the GGUF has none
+    adapters: tuple[Path, ...] = ()
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -46,7 +52,8 @@ def from_ollama(manifest: ollama.Manifest) -> Located:
             lacks_template &= not file.get("tokenizer.chat_template", str, "")
             if context:  # Ollama stops at the trained length too
                 context = min(context, file.count(f"{file.architecture}.context_length", context))
-    return Located(path, manifest.name, system, messages, options, context, lacks_template)
+    settings = system, messages, options, context, lacks_template
+    return Located(path, manifest.name, *settings, manifest.adapters())
 
 
 def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:
@@ -62,7 +69,19 @@ def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:
     )
 
 
-def locate(name: str | os.PathLike[str]) -> Located:
+def _on_the_hub(name: str) -> tuple[str, str] | None:
+    """Returns the repository and the tag of a name that is no path."""
+    if not (hub := _HUB_NAME.fullmatch(name)):
+        return None
+    # models/smol is a mistyped path if there is a folder of that name.
+    like_a_path = name.lower().endswith(_FILE_SUFFIXES) or os.path.lexists(Path(name).parent)
+    if like_a_path and not (hub["host"] or hub["tag"]):
+        return None
+    tag = hub["tag"] or ""
+    return hub["repository"], "" if tag.lower() == "latest" else tag
+
+
+def locate(name: Name) -> Located:
     """Downloads and converts if need be. A path that is wrong is left for the loader to refuse."""
     if isinstance(name, Located):
         return name
@@ -72,15 +91,31 @@ def locate(name: str | os.PathLike[str]) -> Located:
     known = ollama.manifests()
     if manifest := known.get(ollama.key(name)):
         return from_ollama(manifest)
-    like_a_file = name.lower().endswith(_FILE_SUFFIXES)
-    if hub := _HUB_NAME.fullmatch(name):
-        # models/smol is a mistyped path if there is a folder of that name.
-        if hub["host"] or hub["tag"] or not (like_a_file or os.path.lexists(path.parent)):
-            with importing:
-                from atomic.store.hub import path_of
+    if on_the_hub := _on_the_hub(name):
+        with importing:
+            from atomic.store.hub import path_of
 
-            tag = hub["tag"] or ""
-            return Located(path_of(hub["repository"], "" if tag.lower() == "latest" else tag), name)
-    elif _OLLAMA_NAME.fullmatch(name) and not like_a_file:
+        return Located(path_of(*on_the_hub), name)
+    if _OLLAMA_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
         raise _unknown(name, known)
     return Located(path, name)
+
+
+def _adapter(given: object) -> tuple[Path, float]:
+    name, scale = given if isinstance(given, tuple) and len(given) == 2 else (given, 1)
+    is_path = os.path.lexists(files.as_path(name))
+    if isinstance(given, str) and not is_path and (scaled := _SCALED.fullmatch(given)):
+        name, scale = scaled[1], float(scaled[2])
+    path, scale = files.as_path(name), real_number("an adapter's scale", scale, -1e6, 1e6)
+    if isinstance(name, str) and not os.path.lexists(path) and (on_the_hub := _on_the_hub(name)):
+        with importing:
+            from atomic.store.hub import adapter_path
+
+        path = adapter_path(*on_the_hub)
+    return path, scale
+
+
+def locate_adapters(lora: Adapters) -> list[tuple[Path, float]]:
+    """Returns each adapter's file or folder, and its scale. Downloads if need be."""
+    given = [] if lora is None else lora if isinstance(lora, list) else [lora]
+    return [_adapter(each) for each in given]

@@ -22,7 +22,7 @@ _DEFAULT_PREFIX = re.compile(r"(?i)^((registry\.ollama\.ai|ollama\.com)/)?(libra
 _LAYER = "application/vnd.ollama.image."
 # An embedding layer is ignored by Ollama too, and a draft or a projector changes no reply to text.
 _KNOWN_LAYERS = (
-    *("model", "template", "prompt", "system", "params", "messages"),
+    *("model", "adapter", "template", "prompt", "system", "params", "messages"),
     *("license", "embed", "draft", "projector"),
 )
 _SAME_OPTIONS = (
@@ -97,6 +97,10 @@ class Manifest(NamedTuple):
                 raise ModelError(f"Ollama keeps {self.name} {form}; use a hub name, owner/repo")
             blobs[0].stat()
         return blobs[0]
+
+    def adapters(self) -> tuple[Path, ...]:
+        with self._parsing():
+            return tuple(blob for kind, blob in self._layers() if kind == "adapter" and blob.stat())
 
     def _refusal(self, what: str) -> ModelError:
         return ModelError(
