@@ -79,7 +79,9 @@ def _on_ray(
     from atomic.batch import ray_cluster
     from atomic.store import names
 
-    paths = {"model": str(origin.path.absolute())}
+    paths: dict[str, object] = {"model": str(origin.path.absolute())}
+    adapters = names.locate_adapters([*origin.adapters, *(arguments.lora or ())])
+    paths["lora"] = [(path.absolute(), scale) for path, scale in adapters]
     if arguments.draft is not None:
         paths["draft"] = str(names.locate(arguments.draft).path.absolute())
     if arguments.chat_template_file is not None:

@@ -79,7 +79,7 @@ def _start(arguments: argparse.Namespace, context: int) -> tuple["Engine", float
     from atomic.store.names import locate
 
     importing = time.process_time()
-    name = None if arguments.model is None else str(locate(arguments.model).path)
+    name = None if arguments.model is None else locate(arguments.model)
     started = time.perf_counter()
     engine = loading.load(name, arguments, context).engine
     return engine, importing + time.perf_counter() - started
@@ -99,6 +99,8 @@ def main(arguments: argparse.Namespace) -> None:
     engine.check_fit(context, "the test")
     file, cpu = engine.plan.file, platform.cpu_name()
     names = short_names(arguments.against)
+    if names and engine.plan.adapter_hash:
+        raise InputError("peers would run without the adapter; leave out --against, or merge it")
     peers = [Peer(name, file.path, engine.threads) for name in names]
     machine = f"{cpu}, {engine.isa.name} kernels, threads: {engine.threads}"
     terminal.say(machine)

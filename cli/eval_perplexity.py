@@ -31,7 +31,8 @@ def measure(arguments: argparse.Namespace) -> dict[str, float]:
     text = files.read_text(files.as_path(arguments.file), arguments.encoding, math.inf)
     context = arguments.ctx_size
     model = loading.load(arguments.model, arguments, context)
-    base = None if arguments.base is None else loading.load(arguments.base, arguments, context)
+    plain = loading.changed(arguments, lora=None)
+    base = None if arguments.base is None else loading.load(arguments.base, plain, context)
     chunks = chunks_of(model, text, context, arguments.chunks)
     with terminal.progress_bar() as progress:
         return evaluate(model, base, chunks, progress) | {"chunks": len(chunks), "context": context}

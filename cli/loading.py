@@ -12,6 +12,7 @@ from atomic.store import files
 
 if TYPE_CHECKING:
     from atomic import Model
+    from atomic.store.names import Name
 
 
 _Number = TypeVar("_Number", int, float)
@@ -81,9 +82,15 @@ def add_threads(add: Callable[..., object]) -> None:
     add("-t", "--threads", type=at_least(1), metavar="N", help="default: the performance cores")
 
 
+def add_lora(add: Callable[..., object], verb: str) -> None:
+    about = f"{verb} a GGUF adapter or a PEFT folder; may be repeated"
+    add("--lora", "--lora-scaled", action="append", metavar="ADAPTER[:SCALE]", help=about)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_threads(add := parser.add_argument)
+    add_lora(add, "apply")
     mapped = "run straight from the mapped file: slower, same results, shared between processes"
     add("--no-pack", action="store_true", help=mapped)
     add("--kv", type=str.lower, choices=("f16", "q8_0"), default="f16", help="of keys and values")
@@ -129,7 +136,7 @@ def load_for_generation(arguments: argparse.Namespace, **more: Any) -> "Model":
 
 
 def load(
-    name: str | None, arguments: argparse.Namespace, context: int | None = None, **more: Any
+    name: "Name | None", arguments: argparse.Namespace, context: int | None = None, **more: Any
 ) -> "Model":
     """`more` are further keywords of `atomic.load`."""
     from atomic import load
@@ -141,6 +148,7 @@ def load(
         pack=not arguments.no_pack,
         kv=arguments.kv,
         window=arguments.window,
+        lora=arguments.lora,
         **more,
     )
     if model.engine.isa.name == "scalar":

@@ -14,6 +14,7 @@ from atomic.convert.quantize.dataflow import TABLE
 from atomic.convert.quantize.edits import Edits, bias_of
 from atomic.convert.quantize.metric import Floats
 from atomic.convert.quantize.streams import Stepper, Stream, Text
+from atomic.models.lora import RESCALED
 
 _POWERS = (0, 0.1, 0.2, 0.3, 0.4, 0.5)  # of a column's mean square: of inputs, and of weights
 _WIDEST = 16  # either way
@@ -49,7 +50,7 @@ def edits_for(stepper: Stepper, texts: list[Text], progress: Callable[[str], Non
             squares[use.name] = found
             progress(use.name)
 
-    edits = Edits()
+    edits = Edits(keys={RESCALED: 1})
     for source, readers in stepper.flow.scalables():
         measured = [name for name in readers if name in squares]
         # A table that is also looked up must stay as it is.

@@ -45,7 +45,7 @@ from atomic.runtime import Sequence as TokenSequence
 from atomic.session import Session
 from atomic.store.files import as_path
 from atomic.store.gguf import GGUF
-from atomic.store.names import Located, locate
+from atomic.store.names import Adapters, Located, locate, locate_adapters
 from atomic.text import Tokenizer, tokenizer_of
 
 BUNDLED = Path(__file__).with_name("reasoner.gguf")
@@ -306,6 +306,7 @@ def load(
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     speculate: bool = True,
     draft: Name | None = None,
+    lora: Adapters = None,
     chat_template: str | None = None,
     parallel: int = DEFAULT_SLOTS,
 ) -> Model:
@@ -316,6 +317,7 @@ def load(
     shared between processes: slower, with the same results. `kv="q8_0"` keeps the KV cache in half
     the memory. With a `window`, attention sees only the first tokens and so many of the latest,
     and the context has no limit. `chat_template` is Jinja text, in place of the file's.
+    `lora` is a GGUF adapter or a PEFT folder, a pair of one and its scale, or a list of those.
 
     Up to `parallel` replies share a pass. They keep their state in a prefix cache of
     `cache_bytes`; 0 turns it off. Unless `speculate` is false, a reply that runs alone verifies
@@ -341,6 +343,12 @@ def load(
     context = context or origin.context
     file = GGUF(origin.path)
     plan = plan_that_fits(file, pack, KVOptions(kv, window))
+    if adapters := [*((path, 1.0) for path in origin.adapters), *locate_adapters(lora)]:
+        with importing:
+            from atomic.models.lora import apply
+
+        template = apply(plan, adapters)
+        chat_template = chat_template or template
     tokenizer = tokenizer_of(file, plan.vocabulary)
     engine = Engine(plan, Workers(threads), context_of(plan, context))
     small = None if draft is None else _draft_for(engine, tokenizer, GGUF(locate(draft).path), pack)

@@ -26,6 +26,7 @@ enum {
     SPAN_TOKENS = 256,        // positions under one partial softmax; part of the order of sums
     SPAN_QUERIES = 24,        // most queries in one call of `attend`
     MAX_HEAD_DIM = 512,
+    RANK_GROUP = 4, // rows of an adapter's A in one call of `lora_down`
     CACHE_LINE = 64,
     PROBE_WORK = 3 << 24,
 };
@@ -254,6 +255,12 @@ typedef struct {
     // out[t][i] = weights[row + i] · tokens[t]
     void (*multiply)(const weights_t *, int row, const tokens_t *, float (*out)[STRIP],
                      panel_scratch_t *);
+
+    // out[t][r] = a[r] · x[t], where `a` is F16 [blocks][RANK_GROUP][BLOCK]
+    void (*lora_down)(const uint16_t *a, int cols, rows_t x, int tokens, rows_t out);
+    // strip[t] += scale * Σ x[t][r] b[r], where `b` is F16 [rank][STRIP]
+    void (*lora_up)(const uint16_t *b, int rank, float scale, rows_t x, int tokens,
+                    float (*strip)[STRIP]);
 
     // These take rows zero-padded to whole blocks.
     void (*rmsnorm)(const float *x, const float *weight, int width, float epsilon, float *out);

@@ -20,6 +20,7 @@ cdef extern from "plan.h" nogil:
     enum:
         _BLOCK "BLOCK"
         _STRIP "STRIP"
+        _RANK_GROUP "RANK_GROUP"
         _PAGE_TOKENS "PAGE_TOKENS"
         _PAGE_KINDS "PAGE_KINDS"
         _MAX_HEAD_DIM "MAX_HEAD_DIM"
@@ -68,8 +69,14 @@ cdef extern from "plan.h" nogil:
         size_t panels, address, expert_bytes, grid, scales
         format_t format
         int rows, cols
+    ctypedef struct lora_t:
+        size_t a, b
+        buffer_t inner
+        int rank, rows
+        float scale
     ctypedef struct embed_t:
         matrix_t table
+        lora_t lora
         bint by_position
         buffer_t out
     ctypedef struct norm_t:
@@ -115,6 +122,7 @@ cdef extern from "plan.h" nogil:
         float epsilon
     ctypedef struct product_t:
         matrix_t weights, gate
+        lora_t lora, gate_lora
         size_t bias, gate_bias
         buffer_t out
         result_t result
@@ -211,6 +219,7 @@ STORE, ADD, LOGITS = _STORE, _ADD, _LOGITS
 QUANTIZED_BLOCK_BYTES = sizeof(quantized_t) + sizeof(super_t) // SUPER_BLOCKS
 PARTIALS_BYTES = MAX_PARTIALS * sizeof(partial_t)
 PROBE_WORK = _PROBE_WORK
+RANK_GROUP = _RANK_GROUP
 ROUTING_BYTES = sizeof(routing_t)
 SCRATCH_BYTES = sizeof(scratch_t)
 

@@ -29,9 +29,19 @@ typedef struct {
     int rows, cols;
 } matrix_t;
 
+// An adapter's addition to a matrix, scale * B A. There is none if `rank` is 0.
+typedef struct {
+    size_t a;       // F16 [experts][rank / RANK_GROUP][blocks][RANK_GROUP][BLOCK]
+    size_t b;       // F16 [experts][strips][rank][STRIP]
+    buffer_t inner; // A x; for a table, a row for each token of the vocabulary, and no `a`
+    int rank, rows; // rounded up to whole groups, and to whole strips
+    float scale;
+} lora_t;
+
 // Looks each row up by its token, or by its position.
 typedef struct {
     matrix_t table;
+    lora_t lora;
     buffer_t out;
     bool by_position;
 } embed_t;
@@ -127,6 +137,7 @@ typedef enum { STORE, ADD, LOGITS } result_t;
 // scale * activation(gate · x + gate_bias) * (weights · x + bias)
 typedef struct {
     matrix_t weights, gate;
+    lora_t lora, gate_lora;
     size_t bias, gate_bias;
     buffer_t out;
     result_t result;

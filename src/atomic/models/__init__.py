@@ -29,6 +29,8 @@ __all__ = [
     "all_families",
     "atomic",
     "family_of",
+    "lora",
     "plan_for",
     "pytorch",
+    "tensor_files",
 ]

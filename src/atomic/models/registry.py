@@ -51,7 +51,9 @@ def family_of(file: GGUF) -> Family:
 def plan_for(file: GGUF, pack: bool, kv: KVOptions | None = None) -> Plan:
     kind = file.get("general.type", str, "model")
     if kind == "adapter":
-        raise file.error("this is a LoRA adapter, not a model; use a file with it merged in")
+        raise file.error(
+            "this is a LoRA adapter, not a model; give it to --lora, with its base as MODEL"
+        )
     if kind in ("mmproj", "clip-vision") or file.architecture == "clip":
         raise file.error(
             "this is a vision or audio projector; name the text model's file beside it"

@@ -35,6 +35,7 @@ __all__ = [
     "frequencies_of",
     "glra",
     "hidden_units",
+    "lora",
     "recur",
     "rope_of",
     "round_up",

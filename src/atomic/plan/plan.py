@@ -81,6 +81,7 @@ class Plan:
         self.long_frequencies: dict[int, int] = {}  # by the offset of the short ones
         self.kv = kv or KVOptions()
         self.variant = f"{self.kv.type} {self.kv.window}"  # what the options change of the bits
+        self.adapter_hash = 0  # a SHA-256 of what adapters add
         self.padded_columns = False  # whether the file pads its matrices to whole blocks
         self.shape: dict[str, int] = {}  # for people to read
         self.vectors: dict[int, str] = {}  # the tensor at each offset
@@ -137,8 +138,8 @@ class Plan:
 
     @property
     def digest(self) -> str:
-        """Names the weights. The first call reads the whole file."""
-        return self.file.digest
+        """Names the weights, with any adapter's. The first call reads the whole file."""
+        return f"{int(self.file.digest, 16) ^ self.adapter_hash:064x}"
 
     @property
     def page_bytes(self) -> int:

@@ -66,6 +66,8 @@ class Struct:
         for name, value in fields.items():
             if isinstance(value, (Buffer, Matrix)):
                 fields[name] = vars(value)
+            elif isinstance(value, Struct):
+                fields[name] = value.for_binding()
             elif isinstance(value, tuple):  # a fixed array in C, with a count beside it
                 items = [_for_binding(item) for item in value]
                 fields[name] = items + items[:1] * (native.MAX_BRANCHES - len(items))
@@ -78,6 +80,19 @@ def _for_binding(item: "Struct | Buffer | int") -> object:
     return vars(item) if isinstance(item, Buffer) else item
 
 
+class Lora(Struct):
+    a: int
+    b: int
+    inner: Buffer
+    rank: int
+    rows: int
+    scale: float
+
+
+NO_LORA = Lora(a=0, b=0, inner=NO_BUFFER, rank=0, rows=0, scale=0)
+_NO_LORA = NO_LORA.for_binding()
+
+
 class Step(Struct):
     @property
     def kind(self) -> str:
@@ -88,6 +103,10 @@ class Embed(Step):
     table: Matrix
     out: Buffer
     by_position: bool
+    lora: Lora = NO_LORA
+
+    def for_binding(self) -> dict[str, Any]:
+        return {"lora": _NO_LORA} | super().for_binding()
 
 
 class Norm(Step):
@@ -148,6 +167,11 @@ class Product(Struct):
     activation: int
     scale: float
     operand: int
+    lora: Lora = NO_LORA
+    gate_lora: Lora = NO_LORA
+
+    def for_binding(self) -> dict[str, Any]:
+        return {"lora": _NO_LORA, "gate_lora": _NO_LORA} | super().for_binding()
 
     @property
     def tensors(self) -> list[str]:

@@ -147,7 +147,9 @@ def _opened(path: Path) -> Iterator[_Opened]:
 def restore(engine: Engine, path: Path) -> Sequence:
     with _opened(path) as saved:
         if saved.model != engine.plan.digest:
-            raise InputError(f"{path} was saved with another model file; open it with that one")
+            raise InputError(
+                f"{path} was saved with another model file or adapter; open it with that one"
+            )
         engine.check_fit(saved.length, f"the session in {path}")
         if saved.arithmetic == _arithmetic(engine):
             return saved.sequence(engine)

@@ -11,6 +11,7 @@
 #include "codebooks.h"
 #include "matmul.h"
 #include "decode.h"
+#include "lora.h"
 #include "rowwise.h"
 #include "elementwise.h"
 #include "logits.h"
@@ -31,6 +32,8 @@
         .pack = pack,                                                                              \
         .decode_row = decode_row,                                                                  \
         .multiply = multiply,                                                                      \
+        .lora_down = lora_down,                                                                    \
+        .lora_up = lora_up,                                                                        \
         .rmsnorm = rmsnorm,                                                                        \
         .quantize = quantize,                                                                      \
         .quantize_supers = quantize_supers,                                                        \

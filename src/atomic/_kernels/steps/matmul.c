@@ -104,6 +104,8 @@ static void multiply_strip(const void *argument, int task, int thread) {
         affine(pass, &product->gate, group.expert, product->gate_bias, row, &x, scratch->gate,
                scratch);
     affine(pass, &product->weights, group.expert, product->bias, row, &x, scratch->strip, scratch);
+    if (product->gate_lora.rank) add_lora(pass, &product->gate_lora, group, row, scratch->gate);
+    if (product->lora.rank) add_lora(pass, &product->lora, group, row, scratch->strip);
     if (product->gate.rows || product->activation || product->scale != 1)
         pass->kernels->activate(scratch->strip, product->gate.rows ? scratch->gate : NULL, x.tokens,
                                 product->activation, product->scale);
@@ -128,6 +130,7 @@ void run_matmul(const pass_t *pass) {
     job.pieces = is_divisible ? MAX(1, widest / PIECE) : 1;
     job.task_rows = CEIL_DIV(PIECE, widest);
     run_job(pass, prepare_operands, &job, job.pieces * CEIL_DIV(pass->rows, job.task_rows));
+    run_lora_down(pass);
 
     int groups =
         MAX(CEIL_DIV(pass->rows, GROUP_TOKENS), TASKS_PER_THREAD * pass->plan->cores / job.strips);

@@ -50,6 +50,11 @@ void run_job(const pass_t *, task_fn *, const void *job, int tasks);
 typedef void row_fn(const pass_t *, int row, scratch_t *);
 void each_row(const pass_t *, row_fn *visit);
 
+// See lora_t. `add_lora` is for the strip at `row`, and follows the step's `run_lora_down`.
+void run_lora_down(const pass_t *);
+void add_lora(const pass_t *, const lora_t *, group_t, int row, float (*out)[STRIP]);
+void add_embedding_lora(const pass_t *, int row, float *out);
+
 void run_embed(const pass_t *);
 void run_norm(const pass_t *);
 void run_shift(const pass_t *);

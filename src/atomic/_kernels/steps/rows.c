@@ -35,6 +35,7 @@ static void embed_row(const pass_t *pass, int row, scratch_t *scratch) {
         table.rows = 1, token = 0;
     }
     pass->kernels->decode_row(&table, token, out, &scratch->panel);
+    if (step->lora.rank) add_embedding_lora(pass, row, out);
     for (int i = step->out.width; i % BLOCK; i++) out[i] = 0; // Q4_1 does not keep padding at zero
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from atomic.errors import ModelError
-from atomic.models import Bytes, Floats, Stored
+from atomic.models.weights.weight_map import Bytes, Floats, Stored
 from atomic.store import files
 
 _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
