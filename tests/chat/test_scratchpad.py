@@ -71,6 +71,14 @@ def test_mistrals_control_tokens(saying):
     assert reply == atomic.Reply("b", "a") and [each.token for each in reply.logprobs] == ["b"]
 
 
+@pytest.mark.parametrize("opened", [False, True])
+def test_gemma_4s_channel_name_is_no_part_of_its_thought(saying, opened):
+    template = REWRITING.replace("<think>", "<|channel>thought") if opened else tiny.CHATML
+    parts = ["<|channel>", "thought\n"] * (not opened) + ["thoughts", "<channel|>", "b", END]
+    model = saying(*parts, template=template, tokens=("<|channel>", "<channel|>"))
+    assert model.chat(HELLO) == atomic.Reply("b", "thoughts")
+
+
 @pytest.mark.parametrize(
     ("options", "thought"), [({"think_budget": 3}, "aba"), ({"think": False}, "")]
 )

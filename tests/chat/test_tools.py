@@ -91,6 +91,17 @@ FAMILIES = {
         f"<|tool_call_start|>[note(text={json.dumps(TEXT, ensure_ascii=False)}, loud=True), "
         "ping()]<|tool_call_end|>",
     ),
+    "nemotron": (
+        formats.NEMOTRON,
+        template("<TOOLCALL>[{{ f | tojson }}]</TOOLCALL>"),
+        f"<TOOLCALL>{LIST}</TOOLCALL>",
+    ),
+    "gemma": (
+        formats.GEMMA,
+        template("<|tool_call>call:{{ f.name }}" + ARGUMENTS + "<tool_call|>"),
+        f'<|tool_call>call:note{{text:<|"|>{TEXT}<|"|>,loud:true}}<tool_call|>'
+        "<|tool_call>call:ping{}<tool_call|>",
+    ),
     "described": (formats.HERMES, STRICT, HERMES_REPLY),
 }
 
@@ -259,6 +270,8 @@ def test_random_replies_are_valid_calls(model_of, name, kind):
 
 def call_of(family, arguments, random):
     """Returns a call of `f`, with each value in JSON's or Python's spelling."""
+    if family == "gemma":
+        return f"<|tool_call>call:f{gemma_value(arguments, random)}<tool_call|>"
     if family == "hermes":
         spelled = schemas.spelled(random, arguments)
         return f'<tool_call>\n{{"name": "f", "arguments": {spelled}}}\n</tool_call>'
@@ -273,6 +286,16 @@ def call_of(family, arguments, random):
     return xml_call("".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items()))
 
 
+def gemma_value(value, random):
+    if isinstance(value, dict):
+        keys = [random.choice([key, gemma_value(key, random)]) for key in value]
+        pairs = zip(keys, value.values(), strict=True)
+        return "{" + ",".join(f"{key}:{gemma_value(item, random)}" for key, item in pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(gemma_value(item, random) for item in value) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
 def python_call(arguments):
     return f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"
 
@@ -282,7 +305,7 @@ def xml_call(parameters):
 
 
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 150), marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2", "gemma"])
 def test_random_arguments_come_back_and_none_is_invalid(model_of, family, seeds):
     model = model_of(family)
     for random in map(Random, seeds):
@@ -296,7 +319,7 @@ def test_random_arguments_come_back_and_none_is_invalid(model_of, family, seeds)
         schemas.validate(any_arguments, schema)
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2", "gemma"])
 def test_arguments_come_in_any_order_and_each_once(model_of, family):
     model = model_of(family)
     use = use_of(model, [tool("f", taking(["path"], path=SHORT, offset=SMALL, limit=SMALL))])
@@ -444,14 +467,14 @@ def test_python_literals(model_of, spelled, value):
     assert read(model, use, python_call(f"x={spelled}")) == ("", [("f", {"x": value})])
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2", "gemma"])
 def test_a_tool_may_have_many_parameters(model_of, family):
     model, arguments = model_of(family), {"p999": None, "p0": None, "p500": None}
     use = use_of(model, [tool("f", taking(**{f"p{n}": {"type": "null"} for n in range(1000)}))])
     assert allows(model, use.constraint(), call_of(family, arguments, Random(0)))
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "lfm2", "gemma"])
 def test_a_string_keeps_to_its_length_however_great(model_of, family):
     model = model_of(family)
     for most, strict in [(3, False), (5000, True), (10**6, False)]:
@@ -460,6 +483,17 @@ def test_a_string_keeps_to_its_length_however_great(model_of, family):
         replies = [call_of(family, {"x": "a" * count}, Random(0)) for count in range(5)]
         expected = [2 <= count <= most for count in range(5)]
         assert [allows(model, use.constraint(), reply) for reply in replies] == expected
+
+
+def test_a_template_that_lists_tools_but_writes_no_calls_keeps_its_own_instructions(tmp_path):
+    asking = "<tool_call>\n{'arguments': <args>, 'name': <name>}\n</tool_call>{% endif %}"
+    source = template().replace("{% endif %}", asking, 1)  # as Falcon-H1's and SmolLM3's
+    model = constraints.load(constraints.blueprint(source), tmp_path)
+    use = use_of(model, TOOLS, messages=HISTORY)
+    text = model.tokenizer.decode(use.prompt.ids)
+    assert text.startswith("TOOLS") and "You can call" not in text and "tool\npong" in text
+    assert '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>' in text
+    assert allows(model, use.constraint(), HERMES_REPLY)
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model):

@@ -57,6 +57,7 @@ def test_gemma_4_by_its_merges_and_through_the_converter(tmp_path):
     for text in TEXTS:
         assert ours.encode(text) == again.encode(text) == theirs.encode(text).ids, text
         assert ours.decode(ours.encode(text)) == text.replace("▁", " ")
+    assert ids['<|"|>'] not in ours.encode('a<|"|>')
     assert ours.vocabulary.endings == {ids[t] for t in ("<eos>", "<turn|>", "<|tool_response>")}
 
 

@@ -24,8 +24,16 @@ NATIVE = """
     meta-llama-Llama-3.1-8B-Instruct meta-llama-Llama-3.2-3B-Instruct
     meta-llama-Llama-3.3-70B-Instruct mistralai-Ministral-3-14B-Reasoning-2512
     mistralai-Mistral-Nemo-Instruct-2407 unsloth-mistral-Devstral-Small-2507
+    NVIDIA-Nemotron-Nano-v2 google-gemma-4-31B-it
 """.split()  # noqa: SIM905
-MARKERS = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call_start|>", '{"name"']
+MARKERS = [
+    "<tool_call>",
+    "[TOOL_CALLS]",
+    "<|tool_call_start|>",
+    "<TOOLCALL>",
+    "<|tool_call>",
+    '{"name"',
+]
 TOKENS = [*MARKERS[:2], "</tool_call>", "[ARGS]", "[CALL_ID]", "</think>"]
 QUESTION = {"role": "user", "content": "Question?"}
 
@@ -69,7 +77,7 @@ def writer(source):
     ending = after_question({"role": "assistant", "content": "Answer."}).partition("Answer.")[2]
 
     def write(calls):
-        text = after_question(turn(calls))
+        text = after_question(turn(calls)).replace("<|tool_response>", ending)  # Gemma 4's end
         start = re.search("|".join(map(re.escape, MARKERS)), text).start()
         return text[start : text.rindex(ending.strip())]
 

@@ -10,6 +10,7 @@ import atomic
 from atomic.chat.tools import prepare
 from atomic.generation import Request, ToolCallDelta
 from atomic.generation.grammar import Grammar
+from atomic.generation.sampling import Sampler
 from support import tiny
 
 CONTROL, USER_DEFINED = 3, 4
@@ -28,6 +29,19 @@ def blueprint(template=tiny.CHATML, tokens=(), kind=CONTROL):
 
 def load(model, folder):
     return atomic.load(model.write(folder / "model.gguf"), threads=1)
+
+
+def script(monkeypatch, model, text):
+    """Makes the model say `text`, in its usual tokens. Each must be allowed when its turn comes."""
+    ids = list(model.tokenizer.continuation(text))[::-1]
+
+    def choose(_, logits, *__):
+        if logits[ids[-1]] == -np.inf:
+            raise atomic.AtomicError(f"not allowed: {model.tokenizer.decode(ids[::-1])}")
+        return ids.pop()
+
+    monkeypatch.setattr(Sampler, "choose", choose)
+    return ids
 
 
 def allowed(model, constraint):
@@ -83,7 +97,7 @@ def random_reply(model, constraint, random):
 def tool_use(chat, messages, tools, choice="auto", parallel=True, json_schema=None):
     """Returns a request's `prompt`, and functions that make a `constraint` and a `parser`."""
     request = Request(tools=tools, tool_choice=choice, parallel_tool_calls=parallel)
-    prompt, grammar, parser = prepare(chat, messages, request, json_schema, {})
+    prompt, grammar, parser, _ = prepare(chat, messages, request, json_schema, {})
     if not grammar and json_schema is not None:
         grammar = Grammar(chat.tokenizer, prompt, json_schema)
     constraint = grammar.constraint if grammar else lambda: None

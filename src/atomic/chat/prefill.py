@@ -21,13 +21,13 @@ def split_prefill(messages: Messages, params: SamplingParams) -> tuple[Messages,
     return earlier, last["content"]
 
 
-def continued(prompt: Prompt, text: str, tokenizer: Tokenizer) -> Prompt:
-    """Returns the prompt with the start of its answer. What follows is all answer too."""
+def continued(prompt: Prompt, text: str, tokenizer: Tokenizer, header: str) -> Prompt:
+    """Returns the prompt with `header` and the start of its answer. What follows is answer too."""
     if prompt.needs_scratchpad:
         raise InputError(
             "this model answers only after its scratchpad; leave out the assistant's last message"
         )
-    ids = []
+    ids = list(tokenizer.continuation(header))
     if prompt.thinking and (tags := prompt.sections.reasoning):
         ids += tokenizer.continuation(f"\n{tags.closing}\n\n")
     elif prompt.spaced and not text[0].isspace():

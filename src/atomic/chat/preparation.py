@@ -1,11 +1,13 @@
 """From a request to its tasks: the prompt's tokens, the grammar, and how to parse each reply."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from atomic.chat import harmony
 from atomic.chat.messages import checked_messages
 from atomic.chat.prefill import continued, split_prefill
+from atomic.chat.prepared import Prepared
 from atomic.chat.reasoning import ALL_TAGS
 from atomic.chat.stream import ChatStream
 from atomic.chat.template import ChatFormat
@@ -25,7 +27,6 @@ from atomic.platform.locks import cached, importing
 from atomic.store.names import Located
 
 if TYPE_CHECKING:
-    from atomic.chat.tools import Parser
     from atomic.generation.grammar import Grammar
 
 # Names that the template, or a method on the way there, gets from the request itself.
@@ -99,12 +100,9 @@ class Preparer:
             raise InputError("the prompt must be a string, not None")
         return Prompt(token_ids(given, engine.plan.vocabulary).tolist())
 
-    def _prompt(
-        self, request: Request, params: SamplingParams
-    ) -> tuple[Prompt, "Grammar | None", "Callable[[], Parser] | None"]:
-        """Returns the prompt, with the grammar and the parser of any tool calls."""
+    def _prompt(self, request: Request, params: SamplingParams) -> Prepared:
         if request.messages is None:
-            return self._plain_prompt(request.prompt), None, None
+            return Prepared(self._plain_prompt(request.prompt))
         chat, messages = self.chat_format, self._messages(request.messages)
         variables, begun = _variables(request), ""
         if request.continue_final_message:
@@ -113,26 +111,32 @@ class Preparer:
             params.think = False
         if params.think is not None:
             variables["enable_thinking"] = params.think
+        if chat.is_harmony:
+            variables["reasoning_effort"] = harmony.effort(
+                variables.get("reasoning_effort"), params
+            )
         if not isinstance(request.parallel_tool_calls, bool):
             raise InputError("parallel_tool_calls must be True or False")
         if _uses_tools(request, messages):
             with importing:
                 from atomic.chat import tools
 
-            schema = params.json_schema
-            prompt, grammar, parser = tools.prepare(chat, messages, request, schema, variables)
+            ready = tools.prepare(chat, messages, request, params.json_schema, variables)
         else:
-            prompt, grammar, parser = chat.prompt(messages, **variables), None, None
+            ready = Prepared(chat.prompt(messages, **variables))
+        prompt = ready.prompt
         if request.varying_bytes and prompt.tails:
             tails = sorted([*prompt.tails, prompt.tails[0] + request.varying_bytes])
             prompt = prompt._replace(tails=tails)
         answer = prompt.sections.answer
         if prompt.thinking and answer and answer.opening in chat.tokenizer.vocabulary.special:
             prompt = prompt._replace(needs_scratchpad=True)
-        return continued(prompt, begun, chat.tokenizer) if begun else prompt, grammar, parser
+        if begun:
+            prompt = continued(prompt, begun, chat.tokenizer, harmony.FINAL * chat.is_harmony)
+        return ready._replace(prompt=prompt)
 
     def prompt(self, request: Request) -> Prompt:
-        return self._prompt(request, self.params(request))[0]
+        return self._prompt(request, self.params(request)).prompt
 
     def tasks(self, request: Request) -> list[Task]:
         engine, tokenizer, _, _ = self._shared
@@ -140,7 +144,7 @@ class Preparer:
         params = self.params(request)
         if request.logprobs is not None:
             whole_number("logprobs", request.logprobs, 0, MOST_LOGPROBS)
-        prompt, grammar, parser = self._prompt(request, params)
+        prompt, grammar, parser, calls = self._prompt(request, params)
         if not prompt.ids:
             raise InputError("the prompt is empty; give some text to continue")
         engine.check_fit(len(prompt.ids), "the prompt")
@@ -156,18 +160,23 @@ class Preparer:
 
             grammar = Grammar(tokenizer, prompt, params.json_schema, gbnf=params.grammar)
             parser = None if params.grammar else parser
+        if is_harmony := request.messages is not None and self.chat_format.is_harmony:
+            grammar = cast("Grammar", harmony.Channels(tokenizer, prompt, params, grammar, calls))
+            prompt = prompt._replace(sections=harmony.SECTIONS)
         spoken = grammar.spoken if grammar else frozenset()
 
         def stream() -> TextStream:
+            if is_harmony:
+                return harmony.HarmonyStream(tokenizer, params.stop, prompt)
             if prompt.thinking is None:
-                control = tokenizer.vocabulary.control
-                tags = {control[tag] for tag in ALL_TAGS if tag in control}
+                control, markup = tokenizer.vocabulary.control, tokenizer.vocabulary.markup
+                tags = {control[tag] for tag in (*ALL_TAGS, *markup) if tag in control}
                 if request.line_limits:
                     return LineStream(tokenizer, params.stop, spoken | tags, request.line_limits)
                 return TextStream(tokenizer, params.stop, spoken | tags)
             hidden = prompt.needs_scratchpad and (params.think is False or params.think_budget == 0)
-            calls = parser() if parser else None
-            return ChatStream(tokenizer, params.stop, spoken, prompt, calls, not hidden)
+            reader = parser() if parser else None
+            return ChatStream(tokenizer, params.stop, spoken, prompt, reader, not hidden)
 
         tasks = []
         for offset in range(request.n):

@@ -10,11 +10,23 @@ _REASONING_TAGS = (
     Tags("<think>", "</think>"),
     Tags("[THINK]", "[/THINK]"),
     Tags("<seed:think>", "</seed:think>"),
+    Tags("<|channel>", "<channel|>"),
 )
+_LABELS = {"<|channel>": "thought"}  # Gemma 4 names the channel, on a line of its own
 _ANSWER_TAGS = (Tags("<answer>", "</answer>"),)
 ALL_TAGS = [tag for tags in (*_REASONING_TAGS, *_ANSWER_TAGS) for tag in tags]
 
 DECLINED = "I cannot answer that"  # what models trained on the built-in tasks answer beyond them
+
+
+def label_of(sections: Sections) -> str:
+    """Returns what follows the scratchpad's opening tag, and is no part of its text."""
+    return _LABELS.get(sections.reasoning.opening, "") if sections.reasoning else ""
+
+
+def opens_scratchpad(prompt: str, sections: Sections) -> bool:
+    tags = sections.reasoning
+    return bool(tags and prompt.rstrip().endswith(tags.opening + label_of(sections)))
 
 
 def sections_of(template: str, tokenizer: Tokenizer) -> Sections:
@@ -35,10 +47,11 @@ class Splitter:
     """A tag opens a section only at the start, or after a section: elsewhere it is just text.
 
     `thinking` says that the prompt has already opened the scratchpad, and `spaced` that the model
-    puts a space before its first word.
+    puts a space before its first word. `label` is dropped after the scratchpad's opening tag.
     """
 
-    def __init__(self, sections: Sections, thinking: bool, spaced: bool) -> None:
+    def __init__(self, sections: Sections, thinking: bool, spaced: bool, label: str = "") -> None:
+        self._label, self._labelled = label, False  # whether it is due
         self._reasoning = sections.reasoning
         self._known = [tags for tags in sections if tags]
         self._inside = sections.reasoning if thinking else None
@@ -74,10 +87,15 @@ class Splitter:
                 if self._inside:
                     self._held, self.fresh = start[len(self._inside.opening) :], True
                     self.has_thought |= self.thinking
+                    self._labelled = self.thinking and bool(self._label)
                 elif any(tags.opening.startswith(start) for tags in self._known):
                     return
                 else:
                     self._plain = True
+            elif self._labelled:
+                if held != self._label and self._label.startswith(held):
+                    return
+                self._held, self._labelled = held.removeprefix(self._label), False
             else:
                 inside, closed, after = held.partition(self._inside.closing)
                 if not closed:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from atomic.chat.reasoning import Splitter
+from atomic.chat.reasoning import Splitter, label_of
 from atomic.generation import Event, Prompt, Reasoning, Sections, Tags, TextStream, ToolCallDelta
 from atomic.text import Tokenizer
 
@@ -35,7 +35,9 @@ class ChatStream(TextStream):
         self._marks = {special[tag]: mark for tag, mark in marks.items()}
         self._spellings = {ord(mark): tag for tag, mark in marks.items()}
         marked = (tags and Tags(*(marks.get(t, t) for t in tags)) for tags in prompt.sections)
-        self._splitter = Splitter(Sections(*marked), bool(prompt.thinking), prompt.spaced)
+        self._splitter = Splitter(
+            Sections(*marked), bool(prompt.thinking), prompt.spaced, label_of(prompt.sections)
+        )
         self._parser, self._shows_reasoning = parser, shows_reasoning
         self._said = False
         self.thinking = self._splitter.thinking

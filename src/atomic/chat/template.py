@@ -16,9 +16,9 @@ from atomic.chat.messages import (
     marker,
     markers_in,
 )
-from atomic.chat.reasoning import sections_of
+from atomic.chat.reasoning import opens_scratchpad, sections_of
 from atomic.errors import AtomicError, InputError, Notice
-from atomic.generation import Messages, Prompt
+from atomic.generation import Messages, Prompt, Sections
 from atomic.platform.locks import cached, importing
 from atomic.store.gguf import GGUF
 from atomic.text import TokenCache, Tokenizer, any_of, checked_text, rwkv, split_at, within_reach
@@ -80,7 +80,8 @@ class ChatFormat:
         self.source = _NAMED.get(source, source)
         self._deleted = list(dict.fromkeys(_DELETION.findall(self.source)))[:8]
         self._spaced = tokenizer.prefix.at_start or isinstance(tokenizer.method, rwkv.World)
-        self.sections = sections_of(self.source, tokenizer)
+        self.is_harmony = tokenizer.vocabulary.is_harmony and "<|channel|>" in self.source
+        self.sections = Sections() if self.is_harmony else sections_of(self.source, tokenizer)
         self._probes: dict[tuple[str, str], bool] = {}
         if not self.source:
             warning = f"{file.path} has no chat template, so the text is continued plainly"
@@ -217,8 +218,7 @@ class ChatFormat:
         """Returns the prompt. `variables` are the template's own, such as `enable_thinking`."""
         text, tokenizer = self.render(messages, variables), self.tokenizer
         ids = within_reach(tokenizer.ids_of(self._runs(text), self._cache.encode), self.longest)
-        tags = self.sections.reasoning
-        thinking = bool(tags and text.rstrip().endswith(tags.opening))
+        thinking = opens_scratchpad(text, self.sections)
         tails = _tails(text.replace(_BREAK, ""), checked_messages(messages))
         return Prompt(
             tokenizer.vocabulary.with_bos(ids), thinking, self._spaced, tails, self.sections

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Protocol
 
 from atomic.errors import ContextError, InputError, token_ids
@@ -158,6 +158,11 @@ class Tokenizer:
         self, runs: Iterable[tuple[str, str]], encode: Callable[[str], Iterable[int]]
     ) -> Iterator[int]:
         """Yields the ids of what `split_at` gives. `encode` takes the runs of text."""
+        return chain.from_iterable(self._ids_by_run(runs, encode))
+
+    def _ids_by_run(
+        self, runs: Iterable[tuple[str, str]], encode: Callable[[str], Iterable[int]]
+    ) -> Iterator[Iterable[int]]:
         strips, before = self.vocabulary.strips, ""
         for run, token in runs:
             if before and strips.get(before, 0) & Strip.RIGHT:
@@ -165,9 +170,9 @@ class Tokenizer:
             if token and strips.get(token, 0) & Strip.LEFT:
                 run = run.rstrip(WHITE_SPACE)
             if run:
-                yield from encode(self.prefix.added(run, first=not before))
+                yield encode(self.prefix.added(run, first=not before))
             if before := token:
-                yield self.vocabulary.special[token]
+                yield [self.vocabulary.special[token]]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included, less the spaces that `encode` adds."""

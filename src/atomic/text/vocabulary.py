@@ -70,7 +70,11 @@ _INFILL = {
     "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad>",
 }
 HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>")
-_SOUGHT = _ENDINGS.union(HARMONY, *map(str.split, _INFILL.values()))
+_GEMMA_4 = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    *("<|tool_response>", "<tool_response|>"),
+)
+_SOUGHT = _ENDINGS.union(HARMONY, _GEMMA_4, *map(str.split, _INFILL.values()))
 
 
 class Vocabulary:
@@ -93,7 +97,9 @@ class Vocabulary:
             if self.kinds.item(token := self.tokens.index(text)) == Kind.NORMAL:
                 self.kinds[token] = Kind.CONTROL.value
         self.is_harmony = present.issuperset(HARMONY)
-        for text in HARMONY if self.is_harmony else ():
+        # Control tokens that plain text shows. Files often mark them as user-defined for that.
+        self.markup = [t for ts in (HARMONY, _GEMMA_4) if present.issuperset(ts) for t in ts]
+        for text in self.markup:
             self.kinds[self.tokens.index(text)] = Kind.CONTROL.value
         self.control = self.spelled(Kind.CONTROL) | self.spelled(Kind.UNKNOWN)
         self.user_defined = self.spelled(Kind.USER_DEFINED)

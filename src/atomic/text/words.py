@@ -20,16 +20,21 @@ class WordCache:
 
     def encode(self, words: Iterable[str], encode: Callable[[str], Iterable[int]]) -> Iterator[int]:
         """Yields the ids of each word, and encodes a short word only once."""
+        return chain.from_iterable(self._each(words, encode))
+
+    def _each(
+        self, words: Iterable[str], encode: Callable[[str], Iterable[int]]
+    ) -> Iterator[Iterable[int]]:
         known = self._known
         for word in words:
             if (ids := known.get(word)) is None:
                 if len(word) > _CACHED_LENGTH:
-                    yield from encode(word)
+                    yield encode(word)
                     continue
                 if len(known) >= _CACHED_WORDS:
                     known.clear()
                 ids = known[word] = tuple(encode(word))
-            yield from ids
+            yield ids
 
 
 class Translation(dict[int, str]):

@@ -5,7 +5,10 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from atomic.chat.harmony import RECIPIENT
+
 END_OF_PARAMETER = "</parameter>"
+GEMMA_QUOTE = '<|"|>'
 
 _ID = "/[A-Za-z0-9]{9}/"  # Mistral's, which the parser drops
 
@@ -17,7 +20,7 @@ class Format:
     marker opening CALL separator CALL … closing
     CALL = before_name NAME after_name ARGUMENTS tail
 
-    XML and Python arguments include their own end: `</function>` or `)`.
+    Arguments other than JSON include their own end: `</function>`, `)` or `}`.
     """
 
     marker: str
@@ -30,7 +33,7 @@ class Format:
     on_own_lines: bool = False  # line ends may follow a call
     id_after_name: str = ""  # in Lark, as the next
     id_after_arguments: str = ""
-    arguments: Literal["json", "xml", "python"] = "json"
+    arguments: Literal["json", "xml", "python", "gemma"] = "json"
     tokens: Sequence[str] = ()  # parts of the above that may be control tokens
     bare: Sequence[str] = ()  # other ways to begin a call; if any, calls come only first in a reply
 
@@ -129,6 +132,24 @@ LFM2 = Format(
     arguments="python",
     tokens=("<|tool_call_start|>", "<|tool_call_end|>"),
 )
+NEMOTRON = replace(
+    MISTRAL_LIST,
+    marker="<TOOLCALL>",
+    closing="]</TOOLCALL>",
+    on_own_lines=True,
+    id_after_arguments="",
+    tokens=("<TOOLCALL>", "</TOOLCALL>"),
+)
+GEMMA = Format(
+    marker="<|tool_call>",
+    before_name="call:",
+    after_name="{",
+    tail="<tool_call|>",
+    separator="<|tool_call>",
+    arguments="gemma",
+    tokens=("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
+)
+HARMONY = Format(marker=RECIPIENT, before_name="", after_name="\n")  # see `harmony.Calls`
 
 
 def format_of(written: str, name: str, special_tokens: Container[str]) -> Format | None:
@@ -138,7 +159,7 @@ def format_of(written: str, name: str, special_tokens: Container[str]) -> Format
     if MISTRAL_SPACED.marker + MISTRAL_SPACED.opening in written:
         return MISTRAL_SPACED
     packed = "".join(written.split())  # templates differ in their white space
-    for form in (XML, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, LFM2):
+    for form in (XML, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, LFM2, NEMOTRON, GEMMA):
         heads = ["".join((start + name + form.after_name).split()) for start in form.starts()]
         if any(head in packed for head in heads) and (form is not LLAMA or "ipython" in written):
             return form

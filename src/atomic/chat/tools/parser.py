@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from atomic.chat.tools.formats import END_OF_PARAMETER, Format
+from atomic.chat.tools.formats import END_OF_PARAMETER, GEMMA_QUOTE, Format
 from atomic.chat.tools.replies import xml_parameter
 from atomic.chat.tools.request import NAME, Tool
 from atomic.generation import ToolCallDelta, undecided_from
@@ -126,12 +126,43 @@ class Parser:
         )
         if form.arguments == "json":
             yield from self._literal()
+        elif form.arguments == "gemma":
+            yield from self._gemma_members()
         else:
             self._argue("{")
             yield from self._xml_pairs(tool) if form.arguments == "xml" else self._python_pairs()
             self._argue("}")
         yield from self._until(form.tail)
         return True
+
+    def _gemma_members(self) -> Reading[None]:
+        """Passes on an object whose brace has been taken, as JSON."""
+        self._argue("{")
+        closings, comma = ["}"], ""
+        while closings:
+            yield from self._run(r"[\s,]*")
+            if self._held[0] == closings[-1]:
+                self._take(1)
+                self._argue(closings.pop())
+                comma = ", "
+                continue
+            self._argue(comma)
+            if closings[-1] == "}":
+                quote = self._take(len(GEMMA_QUOTE) * (yield from self._comes(GEMMA_QUOTE)))
+                self._argue(f"{_quoted((yield from self._until(quote + ':')))}: ")
+                yield from self._run(r"\s*")
+            comma = ", "
+            if (yield from self._comes(GEMMA_QUOTE)):
+                self._take(len(GEMMA_QUOTE))
+                self._argue('"')
+                self._in_string((yield from self._until(GEMMA_QUOTE, passing=self._in_string)))
+                self._argue('"')
+            elif (bracket := self._held[0]) in "[{":
+                self._argue(self._take(1))
+                closings.append("]" if bracket == "[" else "}")
+                comma = ""
+            else:
+                yield from self._literal()
 
     def _python_pairs(self) -> Reading[None]:
         comma = ""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from atomic.chat.tools.formats import END_OF_PARAMETER, Format
+from atomic.chat.tools.formats import END_OF_PARAMETER, GEMMA_QUOTE, Format
 from atomic.chat.tools.request import Tool
 from atomic.generation.grammar import CACHED_GRAMMARS
 from atomic.generation.grammar_lark import ANY, Rules, either, lacking, literal
@@ -16,6 +16,7 @@ from atomic.generation.schema import Shape
 MAX_CALLS = 32  # in one reply
 
 _NAME = r"[^=<>(),\s]([^=<>(),\n]*[^=<>(),\s])?"  # of a parameter that is written without quotes
+_GEMMA_KEY = r"[^\s:,}<]([^:\n]*[^\s:])?"
 _PLAIN = {"type", "properties", "required", "title", "description", "$schema"}
 _AFTER_BRACKET = {"{": " \n\"',}", "[": " \n\"',][{-0123456789tfnTFN"}
 _LINE_ENDS = r"/\n{0,2}/"
@@ -76,6 +77,32 @@ def _python_value(values: Values, schemas: list[Any]) -> str | None:
     return body and values.rules.add(body)
 
 
+class _GemmaValues(Values):
+    """Strings stand between two `GEMMA_QUOTE` with no escapes, and keys may be bare."""
+
+    @staticmethod
+    def _string(text: Text) -> str:
+        """Returns a lazy terminal, as `_bare_text` does."""
+        quote = literal(GEMMA_QUOTE)
+        if text.patterns or text.choices is not None:
+            return f"{quote} ({text.spelled(BARE)} & {lacking(GEMMA_QUOTE)}) {quote}"
+        whole = f"({quote} {Text(most=text.most).spelled(BARE)} {quote})"
+        short = Text(most=max(text.least - 1, 0)).spelled(BARE)
+        return whole + f" & ~({quote} {short} {quote} {ANY})" * bool(text.least)
+
+    def written(self, options: Options, quotings: Sequence[Quoting] = ()) -> str | None:
+        strings = [self.rules.add(self._string(text), options="[lazy]") for text in options.texts]
+        return super().written(options._replace(texts=[], rules=options.rules + strings))
+
+    def pairs(self) -> Pairs:
+        def key(text: Text) -> str:
+            bare, quote = text.spelled(BARE), literal(GEMMA_QUOTE)
+            quoted = f"{quote} ({bare} & {lacking(GEMMA_QUOTE)}) {quote}"
+            return f'(({bare} & /{_GEMMA_KEY}/) | {quoted}) ":" {SPACE}'
+
+        return super().pairs()._replace(key=key)
+
+
 class XmlParameter(NamedTuple):
     """What the parser must know to give a bare value its type."""
 
@@ -98,11 +125,14 @@ def xml_parameter(tool: Tool, name: str) -> XmlParameter:
 
 
 def _arguments(rules: Rules, form: Format, tool: Tool) -> str:
-    values = Values(rules, tool.schema, tool.strict, python=form.arguments != "json")
+    kind = _GemmaValues if form.arguments == "gemma" else Values
+    values = kind(rules, tool.schema, tool.strict, python=form.arguments != "json")
     opening, pairs = rules.terminal(f'"{{" {SPACE}'), values.pairs()
     if form.arguments == "xml":
         key = partial(_bare_key, '"<parameter="', r'">\n"')
         opening, pairs = "", Pairs(key, partial(_xml_value, values), r'"\n"?', '"</function>"')
+    elif form.arguments == "gemma":
+        opening = ""
     elif form.arguments == "python":
         key, value = partial(_bare_key, "", "/ ?= ?/"), partial(_python_value, values)
         comma = rules.terminal(f'"," {SPACE}')  # with no space before it, to end a loose string
@@ -117,7 +147,7 @@ def _call(rules: Rules, form: Format, tool: Tool) -> str:
     with blaming(tool.place):
         arguments = _arguments(rules, form, tool)
     head = f"{literal(tool.name)} {form.id_after_name} {literal(form.after_name)}"
-    head += f" {SPACE}" * (form.arguments == "python")
+    head += f" {SPACE}" * (form.arguments in ("python", "gemma"))
     name = rules.add(rules.terminal(head), options="[capture]")
     return f"{name} {arguments} {form.id_after_arguments} {literal(form.tail)}"
 
@@ -139,6 +169,6 @@ def reply_grammar(form: Format, tools: Sequence[Tool], free_text: bool, several:
         if several and form.separator:
             separator = rules.terminal(f"{gap} {literal(form.separator + form.before_name)}")
             more = f"({separator} {call}){{0,{MAX_CALLS - 1}}}"
-        closing = r"/\n{1,2}/?" if form.on_own_lines else literal(form.closing)
+        closing = literal(form.closing) + r" /\n{1,2}/?" * form.on_own_lines
         options.append(f"{starts} {call} {more} {closing}")
     return rules.lark(" | ".join(options))

@@ -1,6 +1,7 @@
 """Gets tools, calls and results into a prompt, whatever the chat template knows of them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any
@@ -8,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from atomic.chat.messages import Message
 from atomic.chat.template import ChatFormat
-from atomic.chat.tools.formats import HERMES, LFM2, format_of
+from atomic.chat.tools.formats import GEMMA, HARMONY, HERMES, LFM2, format_of
 from atomic.chat.tools.request import Tool, checked_history
 from atomic.errors import AtomicError
 from atomic.generation import Prompt
@@ -31,12 +32,15 @@ _WRITE_CALLS = (
     "{% endfor %}{% set messages = written.turns %}"
 )
 
-_PROBE = "zq_probe"
+# The instructions of a template that lists tools but writes no calls, as SmolLM3's and Falcon-H1's.
+_ASKS_FOR_HERMES = re.compile(r"<tool_call>\s*\{.(name|arguments).:")
+
+_PROBE, _RESULT = "zq_probe", "zq_result"
 _QUESTION = {"role": "user", "content": "?"}
 _ROUND_TRIP: list[Message] = [
     _QUESTION,
     {"role": "assistant", "tool_calls": [{"function": {"name": _PROBE}}]},
-    {"role": "tool", "content": "!"},
+    {"role": "tool", "content": _RESULT},
 ]
 
 
@@ -48,15 +52,15 @@ def _functions(message: Message) -> list[Message]:
     return [call["function"] for call in message.get("tool_calls", ())]
 
 
-def _in_words(history: Sequence[Message]) -> list[Message]:
-    """With calls as the assistant's text, and results as the user's."""
+def _in_words(history: Sequence[Message], keeps_results: bool) -> list[Message]:
+    """With calls as the assistant's text, and results as the user's unless they are kept."""
     turns: list[Message] = []
     for message in history:
         role, content = message.get("role"), message["content"]
         if "tool_calls" in message:
             calls = HERMES.marker + HERMES.spelled(_functions(message))
             message = {"role": role, "content": _joined(content, calls)}
-        elif role == "tool":
+        elif role == "tool" and not keeps_results:
             message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
         turns.append(message)
     return turns
@@ -70,11 +74,47 @@ def _call_by_call(history: Sequence[Message]) -> list[Message]:
             results.setdefault(message["tool_call_id"], []).append(message)
     turns: list[Message] = []
     for message in history:
+        said = message  # with the first call alone
         for call in message.get("tool_calls", ()):
-            turns += [message | {"tool_calls": [call]}, *results.get(call["id"], ())]
+            turns += [said | {"tool_calls": [call]}, *results.get(call["id"], ())]
+            said = {"role": "assistant", "content": ""}
         if "tool_calls" not in message and message.get("role") != "tool":
             turns.append(message)
     return turns
+
+
+def _as_thought(message: Message) -> Message:
+    """With its text at the end of its scratchpad."""
+    thought = _joined(str(message.get("reasoning_content", "")), message["content"])
+    fields = ("reasoning_content", "thinking", "reasoning")
+    return message | dict.fromkeys(fields, thought) | {"content": ""}
+
+
+def _without_text_beside_calls(history: Sequence[Message]) -> list[Message]:
+    """Gemma 4's template puts such text after the results, and ends the model's turn there.
+
+    It goes before the turn's answer, or into the scratchpad while there is none.
+    """
+    turns, following = [*history], None
+    for index, message in reversed(list(enumerate(history))):
+        if "tool_calls" not in message:
+            following = following if message["role"] == "tool" else index
+        elif following is None:
+            turns[index] = _as_thought(message)
+        elif (answer := turns[following])["role"] == "assistant":
+            turns[following] = answer | {"content": _joined(message["content"], answer["content"])}
+            turns[index] = message | {"content": ""}
+    return turns
+
+
+def _with_spelled_defaults(listing: Message) -> Message:
+    """gpt-oss's template takes the default of an enum or a oneOf to be a string."""
+    properties = listing["function"]["parameters"].get("properties")
+    for each in properties.values() if isinstance(properties, dict) else ():
+        listed = isinstance(each, dict) and (each.get("enum") or each.get("oneOf"))
+        if listed and not isinstance(each.get("default", ""), str):
+            each["default"] = json.dumps(each["default"])
+    return listing
 
 
 def _with_system(history: list[Message], text: str) -> list[Message]:
@@ -90,9 +130,15 @@ class Template:
         self._chat = chat
         listing = [Tool(_PROBE, "", '{"type": "object", "properties": {}}', False, "").listing]
         written = self._rendered(checked_history(_ROUND_TRIP))
+        listed = self._rendered([_QUESTION], listing)
         own = format_of(written, _PROBE, chat.tokenizer.vocabulary.special)
         self._writes_calls = _PROBE in written
-        self._knows_tools = own and _PROBE in self._rendered([_QUESTION], listing)
+        if chat.is_harmony:
+            own = HARMONY
+        elif not own and not self._writes_calls and _ASKS_FOR_HERMES.search(listed):
+            own = HERMES
+        self._knows_tools = bool(own) and (_PROBE in listed or chat.is_harmony)
+        self._keeps_results = self._knows_tools and _RESULT in written
         self.format = own if own and self._knows_tools else HERMES
         if self.format is LFM2 and not self._writes_calls:
             self._chat = ChatFormat(
@@ -110,11 +156,19 @@ class Template:
     ) -> Prompt:
         listings = [tool.listing for tool in tools]
         if not self._knows_tools:
-            history = _in_words(history)
+            history = _in_words(history, keeps_results=False)
             if tools:
                 lines = (json.dumps(each["function"], ensure_ascii=False) for each in listings)
                 history = _with_system(history, _INSTRUCTIONS.format(tools="\n".join(lines)))
             listings = []
+        elif self.format is HARMONY:
+            history = _call_by_call(history)
+            history = [_as_thought(each) if "tool_calls" in each else each for each in history]
+            listings = [_with_spelled_defaults(each) for each in listings]
+        elif self.format is GEMMA:
+            history = _without_text_beside_calls(history)
+        elif self.format is HERMES and not self._writes_calls:
+            history = _in_words(history, self._keeps_results)
         elif not self._writes_calls:
             history = [each | {"calls": self._calls_within_markers(each)} for each in history]
         elif self.format.separator is None:
