@@ -136,6 +136,10 @@ def test_plain_text_shows_the_channels(model, monkeypatch):
     assert "".join(model.generate("<|start|>assistant")) == f"{THOUGHT}{FINAL}4"
 
 
+def test_front_ends_can_tell_that_it_thinks(model):
+    assert model.chat_format.sections.reasoning
+
+
 def test_an_unknown_effort_is_refused(model):
     with pytest.raises(atomic.InputError, match="reasoning_effort must be"):
         model.chat(HELLO, chat_template_kwargs={"reasoning_effort": "utmost"})

@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 START, CHANNEL, CONSTRAIN, MESSAGE, END, _ = HARMONY
 RECIPIENT = " to=functions."
 FINAL = f"{CHANNEL}final{MESSAGE}"
-SECTIONS = Sections(Tags(f"{CHANNEL}analysis{MESSAGE}", END))
 
 _ROLE = f"{START}assistant"
 _CONTENT_TYPES = ("", " json", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
@@ -172,7 +171,8 @@ class _Constraint:
                 self._headers = [each for each in self._headers if each.kind != "analysis"]
             self._between_messages()
         elif header.kind == "final":
-            self._headers, self._body = [], channels.answer and channels.answer.constraint()
+            self._headers = []
+            self._body = channels.answer.constraint() if channels.answer else None
         elif header.kind == "call" and channels.calls:
             self._body = channels.calls.grammar.constraint()
             for token in channels.tokenizer.continuation(f"{RECIPIENT}{header.tool}\n", False):

@@ -162,7 +162,7 @@ class Preparer:
             parser = None if params.grammar else parser
         if is_harmony := request.messages is not None and self.chat_format.is_harmony:
             grammar = cast("Grammar", harmony.Channels(tokenizer, prompt, params, grammar, calls))
-            prompt = prompt._replace(sections=harmony.SECTIONS)
+            prompt = prompt._replace(sections=self.chat_format.sections)
         spoken = grammar.spoken if grammar else frozenset()
 
         def stream() -> TextStream:

@@ -13,6 +13,7 @@ _REASONING_TAGS = (
     Tags("<|channel>", "<channel|>"),
 )
 _LABELS = {"<|channel>": "thought"}  # Gemma 4 names the channel, on a line of its own
+HARMONY_SECTIONS = Sections(Tags("<|channel|>analysis<|message|>", "<|end|>"))
 _ANSWER_TAGS = (Tags("<answer>", "</answer>"),)
 ALL_TAGS = [tag for tags in (*_REASONING_TAGS, *_ANSWER_TAGS) for tag in tags]
 
@@ -37,6 +38,8 @@ def sections_of(template: str, tokenizer: Tokenizer) -> Sections:
         found = (tags for place in places for tags in choices if any(t in place for t in tags))
         return next(found, None)
 
+    if tokenizer.vocabulary.is_harmony and "<|channel|>" in template:
+        return HARMONY_SECTIONS
     reasoning = known(_REASONING_TAGS)
     if isinstance(tokenizer.method, World):  # RWKV's files have neither, and its models think
         reasoning = _REASONING_TAGS[0]

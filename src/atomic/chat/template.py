@@ -16,7 +16,7 @@ from atomic.chat.messages import (
     marker,
     markers_in,
 )
-from atomic.chat.reasoning import opens_scratchpad, sections_of
+from atomic.chat.reasoning import HARMONY_SECTIONS, opens_scratchpad, sections_of
 from atomic.errors import AtomicError, InputError, Notice
 from atomic.generation import Messages, Prompt, Sections
 from atomic.platform.locks import cached, importing
@@ -80,8 +80,8 @@ class ChatFormat:
         self.source = _NAMED.get(source, source)
         self._deleted = list(dict.fromkeys(_DELETION.findall(self.source)))[:8]
         self._spaced = tokenizer.prefix.at_start or isinstance(tokenizer.method, rwkv.World)
-        self.is_harmony = tokenizer.vocabulary.is_harmony and "<|channel|>" in self.source
-        self.sections = Sections() if self.is_harmony else sections_of(self.source, tokenizer)
+        self.sections = sections_of(self.source, tokenizer)
+        self.is_harmony = self.sections is HARMONY_SECTIONS
         self._probes: dict[tuple[str, str], bool] = {}
         if not self.source:
             warning = f"{file.path} has no chat template, so the text is continued plainly"
@@ -218,8 +218,8 @@ class ChatFormat:
         """Returns the prompt. `variables` are the template's own, such as `enable_thinking`."""
         text, tokenizer = self.render(messages, variables), self.tokenizer
         ids = within_reach(tokenizer.ids_of(self._runs(text), self._cache.encode), self.longest)
-        thinking = opens_scratchpad(text, self.sections)
+        # A grammar of Harmony's covers one message, so it must not look for tags.
+        sections = Sections() if self.is_harmony else self.sections
+        thinking = opens_scratchpad(text, sections)
         tails = _tails(text.replace(_BREAK, ""), checked_messages(messages))
-        return Prompt(
-            tokenizer.vocabulary.with_bos(ids), thinking, self._spaced, tails, self.sections
-        )
+        return Prompt(tokenizer.vocabulary.with_bos(ids), thinking, self._spaced, tails, sections)
