@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import atomic
+from atomic.bench import roofline, workload
 from atomic.convert import writer
 from atomic.convert.conversion import convert
 from atomic.convert.quantize.job import quantize
@@ -68,6 +69,8 @@ def test_a_prompt_skips_the_layers_that_store_nothing(tiny_file):
     attends = [isinstance(step, steps.Attention) for step in engine.plan.steps]
     assert (nanoseconds[attends, 0] > 0).tolist() == [True, True, False, False]
     assert len(engine.plan.kv_layout.layers) == 2
+    work = roofline.work_per_token(engine.plan, workload.Test("pp", 512, 0))
+    assert 0.2 < work / engine.plan.token_work < 0.4
 
 
 @pytest.mark.parametrize("asked", [Request("q8_0"), Request(bits=9, text="self", chunks=2)])

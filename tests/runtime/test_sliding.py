@@ -72,11 +72,16 @@ def test_any_way_to_a_text_gives_the_same_bits(family, options, tiny_file, tmp_p
         sequences = [*sequences[-2:], sequence]
 
 
-def test_a_session_rewinds_to_what_it_has_let_go(tiny_file):
+def test_a_session_rewinds_to_what_it_has_let_go_and_then_keeps_that(tiny_file, monkeypatch):
     model = atomic.load(tiny_file("gemma3"), threads=1)
     (session := model.session()).feed(IDS)
     session.rewind(300)
-    assert (session.feed(IDS[300:310]) == model.session().feed(IDS[:310])).all()
+    expected = model.session().feed(IDS)
+    assert (session.feed(IDS[300:]) == expected).all()
+    with monkeypatch.context() as patch:
+        patch.setattr(model.engine, "_runner", object())  # which computes nothing
+        session.rewind(300)
+    assert (session.feed(IDS[300:]) == expected).all()
 
 
 def test_the_next_turn_and_another_chat_with_the_system_prompt_hit_the_cache(talking):
