@@ -1,12 +1,13 @@
 """The speed that a test would have if reading memory, or multiplying, were all that took time."""
 
 import math
+from itertools import dropwhile
 from typing import NamedTuple
 
 from atomic._kernels import native
 from atomic.bench.workload import Test
 from atomic.plan import Plan
-from atomic.plan.steps import Attention, products_of
+from atomic.plan.steps import Attention, Narrow, products_of
 
 
 def _kv_bytes(plan: Plan, test: Test) -> float:
@@ -27,13 +28,18 @@ def bytes_per_token(plan: Plan, test: Test) -> float:
 
 
 def work_per_token(plan: Plan, test: Test) -> float:
-    """Multiply-adds of matrix products. A prompt has logits for its last token only."""
-    logits = sum(
-        product.weights.rows * product.weights.cols
-        for product in products_of(*plan.steps)
-        if product.result == native.LOGITS
+    """Multiply-adds of matrix products.
+
+    Only a prompt's last token has logits, and goes through layers that share another's KV cache.
+    """
+    tail = list(dropwhile(lambda step: not isinstance(step, Narrow), plan.steps))
+    shares_kv = any(isinstance(step, Attention) for step in tail)
+    once = sum(
+        (product.weights.rows + product.gate.rows) * product.weights.cols
+        for product in products_of(*tail)
+        if shares_kv or product.result == native.LOGITS
     )
-    return plan.token_work - logits * (1 - 1 / test.tokens) * (test.kind == "pp")
+    return plan.token_work - once * (1 - 1 / test.tokens) * (test.kind == "pp")
 
 
 def _is_quantized(plan: Plan) -> bool:

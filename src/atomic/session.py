@@ -72,6 +72,8 @@ class Session:
         if n < len(tokens):
             earlier = self._sequence.rewound(n)
             self._engine.run([Feed(earlier, tokens[len(earlier.tokens) : n], 0)])
+            if self._engine.plan.kv_layout.sliding_window:  # it is likely to come back here
+                earlier.pin()
             self._sequence = earlier  # last, so that Ctrl-C in the replay loses nothing
 
     def save(self, file: str | os.PathLike[str]) -> None:

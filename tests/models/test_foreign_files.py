@@ -162,6 +162,9 @@ def test_a_random_shape_has_the_size_in_its_name(shape):
     checkpoint = random_weights.RandomCheckpoint(f"random:{shape}")
     entries = conversion.family_for(checkpoint).map_weights(checkpoint).entries
     named = {
+        "gemma-4-e2b": "4.6b",
+        "gemma-4-e4b": "7.5b",
+        "ministral-3-3b": "3.4b",
         "gpt2": "124m",
         "gpt2-micro": "6.6m",
         "atomic-micro": "6.6m",

@@ -14,7 +14,7 @@ from atomic.models.weights.config import Config
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
-Key = str | bool | int | float | list[str] | list[int] | list[float]
+Key = str | bool | int | float | list[str] | list[bool] | list[int] | list[float]
 Transform = Callable[[Floats], Floats]
 Read = Callable[[], Floats]
 ReadRows = Callable[[int, int], Floats]  # from one row up to another
@@ -54,11 +54,11 @@ class Checkpoint(Protocol):
         """Makes up a tensor that is not stored, if the checkpoint is random."""
 
 
-class Table(NamedTuple):
+class Table:
     """The `read` of a matrix that is too large to be held whole."""
 
-    rows: int
-    read_rows: ReadRows
+    def __init__(self, rows: int, read_rows: ReadRows) -> None:
+        self.rows, self.read_rows = rows, read_rows
 
     def __call__(self) -> Floats:
         return self.read_rows(0, self.rows)
@@ -140,7 +140,7 @@ class WeightMap:
         """A matrix that is converted a few rows at a time."""
         stored = self._stored(source, shape)
         in_rows = stored.shape == shape and stored.read_rows
-        read = Table(shape[0], in_rows) if in_rows else stored.read
+        read: Read = Table(shape[0], in_rows) if in_rows else stored.read
         self.entries.append(Entry(name, source, shape, read))
 
     def linear(
