@@ -10,6 +10,7 @@ import numpy as np
 from atomic.errors import Notice
 from atomic.models.lora import modules
 from atomic.models.lora.adapter import Adapter, added
+from atomic.models.ollama import UNPAIRED
 from atomic.plan import round_up
 from atomic.plan.lora import LowRank
 
@@ -121,6 +122,11 @@ def terms_for(adapter: Adapter, base: Base) -> dict[str, LowRank]:
         matrices = {}
         for name, term in adapter.terms.items():
             name = name.removesuffix(".weight")
+            if UNPAIRED in base.keys and name.endswith((".attn_q", ".attn_k")):
+                raise adapter.error(
+                    f"Ollama wrote {base.name} with {name!r} in another order than llama.cpp; "
+                    "use the adapter's PEFT folder, or a GGUF file of the base from the hub"
+                )
             is_both = base.architecture == "phi3" and name.endswith(".ffn_up")
             matrices |= dict(
                 _gate_and_up(name.replace("_up", "_gate_up") if is_both else name, term)

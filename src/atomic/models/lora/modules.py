@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from atomic.models.ollama import UNPAIRED
 from atomic.models.weights.rope import pair_up
 from atomic.models.weights.weight_map import Floats
 from atomic.plan.lora import LowRank
@@ -106,7 +107,7 @@ def _as_it_is(keys: Keys, name: str, term: LowRank) -> LowRank:
 
 
 def _paired(keys: Keys, name: str, term: LowRank) -> LowRank:
-    if name not in ("attn_q", "attn_k"):
+    if name not in ("attn_q", "attn_k") or UNPAIRED in keys:
         return term
     heads = int(np.max(keys["attention.head_count"]))
     size = keys.get("attention.key_length") or keys["embedding_length"] // heads
