@@ -70,6 +70,7 @@ def test_mistral3_with_yarns_keys_or_without_scaling(tiny_file, tmp_path):
     def logits(**keys):
         model = blueprint_of(tiny_file("mistral3", "f32"))
         model.keys = {key: value for key, value in model.keys.items() if "yarn_" not in key}
+        keys["original_context_length"] = 8192  # so that both ends of the ramp lie within a head
         model.keys |= {f"mistral3.rope.scaling.{key}": value for key, value in keys.items()}
         return logits_of(model.write(tmp_path / "m.gguf"))
 
