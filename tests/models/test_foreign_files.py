@@ -17,26 +17,13 @@ from atomic.models import plan_for
 from atomic.runtime import Engine, Sequence, Workers, fitting
 from atomic.store.gguf import GGUF
 from support import commands, families, rig, tiny
+from support.blueprints import blueprint_of
 
 IDS = tiny.ids(20)
 
 
 def logits_of(path, **options):
     return atomic.load(path, **options).session().feed(IDS)
-
-
-def blueprint_of(path):
-    file = GGUF(path)
-    model = tiny.Blueprint(file.keys.pop("general.architecture"), 0)
-    model.keys = {
-        key: value.tolist() if isinstance(value, np.ndarray) else value
-        for key, value in file.keys.items()
-        if "template" not in key
-    }
-    model.tensors = {
-        name: t.stored().view(np.float32).reshape(t.shape) for name, t in file.tensors.items()
-    }
-    return model
 
 
 @pytest.fixture
@@ -96,21 +83,6 @@ def test_a_matrix_may_have_a_scale_beside_it(tiny_file, tmp_path):
         model.tensors[f"blk.0.{name}.weight"] = weights / scales.reshape(*weights.shape[:-2], 1, 1)
         model.tensors[f"blk.0.{name}.scale"] = model.tensors[f"blk.0.{name}.input_scale"] = scales
     assert (logits_of(model.write(tmp_path / "scaled.gguf")) == expected).all()
-
-
-def test_ollamas_qwen35_and_a_draft_layer(tiny_file, tmp_path):
-    model = blueprint_of(tiny_file("qwen35", "f32"))
-    model.tensors["blk.0.ssm_dt"] = model.tensors.pop("blk.0.ssm_dt.bias")
-    model.keys |= {
-        "qwen35.attention.head_count_kv": [0, 2, 2],
-        "qwen35.block_count": 3,
-        "qwen35.nextn_predict_layers": 1,
-    }
-    for name in ("v.patch_embed.weight", "mtp.fc.weight", "blk.2.nextn.enorm.weight"):
-        model.vector(name, 8)
-    assert (
-        logits_of(model.write(tmp_path / "m.gguf")) == logits_of(tiny_file("qwen35", "f32"))
-    ).all()
 
 
 def test_joined_experts(tiny_file, tmp_path):
@@ -193,34 +165,3 @@ def test_qwen35_with_its_matrices_joined(tiny_file, tmp_path):
             logits_of(model.write(tmp_path / f"{both}.gguf"))
             == logits_of(tiny_file("qwen35", "f32"))
         ).all()
-
-
-def test_ollamas_gemma3(tmp_path):
-    rope = {"full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}}
-    usual = families.write_random(
-        tmp_path / "usual.gguf",
-        "gemma3",
-        "f32",
-        rope_parameters=rope,
-        max_position_embeddings=131_072,
-    )
-    model = blueprint_of(usual)
-    model.keys = {k: v for k, v in model.keys.items() if ".rope." not in k and "epsilon" not in k}
-    tokens = ["<start_of_turn>", "<end_of_turn>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokens += ["\u2581", *(f"<unused{i}>" for i in range(20))]
-    model.keys |= {
-        "gemma3.final_logit_softcapping": 30.0,
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.scores": [0.0] * len(tokens),
-        "tokenizer.ggml.token_type": [3, 3] + [6] * 256 + [1] * 21,
-    }
-    model.vector("v.patch_embedding.weight", 8)
-    theirs = atomic.load(model.write(tmp_path / "theirs.gguf"))
-    assert (theirs.session().feed(IDS) == logits_of(usual)).all()
-    turns = zip(["system", "user", "assistant", "user"], ["Be kind", "a", "b", "c"], strict=True)
-    ids, *_ = theirs.chat_format.prompt([{"role": role, "content": text} for role, text in turns])
-    assert theirs.tokenizer.decode(ids) == (
-        "<start_of_turn>user\nBe kind\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
-        "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
-    )

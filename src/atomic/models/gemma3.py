@@ -1,7 +1,5 @@
 """Gemma 3, text only: mostly sliding-window attention, and a norm after each sublayer too."""
 
-import numpy as np
-
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.rope import add_sliding_rope
@@ -10,21 +8,6 @@ from atomic.plan import Attention, Linear, Plan
 from atomic.plan.steps import Buffer
 
 _LAYERS_OF_27B = 62  # it scales its scores otherwise, and no key says so
-_OLLAMAS_OWN = {
-    "gemma3.mm.tokens_per_image",
-    "gemma3.rope.global.freq_base",
-    "gemma3.rope.local.freq_base",
-    "tokenizer.ggml.add_padding_token",
-    "tokenizer.ggml.add_unknown_token",
-}
-# There is no system role: its text starts the first user turn.
-_CHAT_TEMPLATE = (
-    "{%- set system = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' -%}"
-    "{%- for message in messages[1 if system else 0:] -%}"
-    "{{ '<start_of_turn>' + message.role | replace('assistant', 'model') + '\\n' }}"
-    "{{ (system if loop.first else '') + message.content | trim + '<end_of_turn>\\n' }}"
-    "{%- endfor -%}{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
-)
 _DEFAULTS = {
     "vocab_size": 262_208,
     "num_attention_heads": 8,
@@ -37,30 +20,7 @@ _DEFAULTS = {
 }
 
 
-def _complete_ollamas_keys(plan: Plan) -> None:
-    """Its files leave out what every published model has, and list tokens that only images use."""
-    keys = plan.file.keys
-    if not keys.keys() & _OLLAMAS_OWN and plan.key("attention.layer_norm_rms_epsilon") in keys:
-        return
-    usual = {
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": plan.positive("rope.global.freq_base", 1e6),
-        "rope.freq_base_swa": plan.positive("rope.local.freq_base", 1e4),
-        "rope.scaling.factor": 8.0 if plan.count("context_length") >= 131_072 else 1.0,
-    }
-    for name, value in usual.items():
-        keys.setdefault(plan.key(name), value)
-    keys.pop(plan.key("final_logit_softcapping"), None)
-    keys.setdefault("tokenizer.ggml.add_space_prefix", False)
-    keys.setdefault("tokenizer.chat_template", _CHAT_TEMPLATE)
-    for name in ("tokens", "scores", "token_type"):
-        if isinstance(values := keys.get(f"tokenizer.ggml.{name}"), list | np.ndarray):
-            keys[f"tokenizer.ggml.{name}"] = values[: plan.vocabulary]
-    plan.arena.leave_out("v.", "mm.")  # the vision tower
-
-
 def write_plan(plan: Plan) -> None:
-    _complete_ollamas_keys(plan)
     if plan.file.single(plan.key("final_logit_softcapping")):
         raise plan.file.error("capped logits are not supported; use a published Gemma 3 model")
     attention, width = Attention(plan), plan.count("embedding_length")

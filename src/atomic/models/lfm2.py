@@ -43,8 +43,7 @@ def write_plan(plan: Plan) -> None:
         else:
             plan.add_mixed(x, short_convolution(plan, n, block), f"{block}.shortconv.out_proj")
         add_feed_forward(plan, x, plan.rmsnorm(x, f"{block}.ffn_norm"), layer)
-    by_ollama = "output_norm.weight" in plan.file.tensors
-    plan.logits(plan.rmsnorm(x, "output_norm" if by_ollama else "token_embd_norm"))
+    plan.logits(plan.rmsnorm(x, "token_embd_norm"))
 
 
 def _dense_width(config: Config, adjusts: bool) -> int:

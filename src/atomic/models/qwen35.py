@@ -36,9 +36,7 @@ def _delta_net(plan: Plan, n: Normed, block: str) -> Buffer:
     # Each head to length 1, and the queries to 1 / √size, as an RMS norm.
     lengths = plan.constant([1 / size] * keys + [size**-0.5] * keys)
     plan.norm(both, both, lengths, _LENGTH_EPSILON / size, 2 * key_heads)
-    by_ollama = f"{block}.ssm_dt" in plan.file.tensors
-    bias = plan.vector(f"{block}.ssm_dt" if by_ollama else f"{block}.ssm_dt.bias", heads)
-    plan.map(step, step, "softplus", bias=bias)
+    plan.map(step, step, "softplus", bias=plan.vector(f"{block}.ssm_dt.bias", heads))
     plan.map(strength, strength, "sigmoid")
     decay = plan.map(step, step, "exp", scale=plan.vector(f"{block}.ssm_a", heads))
     y = recur(plan, "delta", [*split(both, keys, keys), v], heads, key_heads, decay, strength)
@@ -54,7 +52,6 @@ def _is_recurrent(plan: Plan, layer: int) -> bool:
 def write_plan(plan: Plan) -> None:
     attention = Attention(plan)
     size = attention.head_dim
-    plan.arena.leave_out("v.", "mtp.")  # Ollama's files hold the vision tower and a draft layer
     x = plan.embed(plan.count("embedding_length"))
     rope = attention.rope(halves=True)
     for layer, block in plan.layers():

@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from atomic.models import ollama
 from atomic.models.family import Family
 from atomic.plan import KVOptions, Plan
 from atomic.platform.locks import importing
@@ -39,6 +40,8 @@ def all_families() -> list[Family]:
 
 
 def family_of(file: GGUF) -> Family:
+    """Also translates the header, if the file is one of Ollama's."""
+    ollama.translate(file)
     names = {architecture: name for name, each in FAMILIES.items() for architecture in each}
     if file.architecture not in names:
         raise file.error(
@@ -63,5 +66,6 @@ def plan_for(file: GGUF, pack: bool, kv: KVOptions | None = None) -> Plan:
         raise file.error("this is an encoder, which writes no text; use a chat or base model")
     plan = Plan(file, pack, kv)
     family.write_plan(plan)
+    plan.arena.leave_out(*ollama.NOT_FOR_TEXT)
     plan.refuse_unused()
     return plan
