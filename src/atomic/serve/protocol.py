@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from atomic.generation import Event, Failure, Job, Logprob, Reply, Request, reply_of
+from atomic.generation import End, Event, Failure, Job, Logprob, Reply, Request, reply_of
 from atomic.serve.body import Body, Json, encoded
 from atomic.serve.confidence import doubt
 from atomic.serve.failures import Refusal, error_body
@@ -42,6 +42,15 @@ async def _steps(job: Job) -> AsyncIterator[Step]:
             if isinstance(event, Failure):
                 raise event.error
         yield step
+
+
+async def _without_text(steps: AsyncIterator[Step]) -> AsyncIterator[Step]:
+    async for step in steps:
+        yield [
+            (number, End("max_tokens", "length", replace(event.usage, completion_tokens=0), []))
+            for number, event in step
+            if isinstance(event, End)
+        ]
 
 
 async def _replayed(step: Step) -> AsyncIterator[Step]:
@@ -116,6 +125,18 @@ class Call:
             return await self._unless_in_doubt(*requests) or larger
         return await self.generate(*requests, streamed=streamed)
 
+    async def generate_or_prefill(self, *requests: Request, streamed: bool) -> Replies:
+        """As `generate`, but a request for no tokens leaves its prompt in the prefix cache."""
+        if requests[0].options.get("max_tokens") != 0:
+            return await self.generate(*requests, streamed=streamed)
+        ones = [replace(each, options={**each.options, "max_tokens": 1}) for each in requests]
+        replies = await self._start(self.served, *ones, streamed=False)
+        return Replies(replies.model, _without_text(replies.steps))
+
+    async def count(self, request: Request) -> int:
+        """Returns the length of a request's prompt, in tokens."""
+        return len((await self.run(self.served.model.preparer.prompt, request)).ids)
+
     async def reply(self, request: Request) -> Reply:
         """Returns the whole reply to a request for one."""
         return reply_of(event for _, event in await (await self.generate(request)).all())
@@ -140,6 +161,10 @@ SERVER_SENT_EVENTS = Framing(
     "text/event-stream; charset=utf-8",
     lambda item: b"data: %s\n\n" % encoded(item),
     b"data: [DONE]\n\n",
+)
+NAMED_EVENTS = Framing(
+    SERVER_SENT_EVENTS.media_type,
+    lambda item: b"event: %s\ndata: %s\n\n" % (item["type"].encode(), encoded(item)),
 )
 
 Response = Json | Content | AsyncGenerator[Json, None]

@@ -1,10 +1,11 @@
 """The sampling fields of OpenAI, llama.cpp, vLLM and Ollama: honoured, or refused by name."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from atomic.errors import InputError
-from atomic.generation import OPTIONS
+from atomic.generation import OPTIONS, Request
+from atomic.model import Model
 from atomic.serve.body import Body, Json
 from atomic.serve.failures import Refusal, invalid, not_offered
 
@@ -14,7 +15,7 @@ _EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}  # tokens of scra
 
 FIELDS = {
     *(field for name, option in OPTIONS.items() for field in option.fields or [name]),
-    *("response_format", "reasoning_effort"),
+    *("response_format", "reasoning_effort", "samplers"),
 }
 
 # Fields that would change the reply, with the values at which they do not. Those that only tune
@@ -29,8 +30,6 @@ _LACKING: dict[str, list[Any]] = {
     "response_fields": [[]], "t_max_predict_ms": [-1, 0], "preserved_tokens": [[]],
     "reasoning_format": ["auto", "deepseek"],
     "reasoning_budget_message": [""],
-    "samplers": [["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc",
-                  "temperature"]],
     # vLLM
     "structured_outputs": [{}], "guided_json": [], "guided_regex": [], "guided_choice": [],
     "guided_grammar": [], "structural_tag": [], "use_beam_search": [False], "min_tokens": [0],
@@ -44,6 +43,19 @@ _LACKING: dict[str, list[Any]] = {
     "continue_final_message": [False],
 }
 # fmt: on
+
+# llama.cpp's samplers in the order of ours, each with the options that turn it off.
+_SAMPLERS: dict[str, Json] = {
+    "penalties": {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    "top_k": {"top_k": 0},
+    "top_p": {"top_p": 1},
+    "min_p": {"min_p": 0},
+    "infill": {},
+    "temperature": {"temperature": 1},
+}
+_IDLE_SAMPLERS = ("dry", "top_n_sigma", "typ_p", "xtc")  # unless a field in `_LACKING` says more
+_INFILL_MIN_P = 0.25  # stands for llama.cpp's `infill`, which drops what has a chance under 0.2
+_NEVER = -1e30  # as a bias
 
 
 def refuse_lacking(body: Body, harmless: Mapping[str, list[Any]]) -> None:
@@ -61,32 +73,80 @@ def _spelt_as_option(name: str, value: Any) -> Any:
         if len(stops) > _MOST_STOPS or any(len(str(stop)) > _LONGEST_STOP for stop in stops):
             raise invalid(name, f"give at most {_MOST_STOPS} of {_LONGEST_STOP} characters")
         return stops
-    if name == "logit_bias" and (isinstance(value, dict) or value == []):
+    if name == "logit_bias" and isinstance(value, list):  # llama.cpp's pairs
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+            raise invalid(name, "give an object, or a list of pairs")
+        value = {repr(token): _NEVER if bias is False else bias for token, bias in value}
+    if name == "logit_bias" and isinstance(value, dict):
         if not all(key.isdecimal() and len(key) < 11 for key in value):
             raise invalid(name, "its keys must be token ids, as /tokenize gives them")
         return {int(token): value[token] for token in value}
     return value
 
 
-def _schema(form: Body) -> Json | None:
+def _checked(name: str, field: str, value: Any) -> Any:
+    try:
+        return OPTIONS[name].check(field, _spelt_as_option(name, value))
+    except InputError as error:
+        raise Refusal(400, str(error), param=field) from None
+
+
+def stops_in(body: Body, field: str) -> Any:
+    return None if (value := body.fields.get(field)) is None else _checked("stop", field, value)
+
+
+def _samplers_off(names: list[Any], options: Json) -> Json:
+    """Returns the options that leave only these samplers on."""
+    listed = [name for name in names if name not in _IDLE_SAMPLERS]
+    if listed != [name for name in _SAMPLERS if name in listed]:
+        cure = f"list some of {', '.join(_SAMPLERS)}, in this order"
+        raise not_offered("these `samplers`", cure, "samplers")
+    off = {k: v for name in _SAMPLERS if name not in listed for k, v in _SAMPLERS[name].items()}
+    if "infill" in listed:
+        off["min_p"] = max(_INFILL_MIN_P, (options | off).get("min_p", 0))
+    return off
+
+
+def effort_options(effort: str | None) -> Json:
+    think = False if effort == "none" else None
+    return {"think": think, "think_budget": _EFFORT_BUDGETS.get(effort)} if effort else {}
+
+
+def _effort(body: Body) -> str | None:
+    effort = body.choice("reasoning_effort", *_EFFORTS)
+    return effort or body.part("reasoning").choice("effort", *_EFFORTS)
+
+
+def variables_in(body: Body) -> Json:
+    """Returns the chat template's variables. Some templates tell the model its effort."""
+    effort = _effort(body)
+    return ({"reasoning_effort": effort} if effort else {}) | body.part("chat_template_kwargs").fields
+
+
+def with_default_filters(options: Json, model: Model) -> Json:
+    """In llama.cpp and Ollama, giving top-p does not turn off top-k and min-p."""
+    defaults = model.preparer.params(Request())
+    return {"top_k": defaults.top_k, "min_p": defaults.min_p} | options
+
+
+def schema_in(form: Body) -> Json | None:
     form.require("type", str)
     if (kind := form.choice("type", "text", "json_object", "json_schema")) == "text":
         return None
     schema = form.part("json_schema").get("schema", dict)
     schema = form.get("schema", dict) if schema is None else schema  # llama.cpp's place for it
     if schema is None and kind == "json_schema":
-        raise invalid("response_format", "put a JSON Schema in json_schema.schema")
+        raise form.invalid("schema", "put a JSON Schema here, or in json_schema.schema")
     return {"type": "object"} if schema is None else schema
 
 
-def options_in(body: Body) -> Json:
-    """Returns a `Request`'s options. One is None where the body turns it off."""
-    refuse_lacking(body, _LACKING)
-    options: Json = {}
-    effort = body.choice("reasoning_effort", *_EFFORTS)
-    if effort := effort or body.part("reasoning").choice("effort", *_EFFORTS):
-        options["think"] = False if effort == "none" else None
-        options["think_budget"] = _EFFORT_BUDGETS.get(effort)
+def options_in(body: Body, used: Container[str] = ()) -> Json:
+    """Returns a `Request`'s options. One is None where the body turns it off.
+
+    `used` are fields that are otherwise refused, and that the caller honours itself.
+    """
+    refuse_lacking(body, {name: values for name, values in _LACKING.items() if name not in used})
+    options = effort_options(effort := _effort(body))
     if (think := body.part("chat_template_kwargs").get("enable_thinking", bool)) is not None:
         options["think"] = think and effort != "none"
     for name, option in OPTIONS.items():
@@ -95,12 +155,11 @@ def options_in(body: Body) -> Json:
                 value = option.minus_one if value == -1 else value
                 if (name, value) == ("grammar", ""):  # as llama.cpp's clients leave it out
                     continue
-                try:
-                    options[name] = option.check(field, _spelt_as_option(name, value))
-                except InputError as error:
-                    raise Refusal(400, str(error), param=field) from None
+                options[name] = _checked(name, field, value)
+    if (samplers := body.get("samplers", list)) is not None:
+        options |= _samplers_off(samplers, options)
     if body.get("response_format", dict) is not None:
-        schema = _schema(body.part("response_format"))
+        schema = schema_in(body.part("response_format"))
         if options.setdefault("json_schema", schema) != schema and schema is not None:
             raise invalid("json_schema", "`response_format` gives another schema; leave one out")
     return options

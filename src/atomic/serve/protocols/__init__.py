@@ -2,6 +2,9 @@
 
 PROTOCOLS = [
     "openai",
+    "responses",
+    "anthropic",
+    "ollama",
     "llama_cpp",
     "generate",
     "monitoring",

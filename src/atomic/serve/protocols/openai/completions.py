@@ -19,14 +19,14 @@ def _joined(events: list[Event], kind: type[Text | Reasoning]) -> str:
     return "".join(event.text for event in events if isinstance(event, kind))
 
 
-def _entry(logprob: Logprob) -> Json:
+def logprob_entry(logprob: Logprob) -> Json:
     value = max(_IMPOSSIBLE, logprob.logprob)
     return {"token": logprob.token, "logprob": value, "bytes": list(logprob.bytes)}
 
 
 def answer_logprobs(events: Iterable[Event]) -> list[Json]:
     return [
-        _entry(event) | {"top_logprobs": list(map(_entry, event.top))}
+        logprob_entry(event) | {"top_logprobs": list(map(logprob_entry, event.top))}
         for event in events
         if isinstance(event, Logprob) and event.in_answer
     ]
@@ -113,7 +113,7 @@ class TextCompletion(Completion):
 
     def __init__(self, body: Body, tokenizer: Tokenizer) -> None:
         super().__init__(body, tokenizer)
-        self.requests = text_requests(body)
+        self.requests = text_requests(body, tokenizer)
         echoed = [r.prompt or "" for r in self.requests if body.get("echo", bool)]
         texts = [each if isinstance(each, str) else tokenizer.decode(each) for each in echoed]
         self._echoes = dict(enumerate(text for text in texts for _ in range(self.requests[0].n)))

@@ -6,10 +6,12 @@ from typing import Any
 from atomic.generation import MOST_LOGPROBS, Request
 from atomic.serve.body import Body, Json
 from atomic.serve.failures import invalid, not_offered
-from atomic.serve.sampling import options_in, refuse_lacking
+from atomic.serve.protocols.infill import infilling
+from atomic.serve.sampling import options_in, refuse_lacking, variables_in
+from atomic.text import Tokenizer
 
-_MOST_CHOICES = 32  # `n`, times the number of prompts
-_MOST_MESSAGES = 10_000
+MOST_CHOICES = 32  # `n`, times the number of prompts
+MOST_MESSAGES = 10_000
 
 # As in `sampling`: fields that would change the reply, with the values at which they do not.
 # fmt: off
@@ -20,17 +22,17 @@ _LACKING_IN_CHAT: dict[str, list[Any]] = {
 }
 # fmt: on
 _LACKING_IN_MESSAGE: dict[str, list[Any]] = {"function_call": [], "audio": [], "images": [[]]}
-_LACKING_IN_TEXT: dict[str, list[Any]] = {"suffix": [""], "add_special_tokens": [True]}
+_LACKING_IN_TEXT: dict[str, list[Any]] = {"add_special_tokens": [True]}
 
 
-def _shared(body: Body) -> Json:
-    n = body.count("n", 1, _MOST_CHOICES) or 1
+def _shared(body: Body, used: tuple[str, ...] = ()) -> Json:
+    n = body.count("n", 1, MOST_CHOICES) or 1
     if body.get("best_of", int, 1) > n:
         raise not_offered("`best_of`", "ask for `n` choices with `logprobs`", "best_of")
     # The prefix cache keeps the owner outside its budget, and a salt may fill the body.
     salt = body.get("cache_salt", str, "")
     owner = salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
-    return {"n": n, "options": options_in(body), "owner": owner}
+    return {"n": n, "options": options_in(body, used), "owner": owner}
 
 
 def _text_part(part: Body) -> Json:
@@ -62,24 +64,25 @@ def chat_request(body: Body) -> Request:
     if body.get("functions", list):
         raise not_offered("the old `functions`", "use `tools`", "functions")
     refuse_lacking(body, _LACKING_IN_CHAT)
-    if not 0 < len(messages := body.require("messages", list)) <= _MOST_MESSAGES:
-        raise invalid("messages", f"give from 1 to {_MOST_MESSAGES} of them")
+    if not 0 < len(messages := body.require("messages", list)) <= MOST_MESSAGES:
+        raise invalid("messages", f"give from 1 to {MOST_MESSAGES} of them")
     logprobs, top = body.get("logprobs", bool), body.count("top_logprobs", 0, MOST_LOGPROBS)
     if top and not logprobs:
         raise invalid("top_logprobs", "set `logprobs` to true as well")
+    continued = body.get("continue_final_message", bool, False)
     return Request(
         messages=[_message(Body(each, f"messages.{i}.")) for i, each in enumerate(messages)],
         tools=body.get("tools", list),
         tool_choice=body.fields.get("tool_choice"),
         parallel_tool_calls=body.get("parallel_tool_calls", bool, True),
-        chat_template_kwargs=body.get("chat_template_kwargs", dict),
+        chat_template_kwargs=variables_in(body),
+        continue_final_message=continued,
         logprobs=(top or 0) if logprobs else None,
-        **_shared(body),
+        **_shared(body, ("continue_final_message", "add_generation_prompt") * continued),
     )
 
 
-def text_requests(body: Body) -> list[Request]:
-    body.get("suffix", str)
+def text_requests(body: Body, tokenizer: Tokenizer) -> list[Request]:
     refuse_lacking(body, _LACKING_IN_TEXT)
     shared, logprobs = _shared(body), body.count("logprobs", 0, MOST_LOGPROBS)
     if body.get("echo", bool) and logprobs is not None:
@@ -89,6 +92,10 @@ def text_requests(body: Body) -> list[Request]:
         prompts = [prompts]
     if not all(isinstance(each, str | list) for each in prompts):
         raise invalid("prompt", "give a string, a list of token ids, or a list of either")
-    if len(prompts) * shared["n"] > _MOST_CHOICES:
-        raise invalid("prompt", f"the prompts times `n` may be {_MOST_CHOICES} at most")
+    if len(prompts) * shared["n"] > MOST_CHOICES:
+        raise invalid("prompt", f"the prompts times `n` may be {MOST_CHOICES} at most")
+    if suffix := body.get("suffix", str):
+        if body.get("echo", bool) or not all(isinstance(each, str) for each in prompts):
+            raise invalid("suffix", "it goes with a prompt in text, and without `echo`")
+        prompts = [infilling(tokenizer, prompt, suffix).ids for prompt in prompts]
     return [Request(prompt=prompt, logprobs=logprobs, **shared) for prompt in prompts]
