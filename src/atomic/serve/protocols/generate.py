@@ -12,7 +12,8 @@ async def generate(call: Call) -> Response:
     if call.body.fields.get("stream") or call.body.fields.get("n") not in (None, 1):
         raise not_offered("`stream` or `n` on /generate", "use /v1/completions")
     call.body.require("prompt", str)
-    completion = await call.run(TextCompletion, call.body, call.served.model.tokenizer)
+    model = call.served.model
+    completion = await call.run(TextCompletion, call.body, model.tokenizer, model.engine.longest)
     replies = await call.generate(*completion.requests)
     whole = await call.run(completion.response, replies.model, await replies.all())
     parts = whole | whole["choices"][0]

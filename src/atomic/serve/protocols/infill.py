@@ -7,8 +7,6 @@ from typing import NamedTuple
 from atomic.serve.failures import Refusal
 from atomic.text import Tokenizer, checked_text, within_reach
 
-_LONGEST = 1 << 20  # tokens; only bounds the work where no context is given
-
 
 class Chunk(NamedTuple):
     """Code from another file."""
@@ -26,10 +24,13 @@ def infilling(
     tokenizer: Tokenizer,
     prefix: str,
     suffix: str,
+    longest: int | None,
     chunks: Sequence[Chunk] | None = None,
-    room: int = _LONGEST,
+    room: int = 0,
 ) -> Infilling:
     """Returns the prompt, with as many of the last chunks as fit in `room` tokens.
+
+    A prefix and suffix far beyond a context of `longest` tokens are refused early.
 
     With a list of chunks, even an empty one, it has the layout that Qwen2.5-Coder and StarCoder2
     learnt for a repository, and the names that llama.cpp gives to that and to the file.
@@ -49,7 +50,7 @@ def infilling(
         head += after(marks.repository, "myproject\n")
     if chunks is not None and marks.separator is not None:
         own = chain(after(marks.separator, "filename\n"), own)
-    head, pieces = tokenizer.vocabulary.with_bos(head), [within_reach(own, room)]
+    head, pieces = tokenizer.vocabulary.with_bos(head), [within_reach(own, longest)]
     room -= len(head) + len(pieces[0])
     for name, text in reversed(chunks or ()):
         title = "\n\n--- snippet ---\n" if marks.separator is None else name

@@ -71,7 +71,10 @@ def _messages(given: Body) -> list[Json]:
             case "thinking" | "redacted_thinking":  # only Anthropic can read the second
                 thoughts.append(_reasoning(block))
             case "tool_use":
-                function = {"name": block.require("name", str), "arguments": block.get("input", dict)}
+                function = {
+                    "name": block.require("name", str),
+                    "arguments": block.get("input", dict),
+                }
                 calls.append({"id": block.require("id", str), "function": function})
             case "tool_result":
                 results.append(_result(block))
@@ -106,7 +109,10 @@ def _options(body: Body, effort: str | None) -> Json:
     thinking, options = body.part("thinking"), {"stop": stops_in(body, "stop_sequences")}
     match thinking.choice("type", "enabled", "adaptive", "disabled"):
         case "enabled":
-            options |= {"think": True, "think_budget": thinking.count("budget_tokens", 0, 2**31 - 1)}
+            options |= {
+                "think": True,
+                "think_budget": thinking.count("budget_tokens", 0, 2**31 - 1),
+            }
         case "adaptive":
             options |= effort_options(effort)
         case _:

@@ -64,7 +64,7 @@ async def props(call: Call) -> Response:
     model, vocabulary = served.model, served.model.tokenizer.vocabulary
     settings = settings_of(model.preparer.params(Request()))
     return {
-        "default_generation_settings": {"params": settings, "n_ctx": model.engine.context},
+        "default_generation_settings": {"params": settings, "n_ctx": model.engine.longest},
         "total_slots": model.scheduler.slots,
         "model_alias": served.name,
         "model_path": served.path.name,  # the folders are none of a client's business

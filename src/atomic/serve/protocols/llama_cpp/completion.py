@@ -31,12 +31,13 @@ _SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p", "repeat_last_n", "repeat_penalty"),
     *("presence_penalty", "frequency_penalty", "stop"),
 )
+_RANDOM_SEED = 2**32 - 1
 _REPLY_ROOM = 256  # tokens that chunks leave free, if the reply has no limit
 
 
 def settings_of(params: SamplingParams) -> Json:
     limit = -1 if params.max_tokens is None else params.max_tokens
-    seed = 2**32 - 1 if params.seed is None else params.seed
+    seed = _RANDOM_SEED if params.seed is None else params.seed
     own = {"n_predict": limit, "max_tokens": limit, "seed": seed, "grammar": params.grammar or ""}
     return {name: getattr(params, name) for name in _SETTINGS} | own
 
@@ -80,6 +81,8 @@ class Completion:
         if len(self._paths) > 100 or not all(isinstance(path, str) for path in self._paths):
             raise body.invalid("response_fields", "give up to 100 names")
         options = with_default_filters(options_in(body, used=_OWN), model)
+        if options.get("seed") == _RANDOM_SEED:
+            del options["seed"]
         params = model.preparer.params(Request(options=options))
         self._settings, self._truncated = settings_of(params), False
         self._n = body.count("n_cmpl", 1, MOST_CHOICES) or body.count("n", 1, MOST_CHOICES) or 1
@@ -125,8 +128,8 @@ class Completion:
         # The line so far, which llama.cpp's source puts here, and its README after the suffix.
         prefix = body.require("input_prefix", str) + body.get("prompt", str, "")
         room = longest - min(limit or _REPLY_ROOM, longest // 4)
-        suffix = body.require("input_suffix", str)
-        ids, self._truncated = infilling(self._model.tokenizer, prefix, suffix, chunks, room)
+        suffix, tokenizer = body.require("input_suffix", str), self._model.tokenizer
+        ids, self._truncated = infilling(tokenizer, prefix, suffix, longest, chunks, room)
         return ids
 
     def _piece(self, index: int, events: list[Event]) -> Json:

@@ -113,7 +113,11 @@ class _Chat(Teller):
 
     def grown(self, part: Part, text: str, logprobs: list[Logprob]) -> Iterator[Json]:
         if part.kind != "call":
-            yield self._item(text, logprobs) if part.kind == "text" else self._item("", [], thinking=text)
+            yield (
+                self._item(text, logprobs)
+                if part.kind == "text"
+                else self._item("", [], thinking=text)
+            )
 
     def closed(self, part: Part) -> Iterator[Json]:
         if calls := self._calls([part]):
@@ -192,7 +196,9 @@ async def version(call: Call) -> Response:
 
 @protocol.route("GET", "/", public=True)
 async def root(call: Call) -> Response:
-    return Content(b"Ollama is running", "text/plain; charset=utf-8")  # clients look for these words
+    return Content(
+        b"Ollama is running", "text/plain; charset=utf-8"
+    )  # clients look for these words
 
 
 def _refusing(path: str, cure: str) -> Handler:

@@ -53,7 +53,7 @@ def running(served: Served) -> Json:
         "size": served.memory,
         "size_vram": 0,
         "expires_at": timestamp(min(served.expires, time.time() + _NEVER)),
-        "context_length": served.model.engine.context,
+        "context_length": served.model.engine.longest,
     }
 
 

@@ -80,7 +80,7 @@ def _messages(body: Body) -> list[Json]:
             message["tool_calls"] = [
                 {
                     "id": call.get("id", str) or f"{index}.{number}",
-                    "function": {"name": None} | call.require("function", dict),
+                    "function": call.require("function", dict),
                 }
                 for number, call in enumerate(calls)
             ]
@@ -138,7 +138,7 @@ def generate_request(body: Body, model: Model) -> tuple[Request, list[str] | Non
             name = "system" if system else "context"
             raise invalid(name, "it needs the chat template; leave out `raw`, `suffix`, `template`")
         if suffix:
-            ids = infilling(model.tokenizer, prompt, suffix, room=model.engine.longest).ids
+            ids = infilling(model.tokenizer, prompt, suffix, model.engine.longest).ids
             return replace(request, prompt=ids), None
         return replace(request, prompt=prompt), None
     earlier, *turns = _texts_in(context, model.tokenizer) if context else [""]

@@ -21,7 +21,8 @@ async def _chunks(completion: Completion, replies: Replies) -> AsyncGenerator[Js
 
 
 async def _complete(call: Call, kind: type[Completion]) -> Response:
-    completion = await call.run(kind, call.body, call.served.model.tokenizer)
+    model = call.served.model
+    completion = await call.run(kind, call.body, model.tokenizer, model.engine.longest)
     replies = await call.generate_or_relay(*completion.requests, streamed=completion.streamed)
     if not isinstance(replies, Replies):
         return await replies.answer(call.body.fields, call.served.name, private=bool(call.owner))

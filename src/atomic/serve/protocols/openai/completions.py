@@ -38,7 +38,7 @@ class Completion(ABC):
     requests: list[Request]
     _names: tuple[str, str, str]  # the start of the id, and the `object` of a response and a chunk
 
-    def __init__(self, body: Body, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: Body, tokenizer: Tokenizer, longest: int | None = None) -> None:
         self.streamed = body.get("stream", bool, False)
         self._with_usage = body.part("stream_options").get("include_usage", bool)
         self._id, self._created = f"{self._names[0]}-{uuid.uuid4().hex}", int(time.time())
@@ -111,9 +111,9 @@ class Completion(ABC):
 class TextCompletion(Completion):
     _names = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: Body, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: Body, tokenizer: Tokenizer, longest: int | None = None) -> None:
         super().__init__(body, tokenizer)
-        self.requests = text_requests(body, tokenizer)
+        self.requests = text_requests(body, tokenizer, longest)
         echoed = [r.prompt or "" for r in self.requests if body.get("echo", bool)]
         texts = [each if isinstance(each, str) else tokenizer.decode(each) for each in echoed]
         self._echoes = dict(enumerate(text for text in texts for _ in range(self.requests[0].n)))
@@ -146,7 +146,7 @@ class TextCompletion(Completion):
 class ChatCompletion(Completion):
     _names = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Body, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: Body, tokenizer: Tokenizer, longest: int | None = None) -> None:
         super().__init__(body, tokenizer)
         self.requests = [chat_request(body)]
         self._begun: set[int] = set()

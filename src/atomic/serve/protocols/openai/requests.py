@@ -82,7 +82,7 @@ def chat_request(body: Body) -> Request:
     )
 
 
-def text_requests(body: Body, tokenizer: Tokenizer) -> list[Request]:
+def text_requests(body: Body, tokenizer: Tokenizer, longest: int | None) -> list[Request]:
     refuse_lacking(body, _LACKING_IN_TEXT)
     shared, logprobs = _shared(body), body.count("logprobs", 0, MOST_LOGPROBS)
     if body.get("echo", bool) and logprobs is not None:
@@ -97,5 +97,5 @@ def text_requests(body: Body, tokenizer: Tokenizer) -> list[Request]:
     if suffix := body.get("suffix", str):
         if body.get("echo", bool) or not all(isinstance(each, str) for each in prompts):
             raise invalid("suffix", "it goes with a prompt in text, and without `echo`")
-        prompts = [infilling(tokenizer, prompt, suffix).ids for prompt in prompts]
+        prompts = [infilling(tokenizer, prompt, suffix, longest).ids for prompt in prompts]
     return [Request(prompt=prompt, logprobs=logprobs, **shared) for prompt in prompts]

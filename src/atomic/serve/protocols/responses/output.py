@@ -79,7 +79,7 @@ class Output(Teller):
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _within(self, part: Part, of_part: bool, verb: str, **fields: object) -> Json:
+    def _within(self, part: Part, of_part: bool, verb: str, /, **fields: object) -> Json:
         """Returns an event about an item's one content part, or about the text of that."""
         if part.kind == "call":
             kind = "function_call_arguments"

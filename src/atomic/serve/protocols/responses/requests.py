@@ -58,7 +58,10 @@ def _add(messages: list[Json], item: Body) -> None:
             call = {"id": item.require("call_id", str), "function": function}
             _turn(messages).setdefault("tool_calls", []).append(call)
         case "function_call_output":
-            result = {"tool_call_id": item.require("call_id", str), "content": _texts(item, "output")}
+            result = {
+                "tool_call_id": item.require("call_id", str),
+                "content": _texts(item, "output"),
+            }
             messages.append({"role": "tool"} | result)
         case kind:
             cure = "send messages, reasoning, function calls and their outputs"
@@ -70,7 +73,9 @@ def _functions(tools: Body, namespace: str | None = None) -> Iterator[Json]:
         if (kind := tool.require("type", str)) == "namespace" and not namespace:
             yield from _functions(tool, tool.require("name", str))
         elif kind == "function":
-            function = {key: tool.fields.get(key) for key in ("description", "parameters", "strict")}
+            function = {
+                key: tool.fields.get(key) for key in ("description", "parameters", "strict")
+            }
             yield {"type": "function", "function": function | {"name": _name(tool, namespace)}}
         else:
             codex = '; in Codex, set web_search = "disabled"' * (kind == "web_search")
