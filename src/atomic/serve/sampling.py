@@ -120,7 +120,9 @@ def _effort(body: Body) -> str | None:
 def variables_in(body: Body) -> Json:
     """Returns the chat template's variables. Some templates tell the model its effort."""
     effort = _effort(body)
-    return ({"reasoning_effort": effort} if effort else {}) | body.part("chat_template_kwargs").fields
+    return ({"reasoning_effort": effort} if effort else {}) | body.part(
+        "chat_template_kwargs"
+    ).fields
 
 
 def with_default_filters(options: Json, model: Model) -> Json:
