@@ -1,7 +1,7 @@
 """From messages to a prompt, and from a reply's text to its reasoning, answer and tool calls."""
 
 from atomic.chat.preparation import Preparer
-from atomic.chat.reasoning import DECLINED
+from atomic.chat.reasoning import DECLINED, sections_of
 from atomic.chat.template import ChatFormat
 
-__all__ = ["DECLINED", "ChatFormat", "Preparer"]
+__all__ = ["DECLINED", "ChatFormat", "Preparer", "sections_of"]

@@ -61,6 +61,11 @@ class Body:
         """Returns an inner object, which is empty if it is left out."""
         return Body(self.get(name, dict, {}), f"{self._path}{name}.")
 
+    def parts(self, name: str) -> list["Body"]:
+        """Returns a list of inner objects, which is empty if it is left out."""
+        items = enumerate(self.get(name, list, []))
+        return [Body(item, f"{self._path}{name}.{index}.") for index, item in items]
+
     def invalid(self, name: str, problem: str) -> Refusal:
         return invalid(self._path + name, problem)
 
