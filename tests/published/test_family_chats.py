@@ -32,6 +32,7 @@ class Family(NamedTuple):
     end_of_calls: str = ""
     answer: str = ""  # before it
     text: str = "{}"  # before a call
+    keeps_thought: bool = False  # beside a call, in the next prompt
 
 
 FAMILIES = {
@@ -41,6 +42,7 @@ FAMILIES = {
         *("<|channel>thought\n", "<channel|>"),
         '<|tool_call>call:weather{city:<|"|>Paris<|"|>}<tool_call|>',
         *("<turn|>", "<|tool_response>"),
+        keeps_thought=True,
     ),
     "openai-gpt-oss-120b": Family(
         "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
@@ -48,9 +50,12 @@ FAMILIES = {
         '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Paris"}',
         *("<|return|>", "<|call|>", "<|channel|>final<|message|>"),
         "<|channel|>commentary<|message|>{}<|end|><|start|>assistant",
+        keeps_thought=True,
     ),
-    "LFM3": Family(CHATML, "", "</think>", XML),
-    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Family(CHATML, "", "\n</think>\n", XML + "\n"),
+    "LFM3": Family(CHATML, "", "</think>", XML, keeps_thought=True),
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Family(
+        CHATML, "", "\n</think>\n", XML + "\n", keeps_thought=True
+    ),
     "NVIDIA-Nemotron-Nano-v2": Family(
         "<SPECIAL_10> <SPECIAL_11> </think>",
         *("", "\n</think>\n\n"),
@@ -96,6 +101,7 @@ def chat(loaded, monkeypatch):
         pieces = list(model.chat(messages, stream=True, **options))
         texts = ("".join(getattr(each, part) for each in pieces) for part in ("text", "reasoning"))
         assert Reply(*texts, pieces[-1].tool_calls) == reply
+        assert pieces[-1].message.keys() == reply.message.keys()
         return reply
 
     return run
@@ -138,13 +144,13 @@ def test_a_call_its_result_and_a_second_turn(loaded, chat, text):
     forced = chat(f.call + end, tools=TOOLS, tool_choice="required", think=False)
     assert forced.tool_calls == reply.tool_calls
 
-    said = reply.message | {"reasoning_content": reply.reasoning}
     result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Zwanzig"}
-    history = [*QUESTION, said, result]
+    history = [*QUESTION, reply.message, result]
     answer = chat(f"{thought}{f.answer}Warm.{f.end}", history, **options)
     assert answer == Reply("Warm.", "Hm.")
     prompt = prompt_of(model, history, tools=TOOLS)
     places = [prompt.index(part) for part in ("Tells.", "Weather?", text or "Paris", "Zwanzig")]
+    assert ("Hm." in prompt) == f.keeps_thought
     assert places == sorted(places) and "Paris" in prompt
     assert f.end not in prompt[places[-1] :] or "assistant" in prompt[places[-1] :].lower()
     described = model.chat_format.source.startswith("{#- Copyright")  # that one lists no tools
