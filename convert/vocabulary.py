@@ -12,7 +12,17 @@ from atomic.convert.checkpoint import Checkpoint
 from atomic.errors import ModelError, Notice
 from atomic.models import Config, Key
 from atomic.store import files
-from atomic.text import BYTES, SCHEME_KEY, SPACE, STRIP_KEY, Kind, Strip, checked_text, rwkv
+from atomic.text import (
+    BYTES,
+    SCHEME_KEY,
+    SPACE,
+    STRIP_KEY,
+    SUPPRESS_KEY,
+    Kind,
+    Strip,
+    checked_text,
+    rwkv,
+)
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 RWKV_FILE = "rwkv_vocab_v20230424.txt"
@@ -180,7 +190,7 @@ class HuggingFaceTokenizer:
     def _named_ids(self, ids: dict[str, int], size: int) -> dict[str, Key]:
         config = self._checkpoint.config
         model = config.section("text_config").values | config.values
-        generation = self._checkpoint.read_json("generation_config.json", required=False).values
+        generation = self._checkpoint.read_json("generation_config.json", required=False)
 
         first, last, doubled = tokenizer_json.frame(self._file)
         method = self._file.section("model").values
@@ -190,7 +200,7 @@ class HuggingFaceTokenizer:
 
         def candidates(role: str) -> list[int]:
             found: list[object] = [used.get(role), ids.get(self._spelling(role) or "")]
-            for value in (model.get(f"{role}_token_id"), generation.get(f"{role}_token_id")):
+            for value in (model.get(f"{role}_token_id"), generation.values.get(f"{role}_token_id")):
                 found += value if isinstance(value, list) else [value]
             if self._pieces and all(token is None for token in found):
                 found.append(self._pieces.roles.get(role))
@@ -203,6 +213,9 @@ class HuggingFaceTokenizer:
         }
         if len(endings := candidates("eos")) > len(_ROLES["eos"]):  # llama.cpp has no key for more
             keys["tokenizer.ggml.eos_token_ids"] = endings
+        suppressed = generation.get("suppress_tokens", list, [])
+        if suppressed := [t for t in suppressed if type(t) is int and 0 <= t < size]:
+            keys[SUPPRESS_KEY] = suppressed
         usual = self._model == "llama" and not self._has_json
         adds_bos = bool(first) or self._config.get("add_bos_token", bool, usual)
         keys["tokenizer.ggml.add_bos_token"] = adds_bos

@@ -131,6 +131,14 @@ def test_fill_in_the_middle_tokens_by_key_or_spelling(pieces):
     assert tokenizer_in(written(pieces / "c", keys)).vocabulary.infill is None
 
 
+def test_suppressed_tokens_are_never_drawn_but_keep_their_text(pieces):
+    before = converted(pieces, SIZE)
+    unused, text = before.vocabulary.unused.tolist(), before.decode([300])
+    (pieces / "generation_config.json").write_text(json.dumps({"suppress_tokens": [300, 10**6]}))
+    ours = tokenizer_in(written(pieces / "other.gguf", keys_of(pieces, SIZE)))
+    assert ours.vocabulary.unused.tolist() == [300, *unused] and ours.decode([300]) == text
+
+
 def test_vocab_json_and_merges_txt(tmp_path):
     theirs = byte_level("gpt-2")
     theirs.model.save(str(tmp_path))

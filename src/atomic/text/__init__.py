@@ -15,7 +15,7 @@ from atomic.text.tokenizer import (
     within_reach,
 )
 from atomic.text.unigram import CHARACTER_MAP_KEY, SQUEEZE_KEY
-from atomic.text.vocabulary import HARMONY, STRIP_KEY, Infill, Kind, Strip
+from atomic.text.vocabulary import HARMONY, STRIP_KEY, SUPPRESS_KEY, Infill, Kind, Strip
 from atomic.text.word_piece import LONGEST_WORD, LOWERCASE_KEY, STRIP_ACCENTS_KEY
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "SQUEEZE_KEY",
     "STRIP_ACCENTS_KEY",
     "STRIP_KEY",
+    "SUPPRESS_KEY",
     "WHOLE_WORDS_KEY",
     "Encoded",
     "Infill",

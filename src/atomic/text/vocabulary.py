@@ -46,6 +46,7 @@ class Infill(NamedTuple):
     separator: int | None  # before each file's name
 
 
+SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 STRIP_KEY = "tokenizer.ggml.token_strip"  # llama.cpp has no key for this
 
 # Files often name only one of the tokens that end a turn; these always do.
@@ -91,7 +92,8 @@ class Vocabulary:
         if max(map(len, self.tokens)) > limits.TOKEN_CHARACTERS:
             raise file.damaged(f"it has a token of over {limits.TOKEN_CHARACTERS:,} characters")
         self.kinds = np.concatenate([kinds, np.full(rows - count, Kind.UNUSED.value)])
-        self.unused = np.flatnonzero(self.kinds == Kind.UNUSED.value)
+        suppressed = np.isin(np.arange(rows), file.integers(SUPPRESS_KEY, np.empty(0, np.int64)))
+        self.unused = np.flatnonzero((self.kinds == Kind.UNUSED.value) | suppressed)  # never drawn
         present = _SOUGHT.intersection(self.tokens)
         for text in _ENDINGS & present:  # some files mistake one for plain text
             if self.kinds.item(token := self.tokens.index(text)) == Kind.NORMAL:
