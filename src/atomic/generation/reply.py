@@ -45,6 +45,7 @@ class Reply:
     usage: Usage | None = field(default=None, compare=False)
     _schema: Any = field(default=None, repr=False, compare=False)  # that a finished text fits
     _streamed: str = field(default="", repr=False, compare=False)  # in a last piece: all the text
+    _thought: str = field(default="", repr=False, compare=False)  # and all the reasoning
 
     @property
     def parsed(self) -> Any:
@@ -69,9 +70,10 @@ class Reply:
             }
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self._streamed or self.text} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        message: dict[str, Any] = {"role": "assistant", "content": self._streamed or self.text}
+        if calls and (thought := self._thought or self.reasoning):  # the turn goes on from it
+            message["reasoning_content"] = thought
+        return message | ({"tool_calls": calls} if calls else {})
 
 
 def _whole_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCall]:
@@ -134,7 +136,8 @@ class Assembler:
         if isinstance(event, End):
             self._end(event)
             whole = self.whole
-            return replace(whole, text="", reasoning="", logprobs=logprobs, _streamed=whole.text)
+            last = replace(whole, text="", reasoning="", logprobs=logprobs)
+            return replace(last, _streamed=whole.text, _thought=whole.reasoning)
         if isinstance(event, Text):
             return Reply(event.text, logprobs=logprobs)
         return Reply(reasoning=event.text, logprobs=logprobs)
