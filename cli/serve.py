@@ -1,6 +1,7 @@
 """Serve models over the HTTP interfaces of OpenAI, Ollama, Anthropic and llama.cpp."""
 
 import argparse
+import gc
 import math
 import os
 import re
@@ -81,7 +82,7 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.n_predict == 0:
         raise InputError("-n 0 would leave every reply empty; give a limit, or -1 for none")
     for name in _OF_ONE_MODEL:
-        if _several(arguments) and vars(arguments).get(name) is not None:
+        if _several(arguments) and getattr(arguments, name) is not None:
             flag = f"--{name.replace('_', '-')}"
             raise InputError(f"{flag} belongs to one model; leave it out, or serve that one alone")
     if arguments.cache_disk is not None and arguments.cache_dir is None:
@@ -166,14 +167,15 @@ def _models(arguments: argparse.Namespace) -> "Models":
     from atomic.serve.disk_cache import CacheFolder
     from atomic.serve.models import Models, Served, key_of
     from atomic.store.files import as_path
-    from atomic.store.names import locate
+    from atomic.store.names import locate, locate_adapters
 
     folder = None
     if arguments.cache_dir is not None:
         folder = CacheFolder(as_path(arguments.cache_dir), (arguments.cache_disk or _DISK_MB) << 20)
-    arguments = loading.changed(arguments, cache_folder=folder)
-    if arguments.draft is not None:  # so that loading it again downloads nothing
-        arguments = loading.changed(arguments, draft=locate(arguments.draft))
+    # These are located now, so that loading the model again downloads nothing.
+    draft = None if arguments.draft is None else locate(arguments.draft)
+    lora = locate_adapters(arguments.lora) or None
+    arguments = loading.changed(arguments, draft=draft, lora=lora, cache_folder=folder)
     given = [arguments.model, *arguments.others] if arguments.model or not arguments.all else []
     named = [_named(arguments, name) for name in given]
     keys = [key_of(served.name) for served in named]
@@ -202,6 +204,7 @@ def main(arguments: argparse.Namespace) -> None:
     origins = [origin.rstrip("/") for origin in arguments.cors_origins]
     access = Access(arguments.host, arguments.allowed_hosts, origins, keys)
     with listen(arguments.host, arguments.port) as listener:
+        gc.freeze()  # each unload collects garbage, and need not go through the libraries
         models = _models(arguments)
         server = Server(models, access, arguments.parallel + arguments.max_queue)
         if not keys and not is_loopback(listener.getsockname()[0]):

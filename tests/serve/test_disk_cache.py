@@ -16,7 +16,7 @@ from atomic.errors import StorageError
 from atomic.generation import End, Logprob, Request
 from atomic.runtime import session_file
 from atomic.serve.disk_cache import CacheFolder, DiskCache
-from support import families, tiny
+from support import adapters, families, tiny
 from support.server import CHAT, Server, user, wait_until
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -89,15 +89,19 @@ def test_a_shared_start_is_read_once_with_the_same_bits(family, options, tmp_pat
 
 def test_entries_are_kept_apart_and_private(tiny_file, tmp_path):
     folder, other = tmp_path / "new/cache", tiny.llama(seed=1).write(tmp_path / "other.gguf")
+    with atomic.load(tiny_file(), threads=1) as base:
+        adapter = adapters.for_every_matrix(tmp_path / "adapter.gguf", base.engine.plan)
     for least, most in ((0, 0), (700, 800)):
         for file, options, owner in (
             (tiny_file(), {}, ""),
             (tiny_file(), {}, "someone"),
             (tiny_file(), {"kv": "q8_0"}, ""),
+            (tiny_file(), {"lora": adapter}, ""),
+            (tiny_file(), {"lora": (adapter, 0.5)}, ""),
             (other, {}, ""),
         ):
             assert least <= once(file, folder, chat("a") | {"owner": owner}, **options)[0] <= most
-    assert len(sessions(folder)) == 4
+    assert len(sessions(folder)) == 6
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.rglob("*")))
 
 
