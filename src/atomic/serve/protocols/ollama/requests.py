@@ -55,7 +55,7 @@ def _answered(result: Body, unanswered: list[Json]) -> str | None:
     """Returns the id of a result's call. Many clients give only its name, or only their order."""
     given, name = result.get("tool_call_id", str), result.get("tool_name", str)
     by_id = (call for call in unanswered if call["id"] == given)
-    by_name = (call for call in unanswered if call["function"]["name"] == name)
+    by_name = (call for call in unanswered if call["function"].get("name") == name)
     if not (call := next(chain(by_id, by_name, unanswered), None)):
         return given
     unanswered.remove(call)
