@@ -38,7 +38,7 @@ class LineStream(TextStream):
             elif self._blanks is not None and character in " \t":
                 self._blanks += 1
             elif self._blanks is not None and character != "\r":
-                self._blanks, self._cut = None, self._blanks < self._limits.indent
+                self._cut, self._blanks = self._blanks < self._limits.indent, None
                 if self._cut:
                     return text[:index]
         return text

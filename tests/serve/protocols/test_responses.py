@@ -1,3 +1,4 @@
+import asyncio
 import json
 from typing import get_args
 
@@ -5,6 +6,11 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from atomic.generation import Progress
+from atomic.serve.body import Body
+from atomic.serve.protocol import Replies
+from atomic.serve.protocols import parts
+from atomic.serve.protocols.responses.output import Output
 from atomic.serve.protocols.responses.store import Store
 from support.scripted import CITIES, FLAG, FLAGS, HISTORY, TOOLS, WEATHER, events_of
 from support.server import error_of, user
@@ -141,6 +147,21 @@ def test_the_events_are_the_documented_ones(cued, cue, summary):
         assert deltas == (
             item.get("arguments") or (item.get("content") or item["summary"])[0]["text"]
         )
+
+
+@pytest.mark.parametrize(("quiet", "signs"), [(-1, 4), (1e9, 1)])
+def test_a_long_prefill_gives_signs_of_life(monkeypatch, quiet, signs):
+    async def steps():
+        for done in range(3):
+            yield [(0, Progress(done, 3))]
+
+    async def kinds():
+        return [
+            item["type"] async for item in Output("m", Body({}), bool).stream(Replies("m", steps()))
+        ]
+
+    monkeypatch.setattr(parts, "QUIET_SECONDS", quiet)
+    assert asyncio.run(kinds()) == ["response.created", *["response.in_progress"] * signs]
 
 
 def test_a_failure_in_a_stream(cued):

@@ -59,7 +59,8 @@ BODIES = {
         "tools": TOOLS,
         "think": "low",
     },
-    "/api/generate": OPTIONS | {"prompt": "a", "context": [97, 272], "format": "json", "suffix": ""},
+    "/api/generate": OPTIONS
+    | {"prompt": "a", "context": [97, 272], "format": "json", "suffix": ""},
     "/completion": LLAMA
     | {"prompt": [["a", 97]], "logit_bias": [[1, 1]], "samplers": ["infill"], "min_p": 0},
     "/infill": LLAMA

@@ -11,7 +11,7 @@ from atomic.generation import End, Logprob, Reasoning, Text, ToolCallDelta
 from atomic.serve.body import Json, encoded
 from atomic.serve.protocol import Call, Content, Replies, Response, Step
 
-_QUIET_SECONDS = 15  # at most, in a long prefill; agents give up on a stream that stays silent
+QUIET_SECONDS = 15  # at most, in a long prefill; agents give up on a stream that stays silent
 
 
 @dataclass
@@ -98,10 +98,12 @@ class Teller(ABC):
             yield from self.ended()
 
     async def stream(self, replies: Replies) -> AsyncGenerator[Json, None]:
-        spoke = None
+        fresh, spoke = True, time.monotonic()
         async for step in replies.steps:
-            items = [*(self.begun(step) if step and spoke is None else ()), *self._items(step)]
-            if not items and spoke and time.monotonic() - spoke > _QUIET_SECONDS:
+            if not step:
+                continue
+            items, fresh = [*(self.begun(step) if fresh else ()), *self._items(step)], False
+            if not items and time.monotonic() - spoke > QUIET_SECONDS:
                 items = list(self.waiting())
             spoke = time.monotonic() if items else spoke
             for item in items:

@@ -2,6 +2,7 @@
 
 import math
 from itertools import chain
+from typing import Any
 
 from atomic.errors import token_ids
 from atomic.generation import (
@@ -98,7 +99,7 @@ class Completion:
         self._shown = [model.tokenizer.decode(ids) for ids in self._prompts]
         self._lined: set[int] = set()  # the replies that have a line end
 
-    def _ids(self, prompt: object) -> list[int]:
+    def _ids(self, prompt: Any) -> list[int]:
         tokenizer, pieces = self._model.tokenizer, prompt if isinstance(prompt, list) else [prompt]
         if not all(type(piece) in (str, int) for piece in pieces):
             raise self._body.invalid("prompt", "give text, a list of text and ids, or several")

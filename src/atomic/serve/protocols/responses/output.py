@@ -134,7 +134,7 @@ class Output(Teller):
             },
         }
         response["store"] = response["store"] and self._keep(response)
-        yield self._event(response["status"], response=response)
+        yield self._event(str(response["status"]), response=response)
 
     def whole(self) -> Json:
         return self._response

@@ -69,14 +69,19 @@ def _add(messages: list[Json], item: Body) -> None:
 
 
 def _functions(tools: Body, namespace: str | None = None) -> Iterator[Json]:
+    about = tools.get("description", str) if namespace else None  # said once, with the first
     for tool in tools.parts("tools"):
         if (kind := tool.require("type", str)) == "namespace" and not namespace:
             yield from _functions(tool, tool.require("name", str))
         elif kind == "function":
             function = {
-                key: tool.fields.get(key) for key in ("description", "parameters", "strict")
+                "name": _name(tool, namespace),
+                "description": "\n".join(filter(None, (about, tool.get("description", str)))),
+                "parameters": tool.get("parameters", dict),
+                "strict": tool.get("strict", bool),
             }
-            yield {"type": "function", "function": function | {"name": _name(tool, namespace)}}
+            yield {"type": "function", "function": function}
+            about = None
         else:
             codex = '; in Codex, set web_search = "disabled"' * (kind == "web_search")
             raise not_offered(f"{kind[:80]!r} tools", f"give functions alone{codex}", "tools")
@@ -96,6 +101,7 @@ def request_in(body: Body, items: list[Body]) -> Request:
     """`items` are the whole conversation."""
     refuse_lacking(body, _LACKING)
     refuse_lacking(body.part("text"), {"verbosity": ["medium"]})
+    refuse_lacking(body.part("reasoning"), {"mode": ["standard"]})
     if not 0 < len(items) <= MOST_MESSAGES:
         raise invalid("input", f"give text, or from 1 to {MOST_MESSAGES} items")
     instructions = body.get("instructions", str)
