@@ -1,9 +1,24 @@
-"""Qwen2, which is llama with biases, and Qwen3, which norms its heads and may have experts."""
+"""Qwen2, which is llama with biases, and Qwen3, which norms its heads and may have experts.
+
+Qwen3 also embeds, from its last token, and reranks, by the odds of answering "yes".
+"""
+
+import numpy as np
 
 from atomic.models.family import Family
+from atomic.models.weights import modules
 from atomic.models.weights.decoder import Decoder, decoder_shape
-from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan import Attention, Plan, add_feed_forward
+from atomic.models.weights.weight_map import Checkpoint, Entry, WeightMap
+from atomic.plan import POOLING_TYPES, Attention, EncoderPlan, Plan, add_feed_forward
+
+# What Qwen3-Reranker was trained on.
+_RERANK_TEMPLATE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
+    "answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
 
 
 def write_plan(plan: Plan) -> None:
@@ -19,7 +34,56 @@ def write_plan(plan: Plan) -> None:
     plan.logits(plan.rmsnorm(x, "output_norm"))
 
 
+def write_encoder(plan: EncoderPlan) -> None:
+    if plan.file.architecture != "qwen3":
+        raise plan.file.error("of the Qwen models, only a dense Qwen3 embeds or reranks; use one")
+    plan.read_pooling(of_scores="last")
+    plan.arena.leave_out("output.")
+    attention, causal = Attention(plan), plan.file.get(plan.key("attention.causal"), bool, True)
+    plan.shape["feed_forward"] = hidden = plan.count("feed_forward_length")
+    x = plan.embed(plan.count("embedding_length"))
+    rope = attention.rope(halves=True)
+    for layer, block in plan.layers():
+        qkv = attention.norm(attention.project(plan.normed(x, f"{block}.attn_norm"), layer), layer)
+        attended = plan.attend(x, qkv, attention.heads, rope, causal=causal)
+        plan.add_projection(x, attended, f"{block}.attn_output")
+
+        n = plan.normed(x, f"{block}.ffn_norm")
+        gated = plan.swiglu(n, f"{block}.ffn_gate", f"{block}.ffn_up", hidden)
+        plan.add_projection(x, gated, f"{block}.ffn_down")
+    plan.pool(plan.normed(x, "output_norm"))
+
+
+def _map_reranker(checkpoint: Checkpoint) -> WeightMap:
+    """Of the output matrix it keeps two rows."""
+    weights = _map_decoder(checkpoint)
+    tables = {entry.name: entry for entry in weights.entries}
+    head = tables.get("output.weight", tables["token_embd.weight"])
+    tokens = checkpoint.read_json("tokenizer.json").section("model").section("vocab")
+    rows = [tokens.count(answer, most=weights.vocabulary - 1) for answer in ("yes", "no")]
+    shape = len(rows), head.shape[1]
+    weights.entries = [entry for entry in weights.entries if entry.name != "output.weight"]
+    weights.entries.append(
+        Entry("cls.output.weight", head.source, shape, lambda: np.take(head.read(), rows, 0), "F32")
+    )
+    weights.keys["tokenizer.chat_template.rerank"] = _RERANK_TEMPLATE
+    weights.model_keys(
+        {"pooling_type": POOLING_TYPES["rank"], "classifier.output_labels": ["yes", "no"]}
+    )
+    return weights
+
+
 def map_weights(checkpoint: Checkpoint) -> WeightMap:
+    if "qwen3-reranker" in checkpoint.name.lower():  # its files are those of a chat model
+        return _map_reranker(checkpoint)
+    if not modules.modules_of(checkpoint):
+        return _map_decoder(checkpoint)
+    weights = _map_decoder(modules.Backbone(checkpoint))
+    modules.add_modules(weights)
+    return weights
+
+
+def _map_decoder(checkpoint: Checkpoint) -> WeightMap:
     name = checkpoint.config.get("model_type", str).replace("_", "")
     defaults = {"head_dim": 128} if name == "qwen3" else {}
     model = Decoder(
@@ -53,5 +117,6 @@ FAMILY = Family(
     map_weights,
     model_types=("qwen2", "qwen3", "qwen3_moe"),
     shapes=_SHAPES,
+    write_encoder=write_encoder,
     can_rotate=True,
 )

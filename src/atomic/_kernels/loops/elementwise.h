@@ -8,6 +8,20 @@ INLINE vf vf_softplus(vf x) {
     return vf_fma(s + s, series, vf_max(vf_set(0), x));
 }
 
+// x Φ(x) = max(x, 0) - |x| Φ(-|x|), and Φ(-|x|) is 2 to a polynomial. Minimax fits, to 1e-6 in all.
+INLINE vf vf_gelu_erf(vf x) {
+    const float biased = 0x1.8p23f + 127; // as in vf_exp
+    const float log_fit[] = {-0.00049161501f, 0.00722390538f, -0.0522095023f,
+                             -0.459531756f,   -1.15102275f,   -1};
+    const float power_fit[] = {0.00958287539f, 0.0559064825f, 0.240240986f, 0.693124187f, 1};
+    const vf size = vf_min(vf_set(10), vf_abs(x));
+    vf log = vf_set(log_fit[0]), power = vf_set(power_fit[0]);
+    UNROLLED (i, 5) log = vf_fma(log, size, vf_set(log_fit[i + 1]));
+    const vf exponent = log + biased, r = log - (exponent - biased);
+    UNROLLED (i, 4) power = vf_fma(power, r, vf_set(power_fit[i + 1]));
+    return vf_fma(-size * (vf)((vu)exponent << 23), power, vf_max(vf_set(0), x));
+}
+
 enum { SWIGLU_LIMIT = 7 };
 
 INLINE vf activated(activation_t kind, vf x) {
@@ -15,6 +29,7 @@ INLINE vf activated(activation_t kind, vf x) {
     case SILU: return x / (1 + vf_exp(-x));
     case GELU:
         return x / (1 + vf_exp(x * vf_fma(x * x, vf_set(-0.0713548163f), vf_set(-1.59576912f))));
+    case GELU_ERF: return vf_gelu_erf(x);
     case SIGMOID: return vf_sigmoid(x);
     case TANH: return 2 * vf_sigmoid(x + x) - 1;
     case SQUARED_RELU: return vf_max(vf_set(0), x) * x;

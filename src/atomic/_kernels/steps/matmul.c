@@ -17,7 +17,7 @@ typedef struct {
 // An operand's room holds its superblocks, [superblocks][rows], and then its blocks,
 // [rows][blocks].
 static super_t *supers_of(const pass_t *pass, const operand_t *operand, int row) {
-    return (super_t *)(pass->plan->arena + operand->quantized) + row;
+    return (super_t *)room_of(pass, operand) + row;
 }
 
 static quantized_t *blocks_of(const pass_t *pass, const operand_t *operand, int row) {
