@@ -33,9 +33,9 @@ static void embed_row(const pass_t *pass, int row, scratch_t *scratch) {
         const size_t unit_columns = BLOCK * unit_of(table.format).blocks;
         table.data += token * (table.cols * unit_bytes(table.format) / unit_columns);
         table.rows = 1, token = 0;
-        if (pass->kernels->encoder.read_row(table.data, table.format, table.cols, out)) return;
     }
-    pass->kernels->decode_row(&table, token, out, &scratch->panel);
+    if (table.packed || !pass->kernels->encoder.read_row(table.data, table.format, table.cols, out))
+        pass->kernels->decode_row(&table, token, out, &scratch->panel);
     if (step->lora.rank) add_embedding_lora(pass, row, out);
     for (int i = step->out.width; i % BLOCK; i++) out[i] = 0; // Q4_1 does not keep padding at zero
 }
