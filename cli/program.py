@@ -25,6 +25,7 @@ COMMANDS = {
     "quantize": "quantize",
     "train": "train",
     "batch": "batch",
+    "embed": "embed",
     "bench": "bench",
     "eval": "evaluate",
     "lm-eval": "lm_eval",

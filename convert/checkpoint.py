@@ -56,6 +56,7 @@ class Checkpoint:
         path = as_path(source)
         self._hub_name = ""
         self._hub_files: list[str] = []
+        self._hub_parts: list[str] = []  # those in folders
         self._named_weights: Path | None = None
         try:
             is_folder, is_file = path.is_dir(), path.is_file()
@@ -94,6 +95,7 @@ class Checkpoint:
             self._hub_name, self.folder = name, cached
             return
         self._hub_files = [file for file in files if "/" not in file]
+        self._hub_parts = [file for file in files if "/" in file]
         _refuse_adapter(name, self._hub_files)
         if "config.json" not in map(str.lower, files):
             raise ModelError(f"{name} has no config.json; if it holds GGUF files, run it as it is")
@@ -121,6 +123,17 @@ class Checkpoint:
         paths = [*self._listing(), *(path for path in newer if _TOKENIZER.match(path.name))]
         present = {path.name.lower(): path for path in paths}
         return next((present[name.lower()] for name in names if name.lower() in present), None)
+
+    def part(self, folder: str) -> "Checkpoint":
+        """A folder within it that has a config.json, and perhaps weights, of its own."""
+        if not re.fullmatch(r"\w[\w.-]*", folder):
+            raise ModelError(f"{self.folder} names the module {folder!r:.200}; repair modules.json")
+        for file in self._hub_parts:
+            if re.fullmatch(rf"{re.escape(folder)}/[^/]+\.(json|safetensors|bin)", file):
+                hub_file(self._hub_name, file)
+        if not (self.folder / folder).is_dir():
+            raise ModelError(f"{self.folder} lacks the folder {folder}; add it")
+        return Checkpoint(str(self.folder / folder))
 
     @property
     def named_templates(self) -> list[Path]:

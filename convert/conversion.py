@@ -38,7 +38,7 @@ def family_for(checkpoint: Checkpoint) -> Family:
     ):
         raise config.error("this checkpoint is already quantized; convert the original one")
     config.refuse_unless(is_causal=True)
-    return by_type[name]
+    return next((f for f in families if f.claims and f.claims(config)), by_type[name])
 
 
 def _weight_map(checkpoint: Checkpoint, family: Family, adapters: list[Adapter]) -> WeightMap:
@@ -69,6 +69,9 @@ def _try_out(path: Path, checkpoint: Checkpoint) -> None:
         cure = "it does not load once converted; check config.json, or a new family's weight map"
         raise ModelError(problem.replace(gguf.DAMAGED, cure)) from None
     with model:
+        if model.task != "generate":
+            model.encoder.try_out()
+            return
         logits = model.session().feed([0])
     if not np.isfinite(logits).all():
         raise ModelError(f"{checkpoint.folder}: the model's sums overflow; use another checkpoint")

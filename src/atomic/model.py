@@ -17,6 +17,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack, overload
 
+import numpy as np
+from numpy.typing import NDArray
+
 from atomic import platform
 from atomic.chat import ChatFormat, Preparer
 from atomic.errors import AtomicError, InputError, ModelError, whole_number
@@ -25,6 +28,7 @@ from atomic.generation import (
     DEFAULT_SLOTS,
     Assembler,
     Drafter,
+    Encoder,
     Job,
     Messages,
     ModelDrafter,
@@ -38,7 +42,7 @@ from atomic.generation import (
     checked,
     defaults_in,
 )
-from atomic.plan import KV_TYPES, KVOptions
+from atomic.plan import KV_TYPES, EncoderPlan, KVOptions
 from atomic.platform.locks import cached, importing
 from atomic.runtime import Engine, Workers, context_of, plan_that_fits, session_file
 from atomic.runtime import Sequence as TokenSequence
@@ -131,7 +135,11 @@ class Model:
         self._tokenizer, self._template, self._slots = tokenizer, template, slots
         share = cache_bytes // 4 if draft else 0
         self.cache = PrefixCache(engine.plan, cache_bytes - share)
-        self._parts: list[Engine | PrefixCache] = [engine, self.cache]
+        self._parts: list[Engine | PrefixCache | Encoder] = [engine, self.cache]
+        self.task = engine.plan.task  # "generate", "embed" or "rerank"
+        if isinstance(engine.plan, EncoderPlan):
+            self._encoder = Encoder(engine, engine.plan, tokenizer)
+            self._parts.append(self._encoder)
         self._drafter: Callable[[str], Drafter] | None = None
         if draft:
             self._parts += [draft, cache := PrefixCache(draft.plan, share)]
@@ -161,6 +169,7 @@ class Model:
 
     @property
     def _shared(self) -> Resources:
+        self.engine.plan.require_task("generate")
         return Resources(self.engine, self.tokenizer, self.cache, self._drafter)
 
     @cached
@@ -176,9 +185,41 @@ class Model:
     def scheduler(self) -> Scheduler:
         return Scheduler(self._shared, self.preparer.tasks, self._slots)
 
+    @property
+    def encoder(self) -> Encoder:
+        self.engine.plan.require_task("embed", "rerank")
+        return self._encoder
+
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        prompt: str | None = None,
+        normalize: bool | None = None,
+    ) -> NDArray[np.float32]:
+        """Returns a vector for each text, or list of token ids, by the model's own pooling.
+
+        A text past the model's limit raises `ContextError`, unless it may `truncate`. Only the
+        first `dimensions` are kept. `prompt` goes before each text, and `normalize` gives vectors
+        of length 1; by default both are as the model's files say.
+        """
+        return self.encoder.embed(
+            texts, truncate=truncate, dimensions=dimensions, prompt=prompt, normalize=normalize
+        ).values
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """Returns a score for each document, in their order. The higher, the better it answers."""
+        self.engine.plan.require_task("rerank")
+        return self.encoder.rerank(query, documents, truncate=truncate).values
+
     def session(self, file: Name | None = None) -> Session:
         """An empty session, or the one that `Session.save` wrote to `file`."""
         self.engine.check_open()
+        self.engine.plan.require_task("generate")
         if file is None:
             return Session(self.engine, TokenSequence(self.engine.plan))
         return Session(self.engine, session_file.restore(self.engine, as_path(file)))
@@ -343,6 +384,8 @@ def load(
     context = context or origin.context
     file = GGUF(origin.path)
     plan = plan_that_fits(file, pack, KVOptions(kv, window))
+    if draft is not None or chat_template is not None or lora or origin.adapters:
+        plan.require_task("generate")
     if adapters := [*((path, 1.0) for path in origin.adapters), *locate_adapters(lora)]:
         with importing:
             from atomic.models.lora import apply

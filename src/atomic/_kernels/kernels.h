@@ -214,6 +214,7 @@ typedef enum {
     SQUARED_RELU,
     SOFTPLUS,
     EXP,
+    GELU_ERF,     // GELU is the approximation by tanh
     CLAMPED_SILU, // gpt-oss's. As a gate, it multiplies 1 + the other input, clamped too.
 } activation_t;
 
@@ -245,6 +246,8 @@ typedef struct {
     int first[SPAN_QUERIES], visible[SPAN_QUERIES]; // each query sees from one up to the other
     int count;
 } queries_t;
+
+#include "encoder_kernels.h"
 
 typedef struct {
     const char *name;
@@ -304,6 +307,8 @@ typedef struct {
     int32_t (*probe_dots)(const panel_scratch_t *);
 
     void (*train_layer)(shard_t *, const layer_t *, bool backward);
+
+    encoder_kernels_t encoder;
 } kernels_t;
 
 // The instruction sets in this build, best first; NULL past the end.

@@ -81,6 +81,27 @@ class Runner:
         Each history is extended here, where Ctrl-C cannot come between it and the state.
         """
 
+CHUNK_PITCH: int
+TEXT_GROUP: int
+GATHERS: dict[str, int]
+
+def head_group_bytes(head_dim: int) -> int: ...
+
+class Texts:
+    """A batch for an encoder, and how far it has got; see `texts_t` in encoder.h."""
+
+    def __init__(
+        self,
+        tokens: NDArray[np.int32],
+        texts: NDArray[np.int32],
+        memory: NDArray[np.uint8],
+        chunks: int,
+        result: Mapping[str, int],
+        out: NDArray[np.float32],
+    ) -> None: ...
+    def advance(self, runner: Runner, nanoseconds: int) -> bool:
+        """Works for about so long. Returns whether `out` is complete."""
+
 def has_bf16() -> bool:
     """Whether the CPU has the BF16 instruction that the `avx512` training kernels need for it."""
 

@@ -33,10 +33,11 @@ cdef extern from "plan.h" nogil:
         SUPER_BLOCKS
     ctypedef enum step_kind_t:
         EMBED, NORM, SHIFT, MATMUL, TURNS, ATTENTION, GLRA, NARROW
+        EXCHANGE, TOKEN_TYPES
         MAP, BONUS, CONVOLUTION, RECURRENCE, ROUTE, COMBINE
     ctypedef enum activation_t:
         IDENTITY, SILU, GELU, SIGMOID, TANH, SQUARED_RELU, SOFTPLUS, EXP
-        CLAMPED_SILU
+        CLAMPED_SILU, GELU_ERF
     ctypedef enum state_rule_t:
         SELECTIVE, DELTA, RWKV7, BY_CELL
     ctypedef enum result_t:
@@ -144,6 +145,16 @@ cdef extern from "plan.h" nogil:
         int page_kind, heads, kv_heads, head_dim, window, sinks, period
         bint halves, bytes
         float scale, temperature
+    ctypedef struct exchange_t:
+        buffer_t kept[_MAX_BRANCHES]
+        buffer_t q, k, v, turns, out
+        size_t queries_at, keys_at, values_at
+        int count, gather, heads, kv_heads, head_dim, behind, ahead
+        bint halves
+        float scale
+    ctypedef struct token_types_t:
+        buffer_t x
+        size_t first, second
     ctypedef struct glra_t:
         buffer_t q, k, v, decay, gate, out
         size_t norm, state, head_floats
@@ -161,6 +172,8 @@ cdef extern from "plan.h" nogil:
         matmul_t matmul
         turns_t turns
         attention_t attention
+        exchange_t exchange
+        token_types_t token_types
         glra_t glra
         narrow_t narrow
         map_t map
@@ -212,7 +225,7 @@ MAX_HEAD_DIM, MAX_ROWS, MAX_BRANCHES = _MAX_HEAD_DIM, _MAX_ROWS, _MAX_BRANCHES
 MAX_EXPERTS, MAX_USED_EXPERTS = _MAX_EXPERTS, _MAX_USED_EXPERTS
 ACTIVATIONS = dict(
     identity=IDENTITY, silu=SILU, gelu=GELU, sigmoid=SIGMOID, tanh=TANH, squared_relu=SQUARED_RELU,
-    softplus=SOFTPLUS, exp=EXP, clamped_silu=CLAMPED_SILU,
+    softplus=SOFTPLUS, exp=EXP, clamped_silu=CLAMPED_SILU, gelu_erf=GELU_ERF,
 )
 STATE_RULES = dict(selective=SELECTIVE, delta=DELTA, rwkv7=RWKV7, by_cell=BY_CELL)
 STORE, ADD, LOGITS = _STORE, _ADD, _LOGITS
@@ -250,6 +263,10 @@ cdef int fill(step_t *step, str kind, dict fields) except -1:
         step.kind, step.turns = TURNS, fields
     elif kind == "attention":
         step.kind, step.attention = ATTENTION, fields
+    elif kind == "exchange":
+        step.kind, step.exchange = EXCHANGE, fields
+    elif kind == "tokentypes":
+        step.kind, step.token_types = TOKEN_TYPES, fields
     elif kind == "glra":
         step.kind, step.glra = GLRA, fields
     elif kind == "narrow":
@@ -365,6 +382,9 @@ cdef class Runner:
             plan_run(&self.plan, segments, count, &logits[0, 0])
         for history, new, _, _, _ in batch:
             history.extend(new)
+
+
+include "encoder.pxi"
 
 
 def sample(int kernels, const float[::1] logits, filters_t filters, double uniform,

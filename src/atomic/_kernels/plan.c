@@ -1,7 +1,7 @@
 #include "plan.h"
 
 #include "os.h"
-#include "steps/pass.h"
+#include "steps/encoder.h"
 
 typedef struct {
     task_fn *run;
@@ -35,8 +35,10 @@ void run_job(const pass_t *pass, task_fn *run, const void *job, int tasks) {
     profile->simulated += MAX(longest, busy * CEIL_DIV(tasks, plan->cores) / tasks);
 }
 
-static void run_step(pass_t *pass) {
+void run_step(pass_t *pass) {
     switch (pass->step->kind) {
+    case EXCHANGE: load_rows_of_chunk(pass); break;
+    case TOKEN_TYPES: run_token_types(pass); break;
     case EMBED: run_embed(pass); break;
     case NORM: run_norm(pass); break;
     case SHIFT: run_shift(pass); break;

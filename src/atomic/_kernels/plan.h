@@ -191,7 +191,11 @@ typedef struct {
     int count;
 } narrow_t;
 
+#include "encoder.h"
+
 typedef enum {
+    EXCHANGE,
+    TOKEN_TYPES,
     EMBED,
     NORM,
     SHIFT,
@@ -211,6 +215,8 @@ typedef enum {
 typedef struct {
     step_kind_t kind;
     union {
+        exchange_t exchange;
+        token_types_t token_types;
         embed_t embed;
         norm_t norm;
         shift_t shift;
@@ -273,6 +279,9 @@ typedef struct {
 
 // Runs at most MAX_ROWS rows of distinct sequences; writes the wanted rows' logits in order.
 void plan_run(const plan_t *, const segment_t *, int segment_count, float *logits);
+
+// Goes on with a batch of texts for about so long. Returns whether it is done.
+bool plan_encode(const plan_t *, texts_t *, int64_t nanoseconds);
 
 // Packs the matrices as one job, so that the threads write far apart. Threads that first touch one
 // huge page together would each have the system clear a copy of it.

@@ -115,7 +115,7 @@ static void await_tasks(pool_t *pool) {
 }
 
 void pool_run(pool_t *pool, task_fn *run, const void *job, int tasks) {
-    if (tasks <= 1 || pool->threads == 1) {
+    if (tasks <= 1 || !pool || pool->threads == 1) {
         for (int task = 0; task < tasks; task++) run(job, task, 0);
         return;
     }

@@ -9,4 +9,5 @@ pool_t *pool_create(int threads);
 void pool_destroy(pool_t *);
 
 // Runs tasks [0, tasks), each once, and returns when all are done. One caller at a time.
+// Without a pool, the caller runs them all.
 void pool_run(pool_t *, task_fn *, const void *job, int tasks);

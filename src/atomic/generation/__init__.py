@@ -1,5 +1,6 @@
 """From a request to its events: sampling, grammars, speculation and the scheduler."""
 
+from atomic.generation.embedding import Encoder, Results
 from atomic.generation.events import (
     End,
     Event,
@@ -31,6 +32,7 @@ __all__ = [
     "OPTIONS",
     "Assembler",
     "Drafter",
+    "Encoder",
     "End",
     "Event",
     "Failure",
@@ -49,6 +51,7 @@ __all__ = [
     "Reply",
     "Request",
     "Resources",
+    "Results",
     "SamplingParams",
     "Scheduler",
     "Sections",

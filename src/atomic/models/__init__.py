@@ -1,7 +1,7 @@
 """The model families, a file each, and their registry. docs/extending.md shows how to add one."""
 
 from atomic.models.family import Family, Reference
-from atomic.models.registry import all_families, family_of, plan_for
+from atomic.models.registry import all_families, family_of, plan_for, task_of
 from atomic.models.weights.config import Config
 from atomic.models.weights.weight_map import (
     Bytes,
@@ -32,5 +32,6 @@ __all__ = [
     "lora",
     "plan_for",
     "pytorch",
+    "task_of",
     "tensor_files",
 ]

@@ -2,18 +2,21 @@
 
 from importlib import import_module
 
+from atomic.errors import InputError
 from atomic.models import ollama
 from atomic.models.family import Family
-from atomic.plan import KVOptions, Plan
+from atomic.plan import POOLING_TYPES, EncoderPlan, KVOptions, Plan
 from atomic.platform.locks import importing
 from atomic.store.gguf import GGUF
 
 # Each family's file, and the values of a GGUF file's `general.architecture` that it runs.
 FAMILIES = {
     "atomic": ["atomic"],
+    "bert": ["bert"],
     "falcon_h1": ["falcon-h1"],
     "gemma3": ["gemma3"],
     "gemma4": ["gemma4"],
+    "gemma_embedding": ["gemma-embedding"],
     "gpt2": ["gpt2"],
     "gpt_oss": ["gpt-oss"],
     "granite": ["granite", "granitehybrid", "granitemoe"],
@@ -22,6 +25,7 @@ FAMILIES = {
     "llama": ["llama", "mistral3", "smollm3"],
     "mamba": ["mamba", "mamba2"],
     "nemotron_h": ["nemotron_h", "nemotron_h_moe"],
+    "nomic_bert": ["nomic-bert"],
     "phi3": ["phi3"],
     "qwen": ["qwen2", "qwen3", "qwen3moe"],
     "qwen35": ["qwen35", "qwen35moe"],
@@ -51,6 +55,16 @@ def family_of(file: GGUF) -> Family:
     return _imported(names[file.architecture])
 
 
+def task_of(file: GGUF) -> str:
+    """Tells from the header what a model is for: "generate", "embed" or "rerank"."""
+    family = family_of(file)
+    pooling = file.single(f"{file.architecture}.pooling_type")
+    if pooling == POOLING_TYPES["rank"] or "cls.output.weight" in file.tensors:
+        return "rerank"
+    looks_both_ways = file.keys.get(f"{file.architecture}.attention.causal") is False
+    return "embed" if pooling or looks_both_ways or not family.write_plan else "generate"
+
+
 def plan_for(file: GGUF, pack: bool, kv: KVOptions | None = None) -> Plan:
     kind = file.get("general.type", str, "model")
     if kind == "adapter":
@@ -62,10 +76,18 @@ def plan_for(file: GGUF, pack: bool, kv: KVOptions | None = None) -> Plan:
             "this is a vision or audio projector; name the text model's file beside it"
         )
     family = family_of(file)
-    if file.keys.get(f"{file.architecture}.attention.causal") is False:
-        raise file.error("this is an encoder, which writes no text; use a chat or base model")
-    plan = Plan(file, pack, kv)
-    family.write_plan(plan)
+    if (task := task_of(file)) == "generate":
+        assert family.write_plan
+        family.write_plan(plan := Plan(file, pack, kv))
+    elif family.write_encoder:
+        if kv not in (None, KVOptions()):
+            raise InputError("an encoder has no KV cache; leave out its type and the window")
+        family.write_encoder(plan := EncoderPlan(file, pack, task))
+    else:
+        raise file.error(
+            f"this is an encoder, and those of architecture {file.architecture!r} are not "
+            "supported; use a BERT, Nomic, EmbeddingGemma or Qwen3 one"
+        )
     plan.arena.leave_out(*ollama.NOT_FOR_TEXT)
     plan.refuse_unused()
     return plan

@@ -2,6 +2,7 @@
 
 from atomic.plan.arena import round_up
 from atomic.plan.attention import Attention, Temperature
+from atomic.plan.encoder import POOLING_TYPES, EncoderPlan
 from atomic.plan.feed_forward import (
     SIGMOID,
     FeedForward,
@@ -17,10 +18,12 @@ from atomic.plan.rope import Rope, frequencies_of, rope_of, turning, yarn_mscale
 __all__ = [
     "FAR",
     "KV_TYPES",
+    "POOLING_TYPES",
     "SIGMOID",
     "SINKS",
     "SLIDING",
     "Attention",
+    "EncoderPlan",
     "FeedForward",
     "KVHeads",
     "KVOptions",

@@ -20,6 +20,7 @@ class Arena:
     def __init__(self, file: GGUF, pack: bool) -> None:
         self._pack = pack
         self.file = file
+        self.rows = native.MAX_ROWS  # that a buffer has
         self.size = _ALIGNMENT  # offset 0 means "none"
         self.constants: list[tuple[int, NDArray[np.float32]]] = []
         self.packed: dict[str, int] = {}  # where each tensor's panels go
@@ -43,7 +44,7 @@ class Arena:
         stride = round_up(width)
         if stride % 128 == 0:  # or the rows of a strip would crowd into a few cache sets
             stride += 16
-        offset = self.workspace(f"{role} of {width}", native.MAX_ROWS * slots * stride * 4)
+        offset = self.workspace(f"{role} of {width}", self.rows * slots * stride * 4)
         return Buffer(offset=offset, width=width, stride=stride)
 
     def constant(self, values: NDArray[np.floating]) -> int:

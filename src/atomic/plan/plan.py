@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from atomic._kernels import native
+from atomic.errors import InputError
 from atomic.plan import steps
 from atomic.plan.arena import Arena, round_up
 from atomic.plan.kv import KVLayout, KVOptions
@@ -21,6 +22,18 @@ from atomic.store import limits
 from atomic.store.gguf import GGUF
 
 _EMBEDDING = "token_embd"
+# What such a model does, and where to turn for one.
+_TASKS = {
+    "generate": ("generates text", "to generate text, use a chat or base model"),
+    "embed": (
+        "is an embedding model, for `atomic embed`",
+        "to embed, use a model such as sentence-transformers/all-MiniLM-L6-v2",
+    ),
+    "rerank": (
+        "is a reranking model",
+        "to rerank, use a model such as cross-encoder/ms-marco-MiniLM-L6-v2",
+    ),
+}
 # Keys that change the logits and come with no tensor, each with the value that does nothing.
 _VARIANT_KEYS = {
     "attention.clamp_kqv": 0,
@@ -72,6 +85,7 @@ class Plan:
     def __init__(self, file: GGUF, pack: bool, kv: KVOptions | None = None) -> None:
         self.file = file
         self.arena = Arena(file, pack)
+        self.task = "generate"  # or an encoder's: "embed" or "rerank"
         self.steps: list[Step] = []
         self.vocabulary = (0, *file.tensor(f"{_EMBEDDING}.weight").shape)[-2]
         self.context: int | None = None  # as trained; None for no limit
@@ -191,6 +205,10 @@ class Plan:
             raise self.file.error(
                 "LongRoPE beside recurrent layers is not supported; use a model without it"
             )
+
+    def require_task(self, *tasks: str) -> None:
+        if self.task not in tasks:
+            raise InputError(f"{self.file.path} {_TASKS[self.task][0]}; {_TASKS[tasks[0]][1]}")
 
     def require(self, fits: object, what: str) -> None:
         if not fits:
@@ -364,7 +382,7 @@ class Plan:
         if True in is_float:
             floats = self.buffer(f"normed {index}", source.width) if norm else source
         if False in is_float:
-            blocks = native.MAX_ROWS * self.used_experts * round_up(source.width) // native.BLOCK
+            blocks = self.arena.rows * self.used_experts * round_up(source.width) // native.BLOCK
             quantized = self.arena.workspace(
                 f"quantized {index}", blocks * native.QUANTIZED_BLOCK_BYTES
             )

@@ -219,6 +219,35 @@ class Attention(Step):
     period: int
 
 
+class Exchange(Step):
+    kept: tuple[Buffer, ...]
+    gather: int
+    q: Buffer = NO_BUFFER
+    k: Buffer = NO_BUFFER
+    v: Buffer = NO_BUFFER
+    turns: Buffer = NO_BUFFER
+    out: Buffer = NO_BUFFER
+    queries_at: int = 0
+    keys_at: int = 0
+    values_at: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    behind: int = 0
+    ahead: int = 0
+    halves: bool = False
+    scale: float = 0
+
+    def for_binding(self) -> dict[str, Any]:
+        return super().for_binding() | {"count": len(self.kept)}
+
+
+class TokenTypes(Step):
+    x: Buffer
+    first: int
+    second: int
+
+
 class GLRA(Step):
     q: Buffer
     k: Buffer

@@ -1,5 +1,6 @@
 """Runs a plan: the engine, sequences with their KV cache, and saved sessions."""
 
+from atomic.runtime.encoding import Text, TextRunner
 from atomic.runtime.engine import Engine, Feed, Workers
 from atomic.runtime.fitting import context_of, plan_that_fits
 from atomic.runtime.packing import on_packing
@@ -9,6 +10,8 @@ __all__ = [
     "Engine",
     "Feed",
     "Sequence",
+    "Text",
+    "TextRunner",
     "Workers",
     "context_of",
     "on_packing",

@@ -167,6 +167,7 @@ class Engine:
 
         If interrupted, each sequence is left whole, holding the tokens that it got to.
         """
+        self.plan.require_task("generate")
         for feed in feeds:
             self.check_fit(len(feed.sequence.tokens) + len(feed.tokens), "the text")
             window = self.plan.window

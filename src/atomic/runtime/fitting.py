@@ -5,7 +5,7 @@ import warnings
 from atomic import platform
 from atomic.errors import InputError, Notice, StorageError
 from atomic.models import plan_for
-from atomic.plan import SINKS, KVOptions, Plan
+from atomic.plan import SINKS, EncoderPlan, KVOptions, Plan
 from atomic.store.gguf import GGUF
 
 _HEADROOM = 200 << 20  # bytes, for the tokenizer and the first sessions
@@ -36,6 +36,8 @@ def context_of(plan: Plan, asked: int | None) -> int | None:
         raise InputError(
             f"this model has positions for {trained:,} tokens; ask for no more context"
         )
+    if isinstance(plan, EncoderPlan):
+        asked = asked or plan.usual_context
     reach = SINKS + plan.window if plan.window else asked
     if reach and trained and reach > trained:
         warning = f"the model was trained on {trained:,} tokens and will degrade beyond them"

@@ -2,7 +2,7 @@
 
 from atomic.text.bpe import NFC_KEY, WHOLE_WORDS_KEY
 from atomic.text.cache import TokenCache
-from atomic.text.inputs import Encoded
+from atomic.text.inputs import Encoded, Frame
 from atomic.text.longest_match import LONGEST, PLACED_DIGITS, Matcher, spelled
 from atomic.text.sentence_piece import BYTES, SCHEME_KEY, SCHEMES, SPACE
 from atomic.text.splitting import DIGIT, GPT_2, NUMBER, SPLITTINGS
@@ -40,6 +40,7 @@ __all__ = [
     "SUPPRESS_KEY",
     "WHOLE_WORDS_KEY",
     "Encoded",
+    "Frame",
     "Infill",
     "Kind",
     "Matcher",

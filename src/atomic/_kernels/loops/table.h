@@ -20,6 +20,9 @@
 #include "recurrences.h"
 #include "probes.h"
 
+#include "encoder/matmul.h"
+#include "encoder/attention.h"
+
 #include "training/precision.h"
 #include "training/mix.h"
 #include "training/recall.h"
@@ -57,5 +60,6 @@
         .exp_sum = exp_sum,                                                                        \
         .probe_read = probe_read,                                                                  \
         .probe_dots = probe_dots,                                                                  \
+        .encoder = ENCODER_KERNELS,                                                                \
         .train_layer = train_layer,                                                                \
     }

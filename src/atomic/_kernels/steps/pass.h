@@ -12,6 +12,8 @@ typedef struct {
     int segment_of[MAX_ROWS]; // each row
     routing_t *routing;       // while the rows are experts' slots
     float *logits;
+    const struct chunk *chunk;    // an encoder's
+    int base_row;                 // where its rows start in the buffers
     segment_t narrowed[MAX_ROWS]; // the segments, once only their wanted rows are left
 } pass_t;
 
@@ -20,7 +22,16 @@ INLINE float *floats_at(const pass_t *pass, size_t offset) {
 }
 
 INLINE float *row_of(const pass_t *pass, buffer_t buffer, int row) {
-    return (float *)(pass->plan->arena + buffer.offset) + (size_t)row * buffer.stride;
+    return (float *)(pass->plan->arena + buffer.offset) +
+           (size_t)(pass->base_row + row) * buffer.stride;
+}
+
+// Where the rows of an operand are quantized to.
+INLINE uint8_t *room_of(const pass_t *pass, const operand_t *operand) {
+    const size_t block_bytes = sizeof(quantized_t) + sizeof(super_t) / SUPER_BLOCKS;
+    return pass->plan->arena + operand->quantized +
+           ROUND_UP(pass->base_row * block_bytes * CEIL_DIV(operand->source.width, BLOCK),
+                    CACHE_LINE);
 }
 
 INLINE const segment_t *segment_of(const pass_t *pass, int row) {
@@ -55,6 +66,7 @@ void run_lora_down(const pass_t *);
 void add_lora(const pass_t *, const lora_t *, group_t, int row, float (*out)[STRIP]);
 void add_embedding_lora(const pass_t *, int row, float *out);
 
+void run_step(pass_t *);
 void run_embed(const pass_t *);
 void run_norm(const pass_t *);
 void run_shift(const pass_t *);

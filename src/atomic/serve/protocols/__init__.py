@@ -5,6 +5,7 @@ PROTOCOLS = [
     "responses",
     "anthropic",
     "ollama",
+    "embeddings",
     "llama_cpp",
     "generate",
     "monitoring",
