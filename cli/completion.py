@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from atomic.cli import loading
+from atomic.cli import loading, run
 from atomic.cli.program import Parser, module_of, parser_of
 
 
@@ -23,7 +23,7 @@ class _Described(Parser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        for action in (None, "append", loading.Once):
+        for action in (None, "append", loading.Once, run.Single):
             self.register("action", action, _Value)
 
 

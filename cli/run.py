@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from atomic.cli import loading, sampling, terminal
@@ -19,9 +20,19 @@ if TYPE_CHECKING:
 _NO_ANSWER = 1  # the exit status
 
 
+class Single(argparse.Action):
+    """For a text that would be lost if a second one took its place."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: object = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} is given twice; join the two into one")
+        setattr(namespace, self.dest, value)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_generation_arguments(parser)
-    prompt = parser.add_mutually_exclusive_group().add_argument
+    parser.add_argument("words", nargs="*", metavar="PROMPT", help="as -p, after a MODEL")
+    prompt = partial(parser.add_mutually_exclusive_group().add_argument, action=Single)
     prompt("-p", "--prompt", metavar="TEXT", help="default: piped input, or a chat on a terminal")
     prompt("-f", "--file", help="read the prompt from a file")
     add = parser.add_argument
@@ -30,12 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="put standard input before the prompt; default: if it is a pipe or a file",
     )
-    add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    add("-sys", "--system-prompt", action=Single, metavar="TEXT", help="the system message")
     add("--session", metavar="FILE", help="keep the messages and the state here between runs")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--think", dest="scratchpad", choices=("show", "hide", "off"), default="show", help="show")
     add("--json", action="store_true", help="print the reasoning, answer, counts and timings")
-    add("-j", "--json-schema", dest="schema", help="the answer fits this: JSON, or a file of it")
+    shape = partial(parser.add_mutually_exclusive_group().add_argument, action=Single)
+    shape("-j", "--json-schema", dest="schema", help="the answer fits this: JSON, or a file of it")
+    shape("--grammar", metavar="GBNF", help="the answer fits this grammar")
+    shape("--grammar-file", metavar="FILE", help="the same, from a file")
     sampling.add_arguments(parser)
 
 
@@ -55,7 +69,7 @@ def _schema(given: str, encoding: str | None) -> Any:
 def _prompt(arguments: argparse.Namespace) -> tuple[str, str] | None:
     """Returns a piped document and the text to follow it, either perhaps empty; None for a chat."""
     wanted = piped.is_offered() if arguments.stdin is None else arguments.stdin
-    text = checked_text(arguments.prompt or "", "the -p text")
+    text = checked_text(arguments.prompt or "", "the prompt" if arguments.words else "the -p text")
     if arguments.file is not None:
         path = files.as_path(arguments.file)
         text = files.read_text(path, arguments.encoding).removesuffix("\n")
@@ -81,12 +95,22 @@ def _load(arguments: argparse.Namespace) -> "Model":
     return model
 
 
+def _load_other(arguments: argparse.Namespace, name: str) -> "Model":
+    """An adapter, a draft and a template stay with the model that they were given for."""
+    own = ("lora", "draft", "chat_template_file") if name != arguments.model else ()
+    return _load(loading.changed(arguments, model=name, **dict.fromkeys(own)))
+
+
 def main(arguments: argparse.Namespace) -> None:
     from atomic.cli.chat.branch import joined
     from atomic.cli.chat.conversation import Conversation
     from atomic.cli.chat.display import Display
     from atomic.generation import Request
 
+    if arguments.words:
+        if (arguments.prompt, arguments.file) != (None, None):
+            raise InputError(f"{arguments.words[0]!r:.60} is a second prompt; give one, in quotes")
+        arguments.prompt = " ".join(arguments.words)
     chatty = (arguments.session, arguments.system_prompt, arguments.think_budget)
     if arguments.raw and (chatty != (None, None, None) or arguments.scratchpad != "show"):
         raise InputError("--raw has no messages; leave it out, or --session, -sys and --think")
@@ -95,11 +119,16 @@ def main(arguments: argparse.Namespace) -> None:
         options["think"] = False
     if arguments.schema is not None:
         options["json_schema"] = _schema(arguments.schema, arguments.encoding)
+    if arguments.grammar_file is not None:
+        path = files.as_path(arguments.grammar_file)
+        arguments.grammar = files.read_text(path, arguments.encoding)
+    if arguments.grammar is not None:
+        options["grammar"] = arguments.grammar
     session = None if arguments.session is None else files.as_path(arguments.session)
     prompt = _prompt(arguments)  # before the session is locked: the pipe's writer may use it
 
     model = _load(arguments)
-    verbatim = arguments.raw or arguments.schema is not None
+    verbatim = arguments.raw or (arguments.schema, arguments.grammar) != (None, None)
     output = Display(arguments.scratchpad == "show", verbatim, arguments.json)
     if prompt and arguments.raw:
         request = Request(prompt=joined(*prompt), options=options)
@@ -114,7 +143,7 @@ def main(arguments: argparse.Namespace) -> None:
         if not prompt:
             from atomic.cli.chat.loop import chat
 
-            chat(conversation, output, arguments.encoding)
+            chat(conversation, output, arguments.encoding, partial(_load_other, arguments))
             return
         conversation.ask(prompt[1], output.show, prompt[0])
     if output.unanswered:

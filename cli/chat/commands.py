@@ -13,6 +13,7 @@ from atomic.cli.chat import display
 from atomic.cli.chat.conversation import Conversation
 from atomic.errors import InputError
 from atomic.generation import OPTIONS, checked
+from atomic.model import BUNDLED, Model
 from atomic.store import files
 
 USAGE = {
@@ -26,10 +27,12 @@ USAGE = {
     "load": "FILE",
     "think": "[show|hide|off]",
     "set": "[NAME VALUE]",
+    "model": "[MODEL]",
     "stats": "",
     "clear": "",
     "help": "",
     "exit": "",
+    "bye": "",
 }
 THINK_MODES = ("show", "hide", "off")
 SETTINGS = [name for name, option in OPTIONS.items() if option.flags]
@@ -81,11 +84,12 @@ class Commands:
         conversation: Conversation,
         output: display.Display,
         revise: Callable[[str], str],
-        encoding: str | None = None,
+        encoding: str | None,
+        load_model: Callable[[str], Model],
     ) -> None:
         """`revise` lets the user change a text, and `encoding` is that of the files to read."""
         self._conversation, self._output = conversation, output
-        self._revise, self._encoding = revise, encoding
+        self._revise, self._encoding, self._load_model = revise, encoding, load_model
 
     def enter(self, line: str) -> None:
         """A command or a message."""
@@ -204,6 +208,16 @@ class Commands:
             value = round(value, 6) if isinstance(value, float) else value
             _tell(f"{name} {json.dumps(-1 if value is None else value, ensure_ascii=False)}")
 
+    def model(self, name: str) -> None:
+        """show the model, or go on with another"""
+        if name:
+            unquoted = str(_path(name)) if name.startswith(("'", '"')) or "\\ " in name else name
+            self._conversation.use(self._load_model(unquoted))
+            self._output.tagged = bool(self._conversation.model.chat_format.sections.answer)
+        model = self._conversation.model
+        shown = "the bundled one" if model.origin.path == BUNDLED else model.origin.name
+        _tell(f"model: {shown}{', with an adapter' * bool(model.engine.plan.adapter_hash)}")
+
     def stats(self) -> None:
         """the context and the last reply in figures"""
         engine, end = self._conversation.model.engine, self._output.latest
@@ -244,3 +258,7 @@ class Commands:
     def exit(self) -> None:
         """leave"""
         raise EOFError
+
+    def bye(self) -> None:
+        """the same"""
+        self.exit()

@@ -140,6 +140,17 @@ class Conversation:
         self._next_prompts_start(branch)  # the template may refuse it
         self._become(branch)
 
+    def use(self, model: Model) -> None:
+        """Goes on with another model, unless its template refuses the messages."""
+        before, self.model = self.model, model
+        try:
+            self._next_prompts_start(self.branch)
+        except BaseException:
+            before, self.model = model, before
+            raise
+        finally:
+            before.close()
+
     def switch(self, name: str) -> None:
         """A new name starts as a copy of the current branch."""
         self.branches.setdefault(name, self.branch)

@@ -1,7 +1,8 @@
 """Reads messages and commands from the keyboard until the user leaves."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import get_app
@@ -17,6 +18,8 @@ from atomic.cli.chat.commands import SETTINGS, THINK_MODES, USAGE, Commands, hel
 from atomic.cli.chat.conversation import Conversation
 from atomic.cli.chat.display import Display
 from atomic.errors import AtomicError, ContextError
+from atomic.model import Model
+from atomic.store.catalog import local_models
 
 _WAYS_OUT = "make room with /undo or /clear, or /save and start again with a larger -c or --window"
 _PROMPT = "> "
@@ -25,6 +28,10 @@ _PROMPT = "> "
 class _Completer(Completer):
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
+
+    @cached_property
+    def _models(self) -> list[str]:
+        return [model.name for model in local_models()]
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         if not document.text.startswith("/"):
@@ -41,6 +48,7 @@ class _Completer(Completer):
                 "think": THINK_MODES,
                 "set": SETTINGS,
                 "branch": self._conversation.branches,
+                "model": self._models if name == "model" else (),
             }
             for each in choices.get(name, ()):
                 if each.startswith(start):
@@ -62,10 +70,18 @@ def _keyboard(conversation: Conversation) -> PromptSession[str]:
     )
 
 
-def chat(conversation: Conversation, output: Display, encoding: str | None) -> None:
+def chat(
+    conversation: Conversation,
+    output: Display,
+    encoding: str | None,
+    load_model: Callable[[str], Model],
+) -> None:
     keyboard = _keyboard(conversation)
-    commands = Commands(conversation, output, lambda text: keyboard.prompt(default=text), encoding)
+    commands = Commands(
+        conversation, output, lambda text: keyboard.prompt(default=text), encoding, load_model
+    )
     output.context_full = f"the context is full; {_WAYS_OUT}"
+    commands.model("")
     terminal.say("/help lists the commands. Ctrl-C ends a reply; Ctrl-D leaves.", terminal.DIM)
     if conversation.branch.turns or conversation.branch.document:
         commands.recall()

@@ -14,7 +14,7 @@ import atomic
 from atomic.cli.chat import screen
 from atomic.cli.chat.commands import USAGE
 from atomic.generation import Text
-from support import tiny
+from support import adapters, tiny
 from support.commands import Window, output
 
 
@@ -114,6 +114,21 @@ def test_commands(tmp_path):
             lambda text: "answer the last message" in text.rpartition("> /ret\n")[2][:99]
         )
         window.type("\x15/exit\r")
+        assert window.finish() == 0
+
+
+def test_the_chat_names_its_model_and_goes_on_with_another(tiny_file, tmp_path):
+    other = saying(tmp_path / "other model", "Ahoy")
+    lora = adapters.for_every_matrix(tmp_path / "a", atomic.load(tiny_file("llama")).engine.plan)
+    with Window("run", tiny_file(), "--lora", lora, "-t", 1, "-n", 6, columns=250) as window:
+        window.wait_for(f"model: {tiny_file()}, with an adapter")
+        assert "does not exist" in window.enter("/model typo.gguf")
+        assert "no tokenizer" in window.enter(f"/model {tiny_file('qwen2')}")
+        assert "Ahoy" not in window.enter("Hello")
+        assert f"model: {other}\n" in window.enter(f"/model '{other}'")
+        assert "Ahoy" in window.enter("Again") and "main: 2 turns" in window.enter("/branch")
+        assert "with an adapter" in window.enter(f"/model {tiny_file()}")
+        window.type("/bye\r")
         assert window.finish() == 0
 
 

@@ -293,6 +293,8 @@ def test_a_full_disk_under_the_output(endless):
         (["-p", "a", "-sys", "\udcff"], "-sys text is not valid Unicode"),
         (["-f", "missing\n\x1b[2J.txt"], "missing\\n\\x1b[2J.txt does not exist"),
         (["-p", "a", "-f", "b"], "not allowed with"),
+        (["-p", "a", "--prompt", "b"], "--prompt is given twice"),
+        (["-p", "two", "words"], "'words' is a second prompt"),
         (["-p", "a", "-m", "b"], "two models are named"),
         (["-p", "a", "-t", 0], "at least 1"),
         (["-p", "a", "-t", 10**6], "at most 1024"),
@@ -306,6 +308,15 @@ def test_a_full_disk_under_the_output(endless):
 )
 def test_bad_input(tiny_file, flags, cause):
     assert cause in refusal("run", tiny_file(), *flags)
+
+
+def test_the_command_lines_of_ollama_and_llama_cpp(tiny_file, tmp_path):
+    flags = "-t", 1, "-n", 8, "-s", 1
+    done = run("run", tiny_file(), *flags, "Why", "is it", "-ngl", 99)
+    assert done.stdout == run("run", tiny_file(), *flags, "-p", "Why is it").stdout != ""
+    assert done.stderr.count("note: -ngl has no effect") == 1
+    (grammar := tmp_path / "g.gbnf").write_text('root ::= "*a*"')
+    assert run("run", tiny_file(), "a", *flags, "--grammar-file", grammar).stdout.strip() == "*a*"
 
 
 def test_running_imports_nothing_heavy(tiny_file):

@@ -1,4 +1,15 @@
 """Files: GGUF, text, safe writing, and the names of models on the hub and in Ollama's store."""
 
 # Modules, so that a command imports only those that it needs.
-__all__ = ["catalog", "downloads", "files", "gguf", "hub", "jsonl", "limits", "names", "ollama"]
+__all__ = [
+    "catalog",
+    "disk",
+    "downloads",
+    "files",
+    "gguf",
+    "hub",
+    "jsonl",
+    "limits",
+    "names",
+    "ollama",
+]

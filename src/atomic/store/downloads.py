@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -54,6 +54,15 @@ def hub_listing(name: str) -> tuple[str, list[str]]:
         info = HfApi().model_info(name, timeout=_TIMEOUT_SECONDS)
     listed = [file.rfilename for file in info.siblings or []]
     return info.id if info.id.lower() == name.lower() else name, listed
+
+
+def hub_revision(name: str, file: str) -> str:
+    """Returns the latest commit of a repository that has this file."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with _asking_hub(name):
+        about = get_hf_file_metadata(hf_hub_url(name, file), timeout=_TIMEOUT_SECONDS)
+    return str(about.commit_hash)
 
 
 def _append_rest(url: str, partial: Path, size: int, label: str) -> None:
@@ -143,6 +152,41 @@ def cached_snapshots() -> list[tuple[str, Path]]:
             for revision in sorted(repository.revisions, key=lambda each: -each.last_modified)
         ]
     return []
+
+
+def cached_repositories() -> list[tuple[str, Path]]:
+    """Lists the name and the folder of each in the hub's cache, even if no file is whole yet."""
+    from huggingface_hub import constants
+
+    with suppress(OSError):
+        folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*/"))
+        return [("/".join(folder.name.split("--")[1:]), folder) for folder in folders]
+    return []
+
+
+def name_in_snapshot(path: Path) -> str:
+    from huggingface_hub import constants
+
+    # models--OWNER--REPO/snapshots/COMMIT/NAME
+    inside = path.relative_to(next(p for p in path.parents if p.samefile(constants.HF_HUB_CACHE)))
+    return "/".join(inside.parts[3:])
+
+
+def remove(name: str, is_unwanted: Callable[[Path, str], bool]) -> None:
+    """Removes a repository's cached files, by path and name, and the blobs that no others need."""
+    from huggingface_hub import CacheNotFound, constants, scan_cache_dir
+
+    with suppress(CacheNotFound):
+        cache = scan_cache_dir(constants.HF_HUB_CACHE)
+        files = [
+            file
+            for repository in cache.repos
+            if repository.repo_type == "model" and repository.repo_id.lower() == name.lower()
+            for revision in repository.revisions
+            for file in revision.files
+            if is_unwanted(file.file_path, name_in_snapshot(file.file_path))
+        ]
+        cache.delete_files(*files).execute()
 
 
 def cached_checkpoint(name: str) -> Path | None:

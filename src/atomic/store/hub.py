@@ -2,93 +2,42 @@
 
 Downloads are in the hub client's cache, shared with other programs. Our own cache has:
 
-atomic/OWNER/REPO/TYPE.gguf   conversions
-atomic/OWNER/REPO/files.txt   what the repository was last seen to offer
+atomic/OWNER/REPO/TYPE.gguf       conversions
+atomic/OWNER/REPO/TYPE.revision   the commit that each was made from
+atomic/OWNER/REPO/files.txt       what the repository was last seen to offer
 """
 
 import json
 import logging
 import os
-import re
 import subprocess
 import sys
 import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from atomic.errors import InputError, ModelError, Notice, StorageError
-from atomic.store import downloads
-from atomic.store.files import as_path, replacing
+from atomic.store import downloads, tags
+from atomic.store.files import as_path, replacing, same_file
 
 _log = logging.getLogger(__name__)
 
-_PREFERRED = (  # near Q4_K_M in size, then better, then worse, then not quantized
-    *("Q4_K_M", "Q4_K", "Q4_K_S", "Q4_K_L", "Q4_K_XL", "Q4_0", "IQ4_XS", "IQ4_NL", "Q4_1"),
-    *("Q5_K_M", "Q5_K", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "Q8_0"),
-    *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K", "TQ2_0", "F16", "BF16", "F32"),
-)
+REVISION = ".revision"
+
 _CONVERTED_TYPE = "Q8_0"
 _CONVERTED_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1")
 _PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _TOKENIZER_FILES = ("chat_template.jinja", "tokenizer.json", "tokenizer_config.json")
 _ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError)}
-_TYPE = re.compile(
-    r"(?<![A-Z\d])([IT]?Q\d(?:_(?:X*[SL]|[KM\d]|NL))*|B?FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z\d])"
-)
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-_ACCESSORY = re.compile(r"(?i)mmproj|(?<![a-z])(lora|adapter)(?![a-z])(?!.*merged)|(^|/)mtp-")
-
-
-def _stem(file: str) -> str:
-    return _PART.sub("", file)[: -len(".gguf")]
-
-
-def _type_of(file: str) -> str:
-    types: list[str] = _TYPE.findall(_stem(file).upper())
-    return re.sub("^FP", "F", types[-1]) if types else ""
-
-
-def _parts(file: str) -> list[str]:
-    if not (split := _PART.search(file)):
-        return [file]
-    return [_PART.sub(f"-{n + 1:05}-of-{split[2]}", file) for n in range(int(split[2]))] or [file]
-
-
-def _is_model(file: str) -> bool:
-    return not _ACCESSORY.search(file) and bool(_type_of(file) or "imatrix" not in file.lower())
-
-
-def _ggufs(files: Collection[str]) -> set[str]:
-    """Part 1 stands for a split file."""
-    return {_parts(file)[0] for file in files if file.lower().endswith(".gguf")}
-
-
-def _choose(files: Collection[str], tag: str) -> str | None:
-    """A tag is a type, the end of a file's name, or all of it."""
-
-    def rank(file: str) -> tuple[int, int, str]:  # of several with one type, the plainest name
-        return (*_PREFERRED, _type_of(file)).index(_type_of(file)), len(_stem(file)), file
-
-    def fits(file: str) -> bool:
-        ending = re.search(rf"(?i)(^|[-./]){re.escape(tag)}$", _stem(file))
-        return not tag or _type_of(file) == tag.upper() or bool(ending)
-
-    named = [file for file in files if file.lower() == tag.lower()]
-    return min(named or [f for f in files if _is_model(f) and fits(f)], key=rank, default=None)
-
-
-def _tag_of(file: str, files: Collection[str]) -> str:
-    """The shortest that chooses this file."""
-    tags = (_type_of(file), _stem(file).rpartition("/")[2])
-    return next((tag for tag in tags if tag and _choose(files, tag) == file), file)
 
 
 def _own_cache() -> Path:
     return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "atomic"
 
 
-def _own_folders() -> list[tuple[str, Path]]:
+def own_folders() -> list[tuple[str, Path]]:
     """Lists the name and the folder of each repository in our own cache."""
     with suppress(OSError):
         return [("/".join(path.parts[-2:]), path) for path in _own_cache().glob("*/*/")]
@@ -119,15 +68,21 @@ def _run_converter(name: str, output: Path, kind: str) -> None:
         if report != Notice.__name__:
             raise _ERRORS.get(report, ModelError)(message)
         warnings.warn(message, Notice, stacklevel=2)
-    if not output.exists():
+    if process.returncode or not output.exists():
         raise StorageError(
             f"converting {name} ended with status {process.returncode}; "
             f"free some memory, or run `atomic convert {name}` to see why"
         )
 
 
+class Pulled(NamedTuple):
+    name: str  # to type
+    path: Path
+    was_current: bool
+
+
 class Repository:
-    """What this machine has of one. Nothing but `fetch` uses the network."""
+    """What this machine has of one. Nothing but `fetch` and `pull` uses the network."""
 
     def __init__(self, name: str, folders: list[tuple[str, Path]]) -> None:
         self.name = name
@@ -141,15 +96,17 @@ class Repository:
 
     def _read(self, folder: Path) -> None:
         found_files = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-        for file in _ggufs([file for file in found_files if not file.startswith(".")]):
-            parts = [folder / part for part in _parts(file)]
+        for file in tags.ggufs([file for file in found_files if not file.startswith(".")]):
+            parts = [folder / part for part in tags.parts(file)]
             if all(part.is_file() for part in parts):
                 self._cached.setdefault(file, parts)
         if folder.parent.parent == _own_cache():
             self._folder, name = folder, "/".join(folder.parts[-2:])
-            self._offered = _ggufs((folder / "files.txt").read_text("utf-8", "replace").split("\n"))
+            self._offered = tags.ggufs(
+                (folder / "files.txt").read_text("utf-8", "replace").split("\n")
+            )
             for file in self._offered:
-                found = [downloads.cached_file(name, part) for part in _parts(file)]
+                found = [downloads.cached_file(name, part) for part in tags.parts(file)]
                 if all(found):
                     self._cached[file] = list(filter(None, found))
 
@@ -158,20 +115,20 @@ class Repository:
         known = self._offered | self._cached.keys()
         return [
             (
-                f"{self.name}:{_tag_of(file, known)}",
+                f"{self.name}:{tags.tag_of(file, known)}",
                 "converted" if parts[0].parent == self._folder else "hub",
                 parts,
             )
             for file, parts in sorted(self._cached.items())
-            if _is_model(file)
+            if tags.is_model(file)
         ]
 
     def find(self, tag: str) -> Path | None:
         """A cached file, if the hub would be expected to give that same one."""
         if not (tag or self._offered):  # the hub may have more, so only its first choice will do
             converted = [self._folder / f"{_CONVERTED_TYPE}.gguf"] in self._cached.values()
-            tag = _CONVERTED_TYPE if converted else _PREFERRED[0]
-        file = _choose(self._offered | self._cached.keys(), tag)
+            tag = _CONVERTED_TYPE if converted else tags.PREFERRED[0]
+        file = tags.choose(self._offered | self._cached.keys(), tag)
         return self._cached[file][0] if file in self._cached else None
 
     def fetch(self, tag: str) -> Path:
@@ -179,22 +136,56 @@ class Repository:
             self.name, files = downloads.hub_listing(self.name)
         except ModelError as error:
             return self._make_do(tag, error)
-        offered = _ggufs(files)
-        if file := _choose(offered, tag):
-            return self._download(file, files)
-        if tags := sorted(_tag_of(file, offered) for file in offered if _is_model(file)):
-            raise ModelError(f"{self.name} has no {tag}; use one of the tags {', '.join(tags)}")
+        file = self._offer(files, tag)
+        return self._download(file, files) if file else self._convert(tag)
+
+    def pull(self, tag: str) -> Pulled:
+        """Fetches the latest version, and only then removes the one that it replaces."""
+        self.name, files = downloads.hub_listing(self.name)
+        if _PEFT_FILES[0] in files and "config.json" not in files:
+            before = downloads.cached_file(self.name, _PEFT_FILES[1])
+            path = _download_adapter(self.name, files, tag)
+            return Pulled(self.name, path.parent, bool(before and before.parent == path.parent))
+        if not (file := self._offer(files, tag)):
+            return self._pull_checkpoint(tag)
+        old, path = self._cached.get(file, []), self._download(file, files)
+        new = [downloads.cached_file(self.name, part) or path for part in tags.parts(file)]
+        if not (was_current := bool(old) and all(map(same_file, old, new))):
+            latest = dict(zip(tags.parts(file), new, strict=True))
+            downloads.remove(
+                self.name, lambda copy, its: not same_file(copy, latest.get(its, copy))
+            )
+        return Pulled(f"{self.name}:{tags.tag_of(file, tags.ggufs(files))}", path, was_current)
+
+    def _pull_checkpoint(self, tag: str) -> Pulled:
+        output, made_from = self._conversion(tag), ""
+        with suppress(OSError):
+            made_from = output.with_suffix(REVISION).read_text("utf-8", "replace")
+        latest = downloads.hub_revision(self.name, "config.json")
+        if not (was_current := made_from == latest and output.exists()):
+            self._convert(tag)
+            if made_from not in ("", latest):
+                downloads.remove(self.name, lambda copy, _: made_from in copy.parts)
+        return Pulled(f"{self.name}:{output.stem}", output, was_current)
+
+    def _offer(self, files: Collection[str], tag: str) -> str | None:
+        """Returns the GGUF file to download, or None if there is a checkpoint to convert."""
+        offered = tags.ggufs(files)
+        if file := tags.choose(offered, tag):
+            return file
+        if known := sorted(tags.tag_of(file, offered) for file in offered if tags.is_model(file)):
+            raise ModelError(f"{self.name} has no {tag}; use one of the tags {', '.join(known)}")
         if "config.json" not in map(str.lower, files):
             kind = "GGUF files that are only projectors or adapters" if offered else "no GGUF file"
             raise ModelError(
                 f"{self.name} has {kind}, and no config.json; "
                 "name a whole model, and give an adapter to --lora"
             )
-        return self._convert(tag)
+        return None
 
     def _make_do(self, tag: str, error: ModelError) -> Path:
-        if file := _choose(self._cached, tag):
-            name = f"{self.name}:{_tag_of(file, self._cached)}"
+        if file := tags.choose(self._cached, tag):
+            name = f"{self.name}:{tags.tag_of(file, self._cached)}"
             warning = f"using {name} from the cache, as the hub is not available"
             warnings.warn(warning, Notice, stacklevel=2)
             return self._cached[file][0]
@@ -205,26 +196,30 @@ class Repository:
         raise error
 
     def _download(self, file: str, files: Collection[str]) -> Path:
-        if missing := [part for part in _parts(file) if part not in files]:
+        if missing := [part for part in tags.parts(file) if part not in files]:
             raise ModelError(f"{self.name} lacks the part {missing[0]}; use another tag")
         paths = []
-        for part in _parts(file):
+        for part in tags.parts(file):
             _log.info("downloading %s/%s", self.name, part)
             paths.append(downloads.hub_file(self.name, part))
         with suppress(OSError, StorageError):  # it only saves asking again
             self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(self._folder / "files.txt") as temporary:
-                temporary.write_text("\n".join(sorted(_ggufs(files))), "utf-8")
+                temporary.write_text("\n".join(sorted(tags.ggufs(files))), "utf-8")
         return paths[0]
 
-    def _convert(self, tag: str) -> Path:
+    def _conversion(self, tag: str) -> Path:
         kind = tag.upper() or _CONVERTED_TYPE
         if kind not in _CONVERTED_TYPES:
             raise ModelError(
                 f"{self.name} has no GGUF files, and cannot be converted to {tag}; "
                 f"use one of the tags {', '.join(_CONVERTED_TYPES)}, or a GGUF repository"
             )
-        output = self._folder / f"{kind}.gguf"
+        return self._folder / f"{kind}.gguf"
+
+    def _convert(self, tag: str) -> Path:
+        output = self._conversion(tag)
+        kind = output.stem
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -233,15 +228,21 @@ class Repository:
             ) from None
         _log.info("converting %s to %s, into %s", self.name, kind, output)
         _run_converter(f"hf.co/{self.name}", output, kind.lower())
+        if config := downloads.cached_file(self.name, "config.json"):
+            with suppress(OSError):  # it only saves converting again
+                output.with_suffix(REVISION).write_text(config.parent.name, "utf-8")
         return output
+
+
+def open_repository(name: str) -> Repository:
+    return Repository(name, own_folders() + downloads.cached_snapshots())
 
 
 def path_of(name: str, tag: str) -> Path:
     """Finds a repository's GGUF file on this machine, or else downloads or converts it."""
-    folders = _own_folders()
-    if path := Repository(name, folders).find(tag):  # scanning the hub's cache can take seconds
+    if path := Repository(name, own_folders()).find(tag):  # scanning the hub's can take seconds
         return path
-    repository = Repository(name, folders + downloads.cached_snapshots())
+    repository = open_repository(name)
     return repository.find(tag) or repository.fetch(tag)
 
 
@@ -249,9 +250,9 @@ def _adapter_files(name: str, files: Collection[str], tag: str) -> list[str]:
     """The first is a GGUF adapter, or PEFT's settings."""
     if not tag and set(_PEFT_FILES) <= set(files):
         return [*_PEFT_FILES, *(file for file in _TOKENIZER_FILES if file in files)]
-    ggufs = sorted(_ggufs(files))
-    fitting = [file for file in ggufs if tag.upper() in ("", file.upper(), _type_of(file))]
-    fitting = [file for file in fitting if not _is_model(file)] or fitting
+    ggufs = sorted(tags.ggufs(files))
+    fitting = [file for file in ggufs if tag.upper() in ("", file.upper(), tags.type_of(file))]
+    fitting = [file for file in fitting if not tags.is_model(file)] or fitting
     if len(fitting) == 1:
         return fitting
     if ggufs:
@@ -266,9 +267,12 @@ def adapter_path(name: str, tag: str) -> Path:
             if other.lower() == name.lower():
                 cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
                 found = _adapter_files(name, cached, tag)[0]
-                if found in _PEFT_FILES or tag or _ACCESSORY.search(f"{name} {found}"):
+                if found in _PEFT_FILES or tag or tags.ACCESSORY.search(f"{name} {found}"):
                     return folder / found
-    name, files = downloads.hub_listing(name)
+    return _download_adapter(*downloads.hub_listing(name), tag)
+
+
+def _download_adapter(name: str, files: Collection[str], tag: str) -> Path:
     wanted = _adapter_files(name, files, tag)
     # The weights come last, since they mark the folder as whole.
     last = sorted(wanted, key=lambda file: file == _PEFT_FILES[1])
@@ -276,6 +280,6 @@ def adapter_path(name: str, tag: str) -> Path:
 
 
 def repositories() -> list[Repository]:
-    folders = _own_folders() + downloads.cached_snapshots()
+    folders = own_folders() + downloads.cached_snapshots()
     names = {name.lower(): name for name, _ in folders}
     return [Repository(names[key], folders) for key in sorted(names)]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from atomic.errors import ModelError, real_number
+from atomic.errors import InputError, ModelError, real_number
 from atomic.platform.locks import importing
 from atomic.store import files, ollama
 
@@ -69,7 +69,12 @@ def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:
     )
 
 
-def _on_the_hub(name: str) -> tuple[str, str] | None:
+def _repository_and_tag(hub: re.Match[str]) -> tuple[str, str]:
+    tag = hub["tag"] or ""
+    return hub["repository"], "" if tag.lower() == "latest" else tag
+
+
+def _hub_name(name: str) -> tuple[str, str] | None:
     """Returns the repository and the tag of a name that is no path."""
     if not (hub := _HUB_NAME.fullmatch(name)):
         return None
@@ -77,8 +82,20 @@ def _on_the_hub(name: str) -> tuple[str, str] | None:
     like_a_path = name.lower().endswith(_FILE_SUFFIXES) or os.path.lexists(Path(name).parent)
     if like_a_path and not (hub["host"] or hub["tag"]):
         return None
-    tag = hub["tag"] or ""
-    return hub["repository"], "" if tag.lower() == "latest" else tag
+    return _repository_and_tag(hub)
+
+
+def on_the_hub(
+    name: str, cure: str = "use owner/repo; Ollama's library is for `ollama pull`"
+) -> tuple[str, str]:
+    """Returns the repository and the tag of a name that must be one on the hub."""
+    hub = _HUB_NAME.fullmatch(name)
+    like_a_file = name.lower().endswith(_FILE_SUFFIXES) and not (hub and hub["tag"])
+    if like_a_file or os.path.isfile(name):  # noqa: PTH113 (Path's can raise)
+        raise InputError(f"{name} names a file, and not a model from the hub; {cure}")
+    if not hub:
+        raise InputError(f"{name} is not a name on huggingface.co; {cure}")
+    return _repository_and_tag(hub)
 
 
 def locate(name: Name) -> Located:
@@ -91,11 +108,11 @@ def locate(name: Name) -> Located:
     known = ollama.manifests()
     if manifest := known.get(ollama.key(name)):
         return from_ollama(manifest)
-    if on_the_hub := _on_the_hub(name):
+    if found := _hub_name(name):
         with importing:
             from atomic.store.hub import path_of
 
-        return Located(path_of(*on_the_hub), name)
+        return Located(path_of(*found), name)
     if _OLLAMA_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
         raise _unknown(name, known)
     return Located(path, name)
@@ -107,11 +124,11 @@ def _adapter(given: object) -> tuple[Path, float]:
     if isinstance(given, str) and not is_path and (scaled := _SCALED.fullmatch(given)):
         name, scale = scaled[1], float(scaled[2])
     path, scale = files.as_path(name), real_number("an adapter's scale", scale, -1e6, 1e6)
-    if isinstance(name, str) and not os.path.lexists(path) and (on_the_hub := _on_the_hub(name)):
+    if isinstance(name, str) and not os.path.lexists(path) and (found := _hub_name(name)):
         with importing:
             from atomic.store.hub import adapter_path
 
-        path = adapter_path(*on_the_hub)
+        path = adapter_path(*found)
     return path, scale
 
 

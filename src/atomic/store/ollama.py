@@ -98,6 +98,10 @@ class Manifest(NamedTuple):
             blobs[0].stat()
         return blobs[0]
 
+    def blobs(self) -> list[Path]:
+        with self._parsing():
+            return [blob for _, blob in self._layers()]
+
     def adapters(self) -> tuple[Path, ...]:
         with self._parsing():
             return tuple(blob for kind, blob in self._layers() if kind == "adapter" and blob.stat())
