@@ -65,6 +65,12 @@ class Once(argparse.Action):
         namespace.model = value
 
 
+class _NoGpu(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: object = None) -> None:
+        if value != "0":
+            terminal.say(f"note: {flag} has no effect, as every layer runs on the CPU")
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     either = partial(parser.add_argument, action=Once)
     either(
@@ -91,6 +97,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_threads(add := parser.add_argument)
     add_lora(add, "apply")
+    gpu = "-ngl", "--gpu-layers", "--n-gpu-layers"
+    add(*gpu, action=_NoGpu, metavar="N", help="no effect; for llama.cpp's command lines")
     mapped = "run straight from the mapped file: slower, same results, shared between processes"
     add("--no-pack", action="store_true", help=mapped)
     add("--kv", type=str.lower, choices=("f16", "q8_0"), default="f16", help="of keys and values")

@@ -31,6 +31,8 @@ COMMANDS = {
     "lm-eval": "lm_eval",
     "info": "info",
     "list": "listing",
+    "pull": "pull",
+    "rm": "remove",
     "completion": "completion",
 }
 
@@ -77,7 +79,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     module.add_arguments(parser := Parser(prog=f"atomic {name}", description=module.__doc__))
     parser.set_defaults(main=module.main)
     # In `batch MODEL -t 1 IN`, plain parsing would take the optional MODEL for IN.
-    intermixed = name in ("batch", "serve")
+    intermixed = name in ("batch", "run", "serve")
     return (parser.parse_intermixed_args if intermixed else parser.parse_args)(words[1:])
 
 

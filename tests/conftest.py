@@ -14,6 +14,7 @@ from atomic import _kernels
 
 pytest.register_assert_rewrite("support")
 from support import tiny  # noqa: E402
+from support.stores import hub, store  # noqa: E402, F401
 
 ROOT = Path(__file__).parents[1]
 INSTRUCTION_SETS = ["avx512", "avxvnni", "avx2", "neon", "scalar"]
