@@ -134,6 +134,7 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
 
 _SHAPE = {
     "model_type": "gpt_oss",
+    **_DEFAULTS,
     "num_hidden_layers": 24,
     "num_local_experts": 32,
     "quantization_config": {"quant_method": "mxfp4"},
