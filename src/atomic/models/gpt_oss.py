@@ -12,7 +12,6 @@ from atomic.models.weights.weight_map import Bytes, Checkpoint, Entry, Floats, W
 from atomic.plan import Attention, FeedForward, Plan, add_feed_forward
 
 _FEED_FORWARD = FeedForward("clamped_silu")
-_PATTERN = "attention.sliding_window_pattern"
 _NAN = 255  # as an MXFP4 scale
 _DEFAULTS = {
     "vocab_size": 201_088,
@@ -35,12 +34,6 @@ _DEFAULTS = {
 }
 
 
-def _slides(plan: Plan, layer: int) -> bool:
-    if isinstance(plan.file.keys.get(plan.key(_PATTERN)), np.ndarray):
-        return bool(plan.per_layer(_PATTERN, layer))
-    return (layer + 1) % plan.count(_PATTERN, 2) > 0
-
-
 def write_plan(plan: Plan) -> None:
     # The published models do not round YaRN's ramp, and most of their files have no key for that.
     plan.file.keys.setdefault(plan.key("rope.scaling.yarn_truncate"), False)
@@ -53,7 +46,9 @@ def write_plan(plan: Plan) -> None:
     for layer, block in plan.layers():
         qkv = attention.project(plan.rmsnorm(x, f"{block}.attn_norm"), layer)
         sinks = plan.vector(f"{block}.attn_sinks.weight", attention.heads)
-        attended = attention(qkv, rope, window=window * _slides(plan, layer), sink_logits=sinks)
+        attended = attention(
+            qkv, rope, window=window * attention.slides(layer, 2), sink_logits=sinks
+        )
         plan.add_mixed(x, attended, f"{block}.attn_output")
         n = plan.rmsnorm(x, f"{block}.post_attention_norm")
         add_feed_forward(plan, x, n, layer, kind=_FEED_FORWARD)
@@ -114,9 +109,9 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
             "expert_feed_forward_length": hidden,
         }
     )
-    slides = model.layers_of_type("sliding_attention")
+    slides = model.layers_of_type("sliding_attention", others=("full_attention",))
     if slides and slides != [layer % 2 == 0 for layer in range(model.layer_count)]:
-        model.model_keys({_PATTERN: list[int](slides)})
+        model.model_keys({"attention.sliding_window_pattern": list[int](slides)})
     for _, ours, theirs in model.layers():
         model.both_norms(ours, theirs, "post_attention_norm")
         model.attention(ours, theirs)

@@ -61,7 +61,9 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     model, hybrid = Decoder(checkpoint, _ARCHITECTURES[kind]), kind == "granitemoehybrid"
     config, attends = model.config, None
     if hybrid:
-        attends = model.layers_of_type("attention", "full_attention") or [False] * model.layer_count
+        recurrent = "mamba", "linear_attention"
+        attends = model.layers_of_type("attention", "full_attention", others=recurrent)
+        attends = attends or [False] * model.layer_count
         model.model_keys(
             {"rope.scaling.finetuned": config.values.get("position_embedding_type") == "rope"}
         )

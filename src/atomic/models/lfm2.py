@@ -76,7 +76,7 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
     )
     config = model.config
     listed = config.get("full_attn_idxs", list, list(range(model.layer_count)))
-    attends = model.layers_of_type("full_attention") or [
+    attends = model.layers_of_type("full_attention", others=("conv",)) or [
         i in listed for i in range(model.layer_count)
     ]
     model.use_attention(attends)

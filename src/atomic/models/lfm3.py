@@ -3,8 +3,9 @@
 from atomic.models import lfm2
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder
+from atomic.models.weights.rope import add_sliding_rope
 from atomic.models.weights.weight_map import Checkpoint, WeightMap
-from atomic.plan import Attention, Linear, Normed, Plan, frequencies_of, hidden_units, turning
+from atomic.plan import Attention, Linear, Normed, Plan, hidden_units
 from atomic.plan.steps import Buffer
 
 _DEFAULTS = {
@@ -18,6 +19,7 @@ _DEFAULTS = {
     "max_position_embeddings": 128_000,
     "tie_word_embeddings": True,
     "rope_theta": 1e6,
+    "rope_local_base_freq": 1e6,
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5},
@@ -46,9 +48,7 @@ def write_plan(plan: Plan) -> None:
             plan.add_projection(x, inner, matrix)
 
     x = plan.embed(width)
-    far = attention.rope(halves=True)
-    base = plan.positive("rope.freq_base_swa")
-    near = turning(plan, frequencies_of(plan, attention.head_dim, base), halves=True, role="near")
+    far, near = attention.rope(halves=True), attention.sliding_rope(halves=True)
     for layer, block in plan.layers():
         n = plan.rmsnorm(x, f"{block}.attn_norm")
         if attention.kv_heads(layer):
@@ -71,23 +71,20 @@ def write_plan(plan: Plan) -> None:
 
 
 def map_weights(checkpoint: Checkpoint) -> WeightMap:
-    outer = checkpoint.config
-    epsilon = outer.section("text_config").positive("norm_eps", outer.positive("norm_eps", 1e-5))
+    epsilon = checkpoint.config.positive("norm_eps", 1e-5)
     model = Decoder(checkpoint, "lfm3", rms_norm_eps=epsilon, **_DEFAULTS)
     config, layers = model.config, range(model.layer_count)
-    attends = model.layers_of_type("full_attention", "sliding_attention")
+    attends = model.layers_of_type("full_attention", "sliding_attention", others=("conv",))
     attends = attends or [i % 2 == 0 and i > 0 for i in layers]
     slides = model.layers_of_type("sliding_attention") or [i % 4 == 0 and i > 0 for i in layers]
     model.use_attention(attends)
-    near = config.section("rope_parameters").section("sliding_attention")
-    near.refuse_unless(rope_type="default", type="default", partial_rotary_factor=1)
+    add_sliding_rope(model, config)
     taps = config.count("conv_L_cache", 7)
     model.model_keys(
         {
             "shortconv.l_cache": taps,
             "attention.sliding_window": config.count("sliding_window", 256),
             "attention.sliding_window_pattern": list[int](slides),
-            "rope.freq_base_swa": near.positive("rope_theta", config.positive("rope_theta")),
         }
     )
     for layer, ours, theirs in model.layers():
@@ -114,6 +111,6 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
 FAMILY = Family(
     write_plan,
     map_weights,
-    model_types=("lfm3", "lfm3_vl"),
+    model_types=("lfm3",),
     shapes={"lfm3-1.7b": {"model_type": "lfm3", **_DEFAULTS}},
 )

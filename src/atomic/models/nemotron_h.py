@@ -29,7 +29,7 @@ def _refuse_other_experts(plan: Plan) -> None:
 
 
 def write_plan(plan: Plan) -> None:
-    if plan.count("expert_count", 0, least=0):
+    if any(".ffn_gate_inp." in name for name in plan.file.tensors):  # dense files may count experts
         _refuse_other_experts(plan)
     if plan.key("attention.layer_norm_rms_epsilon") not in plan.file.keys:
         epsilon = plan.positive("attention.layer_norm_epsilon")
