@@ -64,7 +64,8 @@ def in_transformers(checkpoint: Checkpoint) -> Reference:
         None,
         config=config if isinstance(config, kind.config_class) else config.get_text_config(),
         state_dict={
-            name: torch.tensor((t.read_bytes or t.read)()) for name, t in checkpoint.tensors.items()
+            name: torch.tensor((t.read_bytes or t.read)()).reshape(t.shape)
+            for name, t in checkpoint.tensors.items()
         },
         dtype=torch.float32,
     )

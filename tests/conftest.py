@@ -118,6 +118,8 @@ def llama_logits(llama_cpp, tmp_path_factory):
 
     def run(path, ids):
         done = subprocess.run([program, path, *map(str, ids)], capture_output=True)
+        if b"unknown model architecture: 'lfm3'" in done.stderr:
+            pytest.skip("this llama.cpp is older than LFM3")
         assert done.returncode == 0, done.stderr.decode()[-1500:]
         return np.frombuffer(done.stdout, np.float32).reshape(len(ids), -1)
 

@@ -44,7 +44,7 @@ class Batcher:
                 left = {each: rows for each, rows in left.items() if each not in long}
                 contended = False
         elif all(generation.prefilling for generation in callers):
-            room = self._engine.batch_rows(depth)
+            room = self._engine.most_rows(depth)
         shares = dict.fromkeys(left, 0)
         for oldest in list(left)[:1]:
             shares[oldest] = min(left[oldest], -(-room // _OLDEST_SHARE))

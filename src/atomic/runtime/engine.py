@@ -28,6 +28,9 @@ T = TypeVar("T")
 # Python sees Ctrl-C only between calls into C, so batches are cut to take about this long.
 # Where the cuts fall does not change the bits.
 _BATCH_SECONDS = 0.4
+# A batch reads nearly all experts however few its rows, so it may take this long to give each a
+# tile of them. Otherwise short batches would be slow by the row, and so be cut shorter still.
+_EXPERTS_SECONDS = 2.0
 # Multiply-adds a second on one thread of a slow CPU, until a pass has been timed.
 _INITIAL_SPEED = 20e9
 _INITIAL_SPEEDS = {"avx512": 70e9, "avxvnni": 40e9, "scalar": 0.5e9}
@@ -221,12 +224,18 @@ class Engine:
         rows = max(1, min(native.MAX_ROWS, int(self._speed * seconds / self._row_work(depth))))
         return rows - rows % _ROW_MULTIPLE if _ROW_MULTIPLE < rows < native.MAX_ROWS else rows
 
+    def most_rows(self, depth: int) -> int:
+        """How many rows a batch takes, with so many tokens before them."""
+        shape, rows = self.plan.shape, self.batch_rows(depth)
+        tiles = _ROW_MULTIPLE * shape.get("experts", 0) // shape.get("experts_used", 1)
+        return rows if rows >= tiles else min(tiles, self.batch_rows(depth, _EXPERTS_SECONDS))
+
     def _run_batch(
         self, waiting: deque[tuple[Feed, int]], logits: NDArray[np.float32], long: bool
     ) -> int:
         """Runs rows from the front of (feed, tokens done); returns how many logits it wrote."""
         depth = max(len(feed.sequence.tokens) for feed, _ in waiting)
-        limit = self.batch_rows(depth)
+        limit = self.most_rows(depth)
         batch, rows, written = [], 0, 0
         while waiting and rows < limit:
             feed, start = waiting.popleft()

@@ -67,10 +67,15 @@ class Decoder(WeightMap):
         )
         rope.add_rope(self, config, self.head_dim, partial_rope, long_rope)
 
-    def layers_of_type(self, *names: str) -> list[bool] | None:
+    def layers_of_type(self, *names: str, others: tuple[str, ...] = ()) -> list[bool] | None:
+        """Says which layers have one of these types. With `others`, any further type is refused."""
         kinds = self.config.get("layer_types", list, [])
         if kinds and len(kinds) != self.layer_count:
             raise self.config.error("'layer_types' does not list every layer; repair it")
+        if others and (unknown := [kind for kind in kinds if kind not in names + others]):
+            raise self.config.error(
+                f"a layer of type {unknown[0]!r:.40} is not supported; use a published model"
+            )
         return [kind in names for kind in kinds] or None
 
     def layers(
