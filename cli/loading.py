@@ -114,7 +114,7 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     add("-cram", "--cache-ram", type=at_least(0), metavar="MB", help="for the prefix cache; 512")
     add("--chat-template-file", metavar="FILE", help="a Jinja template, in place of the model's")
     either = parser.add_mutually_exclusive_group().add_argument
-    either("-md", "--draft", "--model-draft", metavar="MODEL", help="a smaller draft model")
+    either("-md", "--draft", "--model-draft", metavar="MODEL", help="a drafter, or a smaller model")
     either(
         "--no-speculate", action="store_true", help="verify no draft tokens; the text is the same"
     )
@@ -140,7 +140,10 @@ def load_for_generation(arguments: argparse.Namespace, **more: Any) -> "Model":
     if arguments.cache_ram is not None:
         more["cache_bytes"] = arguments.cache_ram << 20
     more |= {"draft": arguments.draft, "speculate": not arguments.no_speculate}
-    return load(arguments.model, arguments, arguments.ctx_size or None, **more)
+    model = load(arguments.model, arguments, arguments.ctx_size or None, **more)
+    if model.drafting and model.drafting.path and not model.drafting.is_named:
+        terminal.say(f"note: drafting with {model.drafting.path}")
+    return model
 
 
 def load(

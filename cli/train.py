@@ -1,4 +1,4 @@
-"""Train an ATOMIC model on this CPU."""
+"""Train an ATOMIC model, or a drafter for any model, on this CPU."""
 
 import argparse
 import math
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _TWO_BIT_ROW = 256
-_LOG_SECONDS = 10  # between lines, where there is no terminal for a bar
+LOG_SECONDS = 10  # between lines, where there is no terminal for a bar
 
 
 def duration(text: str) -> float:
@@ -44,6 +44,7 @@ def duration(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--out", required=True, metavar="FOLDER", help="a run that it holds is resumed")
+    add("--draft-for", metavar="MODEL", help="train a drafter that speeds this model up")
     add("--recipe", type=str.lower, choices=RECIPES, help="a set of the flags below")
     add("--preset", type=str.lower, choices=PRESETS, help="the model's shape; default: nano")
     add("--vocab-size", type=at_least(512), metavar="N", help="at most; default: the preset's")
@@ -120,7 +121,7 @@ def progress_display() -> Iterator["Listener"]:
     def step(status: "Status") -> None:
         nonlocal shown_at
         recent.append(status)
-        pause = 0.5 if sys.stderr.isatty() else _LOG_SECONDS
+        pause = 0.5 if sys.stderr.isatty() else LOG_SECONDS
         if len(recent) < 2 or (time.monotonic() - shown_at < pause and status.progress < 1):
             return
         loss = sum(each.loss for each in recent[1:]) / len(recent[1:])
@@ -136,6 +137,11 @@ def progress_display() -> Iterator["Listener"]:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.draft_for is not None:
+        from atomic.cli import train_drafter
+
+        train_drafter.main(arguments)
+        return
     settings = _settings(arguments)
     require_torch("training")
     from atomic import platform

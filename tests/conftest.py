@@ -5,6 +5,7 @@ import platform
 import signal
 import subprocess
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -135,3 +136,15 @@ def smollm2(request, tmp_path_factory):
     if hasattr(request.config, "workerinput"):
         folder = folder.parent
     return functools.cache(lambda size: SmolLM2(size, folder / f"smollm2-{size}"))
+
+
+@pytest.fixture
+def every_draft(monkeypatch):
+    """Verifies the first tokens of each reply's drafter, whatever the timings are."""
+
+    def choose(offers, _costs):
+        drafts = [offer.speculator.drafter.drafts(offer.history) for offer in offers]
+        counts = [min(offer.most, 9) for offer in offers]
+        return [[token for token, _ in islice(*pair)] for pair in zip(drafts, counts, strict=True)]
+
+    monkeypatch.setattr("atomic.generation.speculation.choose", choose)

@@ -4,7 +4,6 @@ import os
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
-    Callable,
     Coroutine,
     Generator,
     Iterable,
@@ -13,7 +12,6 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -22,17 +20,15 @@ from numpy.typing import NDArray
 
 from atomic import platform
 from atomic.chat import ChatFormat, Preparer
-from atomic.errors import AtomicError, InputError, ModelError, whole_number
+from atomic.errors import AtomicError, InputError, whole_number
 from atomic.generation import (
     DEFAULT_CACHE_BYTES,
     DEFAULT_SLOTS,
     Assembler,
-    Drafter,
+    Drafting,
     Encoder,
     Job,
     Messages,
-    ModelDrafter,
-    NgramDrafter,
     Options,
     PrefixCache,
     Reply,
@@ -126,26 +122,20 @@ class Model:
         tokenizer: Tokenizer | None,
         origin: Located,
         cache_bytes: int,
-        speculate: bool,
-        draft: Engine | None,
+        drafting: Drafting | None,
         template: str | None,
         slots: int,
     ) -> None:
         self.engine, self.origin = engine, origin
         self._tokenizer, self._template, self._slots = tokenizer, template, slots
-        share = cache_bytes // 4 if draft else 0
+        self.drafting, share = drafting, drafting.cache_bytes if drafting else 0
         self.cache = PrefixCache(engine.plan, cache_bytes - share)
         self._parts: list[Engine | PrefixCache | Encoder] = [engine, self.cache]
         self.task = engine.plan.task  # "generate", "embed" or "rerank"
         if isinstance(engine.plan, EncoderPlan):
             self._encoder = Encoder(engine, engine.plan, tokenizer)
             self._parts.append(self._encoder)
-        self._drafter: Callable[[str], Drafter] | None = None
-        if draft:
-            self._parts += [draft, cache := PrefixCache(draft.plan, share)]
-            self._drafter = partial(ModelDrafter, draft, cache)
-        elif speculate:
-            self._drafter = lambda _: NgramDrafter()
+        self._parts += drafting.parts if drafting else []
 
     def close(self) -> None:
         """Gives back the threads, the memory and the file now, even if sessions remain.
@@ -170,7 +160,7 @@ class Model:
     @property
     def _shared(self) -> Resources:
         self.engine.plan.require_task("generate")
-        return Resources(self.engine, self.tokenizer, self.cache, self._drafter)
+        return Resources(self.engine, self.tokenizer, self.cache, self.drafting)
 
     @cached
     def preparer(self) -> Preparer:
@@ -323,19 +313,6 @@ class Model:
         return AsyncPieces(pieces) if stream else whole()
 
 
-def _draft_for(engine: Engine, tokenizer: Tokenizer | None, file: GGUF, pack: bool) -> Engine:
-    plan = plan_that_fits(file, pack, KVOptions(engine.plan.kv.type))
-    ours, theirs = (
-        t and t.vocabulary.tokens for t in (tokenizer, tokenizer_of(file, plan.vocabulary))
-    )
-    if ours != theirs or plan.vocabulary != engine.plan.vocabulary:
-        raise ModelError(
-            f"the draft {file.path} has another vocabulary than {engine.plan.file.path}; "
-            "use a smaller model of the same family"
-        )
-    return Engine(plan, engine.workers, plan.context)
-
-
 def load(
     path: Name | None = None,
     *,
@@ -361,8 +338,9 @@ def load(
     `lora` is a GGUF adapter or a PEFT folder, a pair of one and its scale, or a list of those.
 
     Up to `parallel` replies share a pass. They keep their state in a prefix cache of
-    `cache_bytes`; 0 turns it off. Unless `speculate` is false, a reply that runs alone verifies
-    draft tokens, from the text so far or from a smaller `draft` model. None of these changes it.
+    `cache_bytes`; 0 turns it off. Unless `speculate` is false, passes verify draft tokens, from
+    the text so far and from a `draft`: a trained drafter or a smaller model. By default that is
+    a drafter that was trained for this model here. None of these changes a reply.
     """
     if threads is None:
         threads = platform.default_threads()
@@ -393,6 +371,10 @@ def load(
         template = apply(plan, adapters)
         chat_template = chat_template or template
     tokenizer = tokenizer_of(file, plan.vocabulary)
+    drafting = None
+    if speculate and plan.task == "generate":
+        drafting = Drafting(plan, None if draft is None else locate(draft).path)
     engine = Engine(plan, Workers(threads), context_of(plan, context))
-    small = None if draft is None else _draft_for(engine, tokenizer, GGUF(locate(draft).path), pack)
-    return Model(engine, tokenizer, origin, cache_bytes, speculate, small, chat_template, parallel)
+    if drafting:
+        drafting.start(engine, tokenizer, pack, cache_bytes)
+    return Model(engine, tokenizer, origin, cache_bytes, drafting, chat_template, parallel)

@@ -3,12 +3,14 @@
 import random
 from array import array
 from functools import partial
-from itertools import islice
+from itertools import repeat
 
+import numpy as np
 import pytest
 
 import atomic
-from atomic.generation import Request, reply_of, speculation
+from atomic.generation import Request, drafters, reply_of, speculation
+from atomic.generation.pass_costs import PassCosts
 from support import families, tiny
 
 PROMPT = "the cat and the hat and the cat"
@@ -26,10 +28,8 @@ def tokens_of(model, **options):
     return (ids, reply_of(events).text, end.cause), end.usage
 
 
-class Oracle:
+class Oracle(drafters.Drafter):
     """Knows the reply, and errs at random."""
-
-    seconds = 0.0
 
     def __init__(self, truth, _owner):
         self.truth, self.random = truth, random.Random(0)
@@ -37,21 +37,6 @@ class Oracle:
     def drafts(self, history):
         for token in [*self.truth[len(history) :], 1, 2, 3][: self.random.randint(0, 12)]:
             yield (token if self.random.random() < 0.85 else 7), 0
-
-    def close(self):
-        pass
-
-
-@pytest.fixture
-def every_draft(monkeypatch):
-    """Whatever the timings are."""
-    monkeypatch.setattr(
-        speculation.Speculator,
-        "propose",
-        lambda self, history, _, most: [
-            token for token, _ in islice(self.drafter.drafts(history), min(most, 9))
-        ],
-    )
 
 
 @pytest.mark.filterwarnings("ignore:the model starts to forget")
@@ -100,7 +85,7 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny_file, tmp_path):
 
 
 def test_repeats_continue_the_latest_longest_match():
-    rng, history, drafter = random.Random(0), array("i"), speculation.NgramDrafter()
+    rng, history, drafter = random.Random(0), array("i"), drafters.NgramDrafter()
     for _ in range(200):
         history.extend(rng.choices([5, 0xD800, 70_000], k=rng.randint(1, 3)))
         matches = [
@@ -117,17 +102,69 @@ def test_repeats_continue_the_latest_longest_match():
             assert [t for t, _ in drafts] == (history[end:] * 23)[:23].tolist()
 
 
+class Simulation:
+    """Replies that repeat, on a machine whose passes take `seconds(rows)`, give or take."""
+
+    def __init__(self, plan, seconds, drafters=(None,)):
+        self.seconds, self.costs, self.random = seconds, PassCosts(), random.Random(0)
+        self.speculators = [speculation.Speculator(drafter, plan) for drafter in drafters]
+        self.histories = [array("i", [1, 2, 3] * 10) for _ in drafters]
+
+    def run(self, next_token):
+        """Returns each reply's mean number of drafts, once the policy has settled."""
+        counts = []
+        for _ in range(300):
+            pairs = list(zip(self.speculators, self.histories, strict=True))
+            offers = [speculator.offer(history, 1, 100) for speculator, history in pairs]
+            chosen = speculation.choose(offers, self.costs.seconds)
+            for (speculator, history), drafts in zip(pairs, chosen, strict=True):
+                before = len(history)
+                for draft in [*drafts, None]:
+                    history.append(next_token(history))
+                    if history[-1] != draft:
+                        break
+                speculator.learn(history[before:])
+            rows = len(chosen) + sum(map(len, chosen))
+            self.costs.add(rows, self.seconds(rows) * self.random.lognormvariate(0, 0.1))
+            counts.append(list(map(len, chosen)))
+        return np.mean(counts[150:], 0)
+
+
 @pytest.mark.parametrize(
     ("right", "row_cost", "least", "most"),
-    [(True, 0.05, 10, 23), (False, 0.3, 0, 0), (True, 1.2, 0, 0)],
+    [(1, 0.05, 10, 23), (0, 0.3, 0, 0.1), (1, 1.5, 0, 0.5)],
 )
 def test_the_number_of_drafts_follows_their_worth(tiny_file, right, row_cost, least, most):
-    speculator = speculation.Speculator(speculation.NgramDrafter(), atomic.load(tiny_file()).engine)
-    history = array("i", [1, 2, 3] * 10)
-    for _ in range(100):
-        drafts = speculator.propose(history, 1, 100)
-        drawn = (history[-3:] * 9)[: len(drafts) + 1]
-        history += drawn
-        seconds = 1 + row_cost * len(drafts)
-        speculator.learn(drawn if right else array("i", [9]), 1 + len(drafts), seconds)
-    assert least <= len(drafts) <= most
+    simulation = Simulation(atomic.load(tiny_file()).engine.plan, lambda n: 1 + row_cost * (n - 1))
+    (count,) = simulation.run(lambda text: text[-3] if right else simulation.random.randrange(50))
+    assert least <= count <= most
+
+
+class Coin(drafters.Drafter):
+    """Drafts token 0, which comes as often as it says."""
+
+    def drafts(self, history):
+        return repeat((0, drafters.level_of(0.6)))
+
+
+@pytest.mark.parametrize(
+    ("free_rows", "replies", "each"), [(3, 1, 2), (5, 1, 4), (4, 2, 1), (4, 8, 0)]
+)
+def test_drafts_fill_the_rows_that_are_free(tiny_file, free_rows, replies, each):
+    plan = atomic.load(tiny_file()).engine.plan
+    simulation = Simulation(plan, lambda n: max(1, n / free_rows), [Coin()] * replies)
+    counts = simulation.run(lambda text: (simulation.random.random() > 0.6) * len(text))
+    assert counts.mean() == pytest.approx(each, abs=0.7)
+
+
+def test_sure_ngrams_spare_the_drafter(tiny_file):
+    calls = []
+
+    class Counted(Coin):
+        def drafts(self, history):
+            calls.append(len(history))
+            return super().drafts(history)
+
+    simulation = Simulation(atomic.load(tiny_file()).engine.plan, lambda n: 1 + n / 20, [Counted()])
+    assert simulation.run(lambda text: text[-3])[0] > 10
+    assert len(calls) < 5

@@ -1,6 +1,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from mmap import mmap
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,8 @@ SOURCE_DIGEST: str
 BLOCK: int
 STRIP: int
 PAGE_TOKENS: int
+COPY_CLASSES: int
+COPY_WINDOW: int
 PAGE_KINDS: int
 MAX_HEAD_DIM: int
 MAX_ROWS: int
@@ -32,6 +35,11 @@ RECALL_PLANES: int
 
 def tables() -> list[tuple[str, bool]]:
     """Each table of kernels in this build, best first, and whether it runs on this CPU."""
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Segment: TypeAlias = tuple[
+    array[int], array[int], _Floats, NDArray[np.uintp], int, _Floats | None, _Floats | None
+]
 
 class Pool:
     """Threads. All the runners of one pool have one caller at a time."""
@@ -71,12 +79,8 @@ class Runner:
     def probe_dots(self, tasks: int) -> None:
         """Does `tasks` times PROBE_WORK integer multiply-adds."""
 
-    def run(
-        self,
-        batch: list[tuple[array[int], array[int], NDArray[np.float32], NDArray[np.uintp], int]],
-        logits: NDArray[np.float32],
-    ) -> None:
-        """Runs segments of (history, new tokens, state, page addresses, rows of logits wanted).
+    def run(self, batch: list[_Segment], logits: NDArray[np.float32]) -> None:
+        """Runs segments: history, new tokens, state, pages, then `Feed`'s wanted, hidden and given.
 
         Each history is extended here, where Ctrl-C cannot come between it and the state.
         """
@@ -127,6 +131,21 @@ class Layers:
         backward: bool,
     ) -> float:
         """Returns the loss."""
+
+def copy_classes(text: NDArray[np.int32], classes: NDArray[np.uint8]) -> None:
+    """Fills a row for each of the text's last tokens, as if the text ended there. See draft.h."""
+
+def draft_token(
+    kernels: int,
+    rows: NDArray[np.uint8],
+    bias: float,
+    shortlist: NDArray[np.int32],
+    places: NDArray[np.int32],
+    text: array[int],
+    out: NDArray[np.float32],
+    classes: NDArray[np.uint8],
+) -> tuple[int, float]:
+    """Returns a trained drafter's token, and its chance. See draft.h."""
 
 def sample(
     kernels: int,

@@ -32,6 +32,7 @@ cdef extern from "plan.h" nogil:
         MAX_PARTIALS
         SUPER_BLOCKS
     ctypedef enum step_kind_t:
+        GIVEN, REVEAL
         EMBED, NORM, SHIFT, MATMUL, TURNS, ATTENTION, GLRA, NARROW
         EXCHANGE, TOKEN_TYPES
         MAP, BONUS, CONVOLUTION, RECURRENCE, ROUTE, COMBINE
@@ -80,6 +81,11 @@ cdef extern from "plan.h" nogil:
         lora_t lora
         bint by_position
         buffer_t out
+    ctypedef struct given_t:
+        buffer_t out
+    ctypedef struct reveal_t:
+        buffer_t source
+        int column, pitch
     ctypedef struct norm_t:
         buffer_t source, out
         size_t weight, bias
@@ -163,11 +169,14 @@ cdef extern from "plan.h" nogil:
     ctypedef struct narrow_t:
         buffer_t buffers[_MAX_BRANCHES]
         int count
+        bint last
 
     ctypedef struct step_t:
         step_kind_t kind
         embed_t embed
         norm_t norm
+        given_t given
+        reveal_t reveal
         shift_t shift
         matmul_t matmul
         turns_t turns
@@ -194,7 +203,9 @@ cdef extern from "plan.h" nogil:
         const int32_t *tokens
         float *state
         uint8_t **pages
-        int position, rows, wanted
+        int position, rows, wanted, revealed
+        float *hidden
+        const float *given
 
     const kernels_t *kernels_at(int index, unsigned *lacking)
     pool_t *pool_create(int threads)
@@ -255,6 +266,10 @@ cdef int fill(step_t *step, str kind, dict fields) except -1:
         step.kind, step.embed = EMBED, fields
     elif kind == "norm":
         step.kind, step.norm = NORM, fields
+    elif kind == "given":
+        step.kind, step.given = GIVEN, fields
+    elif kind == "reveal":
+        step.kind, step.reveal = REVEAL, fields
     elif kind == "shift":
         step.kind, step.shift = SHIFT, fields
     elif kind == "matmul":
@@ -372,15 +387,18 @@ cdef class Runner:
         cdef const int32_t[::1] tokens
         cdef float[::1] state
         cdef uintptr_t[::1] pages
-        for history, new, state, pages, wanted in batch:
+        cdef float[:, ::1] hidden, given
+        for history, new, state, pages, wanted, hidden, given in batch:
             tokens = new
             segments[count] = segment_t(
-                &tokens[0], &state[0], <uint8_t **>&pages[0], len(history), len(new), wanted
+                &tokens[0], &state[0], <uint8_t **>&pages[0], len(history), len(new), wanted,
+                0 if hidden is None else hidden.shape[0],
+                NULL if hidden is None else &hidden[0, 0], NULL if given is None else &given[0, 0],
             )
             count += 1
         with nogil:
             plan_run(&self.plan, segments, count, &logits[0, 0])
-        for history, new, _, _, _ in batch:
+        for history, new, _, _, _, _, _ in batch:
             history.extend(new)
 
 
@@ -391,6 +409,9 @@ def sample(int kernels, const float[::1] logits, filters_t filters, double unifo
            uint64_t[::1] keys, float[::1] weights):
     return _sample(table(kernels), &logits[0], logits.shape[0], &filters, uniform,
                    &keys[0], &weights[0])
+
+
+include "draft.pxi"
 
 
 def read_strings(const uint8_t[::1] data, size_t at, size_t size, size_t count):

@@ -41,6 +41,8 @@ void run_step(pass_t *pass) {
     case TOKEN_TYPES: run_token_types(pass); break;
     case EMBED: run_embed(pass); break;
     case NORM: run_norm(pass); break;
+    case GIVEN: run_given(pass); break;
+    case REVEAL: run_reveal(pass); break;
     case SHIFT: run_shift(pass); break;
     case MATMUL: run_matmul(pass); break;
     case TURNS: run_turns(pass); break;

@@ -46,6 +46,17 @@ typedef struct {
     bool by_position;
 } embed_t;
 
+// Copies in the floats that a segment gives with its rows.
+typedef struct {
+    buffer_t out;
+} given_t;
+
+// Copies out each segment's `revealed` rows, to a `column` of rows that lie `pitch` apart.
+typedef struct {
+    buffer_t source;
+    int column, pitch;
+} reveal_t;
+
 // An RMS norm, or if `centered` a layer norm, over each of `groups` equal parts.
 typedef struct {
     buffer_t source, out;
@@ -189,6 +200,7 @@ typedef struct {
 typedef struct {
     buffer_t buffers[MAX_BRANCHES];
     int count;
+    bool last; // otherwise the rows that are to be revealed stay too
 } narrow_t;
 
 #include "encoder.h"
@@ -198,6 +210,8 @@ typedef enum {
     TOKEN_TYPES,
     EMBED,
     NORM,
+    GIVEN,
+    REVEAL,
     SHIFT,
     MATMUL,
     TURNS,
@@ -219,6 +233,8 @@ typedef struct {
         token_types_t token_types;
         embed_t embed;
         norm_t norm;
+        given_t given;
+        reveal_t reveal;
         shift_t shift;
         matmul_t matmul;
         turns_t turns;
@@ -274,7 +290,10 @@ typedef struct {
     uint8_t *const *pages; // [pages][PAGE_KINDS]
     int position;          // of the first row
     int rows;
-    int wanted; // logits are computed for this many rows at the end
+    int wanted;   // logits are computed for this many rows at the end
+    int revealed; // and hidden states for this many
+    float *hidden;
+    const float *given; // [rows][width]
 } segment_t;
 
 // Runs at most MAX_ROWS rows of distinct sequences; writes the wanted rows' logits in order.

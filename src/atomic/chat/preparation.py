@@ -182,5 +182,6 @@ class Preparer:
         for offset in range(request.n):
             own = copy(params)
             own.seed = None if params.seed is None else (params.seed + offset) % 2**64
-            tasks.append(Task(prompt, own, stream, grammar, request.logprobs, request.owner))
+            rest = request.logprobs, request.owner, request.speculate
+            tasks.append(Task(prompt, own, stream, grammar, *rest))
         return tasks

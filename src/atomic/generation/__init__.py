@@ -1,5 +1,6 @@
 """From a request to its events: sampling, grammars, speculation and the scheduler."""
 
+from atomic.generation.drafting import Drafting
 from atomic.generation.embedding import Encoder, Results
 from atomic.generation.events import (
     End,
@@ -19,8 +20,8 @@ from atomic.generation.prefix_cache import DEFAULT_CACHE_BYTES, PrefixCache, sha
 from atomic.generation.prompt import Prompt, Sections, Tags
 from atomic.generation.reply import NOTES, Assembler, Reply, ToolCall, reply_of
 from atomic.generation.request import MOST_LOGPROBS, Messages, Request
+from atomic.generation.sampling import Sampler
 from atomic.generation.scheduler import DEFAULT_SLOTS, Job, Scheduler
-from atomic.generation.speculation import Drafter, ModelDrafter, NgramDrafter
 from atomic.generation.stops import undecided_from
 from atomic.generation.stream import TextStream
 
@@ -31,7 +32,7 @@ __all__ = [
     "NOTES",
     "OPTIONS",
     "Assembler",
-    "Drafter",
+    "Drafting",
     "Encoder",
     "End",
     "Event",
@@ -41,8 +42,6 @@ __all__ = [
     "LineStream",
     "Logprob",
     "Messages",
-    "ModelDrafter",
-    "NgramDrafter",
     "Options",
     "PrefixCache",
     "Progress",
@@ -52,6 +51,7 @@ __all__ = [
     "Request",
     "Resources",
     "Results",
+    "Sampler",
     "SamplingParams",
     "Scheduler",
     "Sections",
@@ -71,5 +71,6 @@ __all__ = [
     "reply_of",
     "schema",
     "shared_start",
+    "trained_drafter",
     "undecided_from",
 ]

@@ -1,9 +1,11 @@
 """Continuous batching: which rows of which generations share a pass over the weights."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from atomic.generation import speculation
 from atomic.generation.generation import Generation
+from atomic.generation.pass_costs import PassCosts
 from atomic.runtime import Engine, Feed
 
 _SLICE_SECONDS = 0.1  # of each pass go to prefill, while others wait for that pass
@@ -15,7 +17,7 @@ class Batcher:
     """Used by one thread at a time."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._costs = engine, PassCosts()
         self._decode_credit = 0.0  # seconds of passes without the long prefills
 
     def _prefill_rows(
@@ -54,6 +56,17 @@ class Batcher:
             shares[generation], room = shares[generation] + more, room - more
         return shares, contended
 
+    def _drafts(
+        self, generations: Iterable[Generation], failures: dict[Generation, Exception]
+    ) -> dict[Generation, list[int]]:
+        offers = {each: offer for each in generations if (offer := each.offer())}
+        try:
+            chosen = speculation.choose(list(offers.values()), self._costs.seconds)
+        except Exception as error:  # such as a draft model's file that was overwritten
+            failures |= dict.fromkeys(offers, error)
+            return {}
+        return dict(zip(offers, chosen, strict=True))
+
     def step(self, callers: Mapping[Generation, object]) -> dict[Generation, Exception]:
         """Runs one pass for generations, oldest first, each with whoever asked for it.
 
@@ -61,11 +74,15 @@ class Batcher:
         """
         started, failures = time.perf_counter(), dict[Generation, Exception]()
         shares, contended = self._prefill_rows(callers, failures)
+        decoding = [generation for generation in callers if not generation.prefilling]
+        drafts = {} if shares else self._drafts(decoding, failures)
         feeds: dict[Generation, Feed] = {}
         for generation in callers:
             try:
+                if generation in failures:
+                    continue
                 if not generation.prefilling:
-                    feed = generation.decode_feed(speculate=len(callers) == 1)
+                    feed = generation.decode_feed(drafts.get(generation, []))
                 elif shares.get(generation):
                     feed = generation.prefill_feed(shares[generation])
                 else:
@@ -75,10 +92,14 @@ class Batcher:
                 feeds[generation] = feed
             except Exception as error:
                 failures[generation] = error
+        running = time.perf_counter()
         try:
             logits = self._engine.run(list(feeds.values()))
         except Exception as error:
             return failures | dict.fromkeys(feeds, error)
+        if drafts and feeds:
+            rows = sum(len(feed.tokens) for feed in feeds.values())
+            self._costs.add(rows, time.perf_counter() - running)
         for generation, feed in feeds.items():
             try:
                 generation.take(logits[: feed.wanted])

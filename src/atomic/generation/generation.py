@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from atomic.generation.drafters import Drafter
 from atomic.generation.events import Cause, End, Event, FinishReason, Logprob, Progress, Usage
 from atomic.generation.params import SamplingParams
 from atomic.generation.prefix_cache import PrefixCache, shared_start
 from atomic.generation.prompt import Prompt
 from atomic.generation.sampling import Sampler, likeliest, log_probabilities
-from atomic.generation.speculation import Drafter, Speculator
+from atomic.generation.speculation import Offer, Speculator
 from atomic.generation.stream import TextStream
 from atomic.runtime import Engine, Feed, Sequence
 from atomic.text import Tokenizer
@@ -31,7 +32,7 @@ class Resources(NamedTuple):
     engine: Engine
     tokenizer: Tokenizer
     cache: PrefixCache
-    drafter: Callable[[str], Drafter] | None  # makes one for an owner
+    drafter: Callable[[str], Drafter | None] | None  # makes an owner's, if there is speculation
 
 
 class Task(NamedTuple):
@@ -43,6 +44,7 @@ class Task(NamedTuple):
     grammar: "Grammar | None"
     logprobs: int | None
     owner: str
+    speculate: bool = True
 
 
 class Generation:
@@ -54,13 +56,16 @@ class Generation:
         self._constraint = task.grammar.constraint() if task.grammar else None
         self._sampler = Sampler(task.params, engine.isa, engine.plan.vocabulary, vocabulary.unused)
         self._endings = vocabulary.endings
-        self._speculator = shared.drafter and Speculator(shared.drafter(task.owner), engine)
+        self._drafter = self._speculator = None
+        if shared.drafter and task.speculate:
+            self._drafter = shared.drafter(task.owner)
+            self._speculator = Speculator(self._drafter, engine.plan)
         self._history = array("i", task.prompt.ids)  # and the reply so far
         self._sequence: Sequence | None = None
         self._boundaries: list[int] = []  # ahead in the prompt, where the state is to be kept
         self._drafts: list[int] = []
-        self._rows = 0  # in the pass that is under way, if it is to be timed
-        self._started = self._pass_started = 0.0
+        self._hidden: NDArray[np.float32] | None = None  # of the pass that is under way
+        self._started = 0.0
         self._budget = 0 if task.params.think is False else task.params.think_budget
         if task.prompt.needs_scratchpad and not self._budget:
             self._budget = None  # its stream leaves the scratchpad out instead
@@ -110,26 +115,37 @@ class Generation:
         sequence, history = self._sequence or self._start(), self._history
         held = len(sequence.tokens)
         end = min(held + rows, len(history), *self._boundaries[:1])
-        return Feed(sequence, history[held:end], int(end == len(history)))
+        return self._feed(history[held:end], int(end == len(history)), len(history) - end)
 
-    def decode_feed(self, speculate: bool) -> Feed:
-        """Returns the rows of the reply that its sequence lacks, and any draft tokens."""
-        sequence, history = self._sequence, self._history
-        assert sequence
-        pending = history[len(sequence.tokens) :]
-        self._drafts, self._rows = [], 0
-        if speculate and self._speculator:
-            most = min(
-                (self._params.max_tokens or np.inf) - self.usage.completion_tokens - 1,
-                self._shared.engine.draft_room(len(history)),
-            )
-            self._drafts = self._speculator.propose(history, len(pending), int(most))
-            self._rows = len(pending) + len(self._drafts)
-            self._pass_started = time.perf_counter()
-        if self._drafts:
-            sequence.checkpoint()
-            pending.extend(self._drafts)
-        return Feed(sequence, pending, 1 + len(self._drafts))
+    def offer(self) -> Offer | None:
+        """Returns its bid for rows of draft tokens in the next pass."""
+        assert self._sequence
+        if not self._speculator:
+            return None
+        most = min(
+            (self._params.max_tokens or np.inf) - self.usage.completion_tokens - 1,
+            self._shared.engine.draft_room(self.depth),
+        )
+        pending = self.depth - len(self._sequence.tokens)
+        return self._speculator.offer(self._history, pending, int(most))
+
+    def decode_feed(self, drafts: list[int]) -> Feed:
+        """Returns the rows of the reply that its sequence lacks, and then the draft tokens."""
+        assert self._sequence
+        pending, self._drafts = self._history[len(self._sequence.tokens) :], drafts
+        if drafts:
+            self._sequence.checkpoint()
+            pending.extend(drafts)
+        return self._feed(pending, 1 + len(drafts), 0)
+
+    def _feed(self, tokens: "array[int]", wanted: int, later: int) -> Feed:
+        """So many `later` tokens of the prompt are still to follow these."""
+        assert self._sequence
+        self._hidden = None
+        if self._drafter and (reads := self._drafter.reads) > later:
+            rows = min(len(tokens), reads - later + len(self._drafts))
+            self._hidden = np.empty((rows, self._shared.engine.plan.hidden_width), np.float32)
+        return Feed(self._sequence, tokens, wanted, self._hidden)
 
     def _after_prefill(self, sequence: Sequence) -> None:
         usage = self.usage
@@ -151,7 +167,7 @@ class Generation:
         """Follows a pass, with the rows of logits that its feed wanted."""
         sequence, history, usage = self._sequence, self._history, self.usage
         assert sequence
-        seconds, before = time.perf_counter() - self._pass_started, len(history)
+        before, end = len(history), len(sequence.tokens) - len(self._drafts)
         if self.prefilling:
             self._after_prefill(sequence)
             self.prefilling = not len(logits)
@@ -166,8 +182,11 @@ class Generation:
                 break
             accepted += 1
         sequence.rollback(before + accepted)
-        if self._speculator and self._rows:
-            self._speculator.learn(history[before:], self._rows, seconds)
+        if self._drafter and (hidden := self._hidden) is not None:
+            kept = len(hidden) - len(self._drafts) + accepted
+            self._drafter.observe(sequence, end + accepted, hidden[:kept])
+        if self._speculator:
+            self._speculator.learn(history[before:])
         usage.draft_tokens += len(self._drafts)
         usage.accepted_tokens += accepted
         usage.decode_seconds = time.perf_counter() - self._started - usage.first_token_seconds
@@ -280,6 +299,6 @@ class Generation:
         if self._sequence and self.prefilling:
             self._shared.cache.persist(self._sequence, self._task.owner)
         self._sequence = None
-        if self._speculator:
-            self._speculator.drafter.close()
-            self._speculator = None
+        if self._drafter:
+            self._drafter.close()
+        self._drafter = self._speculator = None

@@ -27,5 +27,6 @@ class Request:
     logprobs: int | None = None  # alternatives for each token; None asks for no `Logprob` events
     n: int = 1  # replies, with consecutive seeds
     token_limit: int | None = None  # the front end's own cap on `max_tokens`
+    speculate: bool = True  # false leaves out the model's draft tokens, to measure their gain
     owner: str = ""  # only requests of one owner share the prefix cache
     varying_bytes: int = 0  # at the end of the last message, where the next request may differ

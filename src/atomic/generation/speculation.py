@@ -1,146 +1,166 @@
-"""Speculative decoding: draft tokens, which one pass verifies.
+"""Speculative decoding: which draft tokens a pass verifies.
 
 A draft only decides which rows are computed. Every token is still drawn from the model's own
 logits, so neither the drafts nor the timings that choose their number can change a reply.
 """
 
+import heapq
 import time
 from array import array
-from collections.abc import Iterator
-from itertools import islice
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
-import numpy as np
+from atomic.generation.drafters import MOST_DRAFTS, PRIOR, Drafter, NgramDrafter
+from atomic.generation.pass_costs import MOST_ROWS
+from atomic.plan import Plan
 
-from atomic.generation.prefix_cache import PrefixCache, shared_start
-from atomic.runtime import Engine, Feed, Sequence
-
-MOST_DRAFTS = 23  # with the token before them, whole tiles on every instruction set
-
-# How often a draft is right at each level of confidence, until a reply has shown otherwise.
-_PRIOR = (0.1, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.85, 0.9, 0.9, 0.93)
 _PRIOR_WEIGHT = 6  # in draft tokens
 _MEMORY = 40  # draft tokens at one level
-_FIRST_ROW_COST = 0.15
-_SEARCHED_TOKENS = 1 << 15
+_SURE = 0.8  # n-grams that are right so often leave a drafter nothing to earn
+_LOOK_AHEAD = 4  # rows, over which the next one's cost is spread
 
 
-class Drafter(Protocol):
-    seconds: float  # that one draft token takes
+class _Source:
+    """A drafter, with how often it has been right and how long it takes."""
 
-    def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
-        """Yields tokens, each with a level of confidence. `history` only ever grows."""
-
-    def close(self) -> None: ...
-
-
-class NgramDrafter:
-    """Continues the latest of the longest earlier matches of the history's end."""
-
-    seconds = 0.0
-
-    def __init__(self) -> None:
-        self._text = ""  # a character for each of the latest tokens, since `rfind` is quick
-        self._seen = 0
-        self._matched = 0
-
-    def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
-        fresh, self._seen = history[self._seen :][-_SEARCHED_TOKENS:], len(history)
-        text = self._text + "".join([chr(token % 0x110000) for token in fresh])
-        text = self._text = text[-_SEARCHED_TOKENS:]
-        length = min(self._matched + len(fresh), len(_PRIOR))
-        while length and (start := text.rfind(text[-length:], 0, -1)) < 0:
-            length -= 1
-        self._matched = length
-        if length:
-            period = len(text) - start - length
-            for i in range(MOST_DRAFTS):
-                yield history[i % period - period], min(length + i, len(_PRIOR)) - 1
-
-    def close(self) -> None:
-        pass
-
-
-class ModelDrafter:
-    """The likeliest tokens of a smaller model."""
-
-    def __init__(self, engine: Engine, cache: PrefixCache, owner: str) -> None:
-        self._engine, self._cache, self._owner = engine, cache, owner
-        self._sequence: Sequence | None = None
-        self.seconds = 0.0
-
-    def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
-        engine = self._engine
-        if engine.draft_room(len(history)) < MOST_DRAFTS:
-            return
-        sequence = self._sequence or self._cache.resume(history[:-1], self._owner).sequence
-        self._sequence = sequence
-        sequence.rollback(shared_start(sequence.tokens, history[:-1]))
-        logits = engine.run([Feed(sequence, history[len(sequence.tokens) :], 1)])[0]
-        sequence.checkpoint()
-        while np.isfinite(top := logits[token := int(logits.argmax())]):
-            chance = 1 / np.exp(logits[logits > top - 8] - top).sum()
-            yield token, int(np.searchsorted(_PRIOR[:-1], chance))
-            started = time.perf_counter()
-            logits = engine.run([Feed(sequence, array("i", [token]), 1)])[0]
-            self.seconds = _blend(self.seconds, time.perf_counter() - started)
-
-    def close(self) -> None:
-        if self._sequence:
-            self._sequence.rollback(0)
-            self._cache.keep(self._sequence, self._owner)
-
-
-def _blend(average: float, sample: float) -> float:
-    """A running average that one stalled pass does not upset."""
-    return average + 0.15 * (min(sample, 2 * average) - average) if average else sample
-
-
-class Speculator:
-    """Drafts as many tokens as promise the most tokens a second."""
-
-    def __init__(self, drafter: Drafter, engine: Engine) -> None:
+    def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
-        self._right = list(_PRIOR)
-        self._weight = [_PRIOR_WEIGHT] * len(_PRIOR)
-        self._predicted: list[tuple[int, int]] = []  # also those that were not worth checking
-        self._plain_seconds = 0.0  # of a pass with one row; the costs below are shares of it
-        self._row_cost = _FIRST_ROW_COST
-        state_bytes = 8 * engine.plan.state_floats  # read and written
-        self._checkpoint_cost = state_bytes / (state_bytes + engine.plan.weight_bytes)
+        self.seconds = 0.0  # for a draft token
+        self.outlook = PRIOR[-1]  # the chance of a token that it has not drafted yet
+        self._right = list(PRIOR)
+        self._weight = [_PRIOR_WEIGHT] * len(PRIOR)
+        self._predicted: list[tuple[int, int]] = []  # also those that were not worth verifying
 
-    def propose(self, history: "array[int]", pending_rows: int, most: int) -> list[int]:
-        """Returns the draft tokens worth verifying. `pending_rows` are in the pass already."""
-        self._predicted = []
-        if not self._plain_seconds:
-            return []
-        row = self._row_cost
-        each = row + self.drafter.seconds / self._plain_seconds
-        cost = 1 + row * (pending_rows - 1)
-        best, count = 1 / cost, 0
-        tokens = reach = 1.0  # expected of the pass; the chance that all so far are right
-        for token, level in islice(self.drafter.drafts(history), min(most, MOST_DRAFTS)):
+    def drafts(self, history: "array[int]") -> Iterator[tuple[int, float]]:
+        """Yields tokens, each with the chance that it is right if those before it are."""
+        started, self._predicted = time.perf_counter(), []
+        for token, level in self.drafter.drafts(history):
+            # A running average that neither a stall nor a draft model's prefill upsets.
+            seconds = min(time.perf_counter() - started, 2 * self.seconds + 1e-4)
+            self.seconds += 0.2 * (seconds - self.seconds)
             self._predicted.append((token, level))
-            reach *= self._right[level]
-            tokens, cost = tokens + reach, cost + each
-            # After a rollback, recurrent state is fed the accepted tokens again.
-            again = self._checkpoint_cost and self._checkpoint_cost + row * (1 - reach) * (
-                pending_rows + tokens - 1
-            )
-            if tokens / (cost + again) > best:
-                best, count = tokens / (cost + again), len(self._predicted)
-            if reach * self._right[-1] < each * best:
-                break
-        return [token for token, _ in self._predicted[:count]]
+            yield token, self._right[level]
+            started = time.perf_counter()
 
-    def learn(self, drawn: "array[int]", rows: int, seconds: float) -> None:
+    def learn(self, drawn: "array[int]") -> None:
+        if not self._predicted:  # so that a drafter that lost its turn gets another
+            self.outlook += (PRIOR[-1] - self.outlook) / _MEMORY / 4
         for token, (draft, level) in zip(drawn, self._predicted, strict=False):
             self._weight[level] = min(self._weight[level] + 1, _MEMORY)
             self._right[level] += ((token == draft) - self._right[level]) / self._weight[level]
+            self.outlook += ((token == draft) - self.outlook) * 2 / _MEMORY
             if token != draft:
                 break
-        if rows == 1:
-            self._plain_seconds = _blend(self._plain_seconds, seconds)
-        elif self._plain_seconds:
-            extra = seconds / self._plain_seconds - 1 - self._checkpoint_cost
-            self._row_cost = _blend(self._row_cost, max(0.01, extra / (rows - 1)))
+        self._predicted = []
+
+
+class Speculator:
+    """One reply's draft tokens: from n-grams or from a drafter, whichever is likelier."""
+
+    def __init__(self, drafter: Drafter | None, plan: Plan) -> None:
+        self.drafter = drafter
+        self._ngrams = _Source(NgramDrafter())
+        self._learnt = drafter and _Source(drafter)
+        self._is_recurrent = bool(plan.state_floats)
+
+    def drafts(
+        self, history: "array[int]", offer: "Offer", prices: "_Prices"
+    ) -> Iterator[tuple[int, float]]:
+        """Yields tokens for as long as the next one promises to pay for its drafting and its row."""
+        drafts, learnt = self._ngrams.drafts(history), self._learnt
+        first = next(drafts, (0, 0.0))
+        if learnt and first[1] < _SURE and learnt.outlook > prices.of_next(learnt.seconds):
+            others = learnt.drafts(history)
+            if (other := next(others, (0, 0.0)))[1] >= first[1]:
+                for draft in chain([other], others):
+                    yield draft
+                    if offer.reach * learnt.outlook < prices.of_next(learnt.seconds):
+                        break
+                return
+        yield from chain([first], drafts)
+
+    def offer(self, history: "array[int]", pending_rows: int, most: int) -> "Offer":
+        """`pending_rows` are in the pass already, and `most` draft tokens may follow them."""
+        return Offer(self, history, pending_rows, min(most, MOST_DRAFTS), self._is_recurrent)
+
+    def learn(self, drawn: "array[int]") -> None:
+        for source in filter(None, (self._ngrams, self._learnt)):
+            source.learn(drawn)
+
+
+class Offer:
+    """The draft tokens of one reply for one pass."""
+
+    def __init__(
+        self, speculator: Speculator, history: "array[int]", rows: int, most: int, recurrent: bool
+    ) -> None:
+        self.speculator, self.history, self.rows, self.most = speculator, history, rows, most
+        self.tokens: list[int] = []
+        self.reach = 1.0  # the chance that all of them are right
+        self._recurrent, self._accepted = recurrent, 0.0
+
+    @property
+    def rows_again(self) -> float:
+        """Recurrent state is fed its rows again after a wrong draft. So many are to be expected."""
+        return self._recurrent * (1 - self.reach) * (self.rows + self._accepted)
+
+    def add(self, token: int, chance: float) -> None:
+        self.tokens.append(token)
+        self.reach *= chance
+        self._accepted += self.reach
+
+
+class _Prices:
+    """The pass that is being filled, and the best that it has been."""
+
+    def __init__(self, costs: Sequence[float], offers: Sequence[Offer]) -> None:
+        self._costs = costs
+        self.rows = sum(offer.rows for offer in offers)
+        self.tokens = float(len(offers))  # to be expected
+        self.rate = self.tokens / costs[self.rows]
+
+    def _row_seconds(self) -> float:
+        ahead = min(self.rows + _LOOK_AHEAD, MOST_ROWS)
+        return min(
+            (self._costs[rows] - self._costs[self.rows]) / (rows - self.rows)
+            for rows in range(self.rows + 1, ahead + 1)
+        )
+
+    def of_next(self, seconds: float) -> float:
+        """Returns the chance that one more draft token needs, if it takes so long to draft."""
+        return (self._row_seconds() + seconds) * self.rate
+
+    def add(self, reach: float, rows_again: float) -> bool:
+        """Adds a row. Returns whether the pass is now at its best."""
+        self.rows, self.tokens = self.rows + 1, self.tokens + reach
+        again = rows_again and rows_again * self._row_seconds()
+        rate = self.tokens / (self._costs[self.rows] + again)
+        self.rate, before = max(self.rate, rate), self.rate
+        return rate > before
+
+
+def choose(offers: Sequence[Offer], costs: Sequence[float]) -> list[list[int]]:
+    """Returns each reply's draft tokens: those that promise the pass the most tokens a second.
+
+    `costs` are the seconds of a pass by its rows. The likeliest draft of any reply goes first.
+    """
+    counts = [0] * len(offers)
+    if costs and sum(offer.rows for offer in offers) < MOST_ROWS - 1:
+        prices = _Prices(costs, offers)
+        drafts = [islice(o.speculator.drafts(o.history, o, prices), o.most) for o in offers]
+        heap: list[tuple[float, int, int, float]] = []
+
+        def draft_next(index: int) -> None:
+            for token, chance in islice(drafts[index], 1):
+                if (reach := offers[index].reach * chance) > prices.of_next(0) / 2:
+                    heapq.heappush(heap, (-reach, index, token, chance))
+
+        for index in range(len(offers)):
+            draft_next(index)
+        while heap and prices.rows < MOST_ROWS - 2:
+            _, index, token, chance = heapq.heappop(heap)
+            offers[index].add(token, chance)
+            if prices.add(offers[index].reach, sum(offer.rows_again for offer in offers)):
+                counts = [len(offer.tokens) for offer in offers]
+            draft_next(index)
+    return [offer.tokens[:count] for offer, count in zip(offers, counts, strict=True)]

@@ -28,6 +28,7 @@ __all__ = [
     "WeightMap",
     "all_families",
     "atomic",
+    "drafter",
     "family_of",
     "lora",
     "plan_for",

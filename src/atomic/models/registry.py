@@ -75,6 +75,8 @@ def plan_for(file: GGUF, pack: bool, kv: KVOptions | None = None) -> Plan:
         raise file.error(
             "this is a vision or audio projector; name the text model's file beside it"
         )
+    if file.architecture == "atomic-drafter":
+        raise file.error("this is a drafter, not a model; give it to -md, with its model as MODEL")
     family = family_of(file)
     if (task := task_of(file)) == "generate":
         assert family.write_plan

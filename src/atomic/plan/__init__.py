@@ -10,6 +10,7 @@ from atomic.plan.feed_forward import (
     add_feed_forward,
     hidden_units,
 )
+from atomic.plan.hidden import given, reveal, reveal_layers
 from atomic.plan.kv import FAR, KV_TYPES, SINKS, SLIDING, KVHeads, KVOptions
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, glra, recur
@@ -36,10 +37,13 @@ __all__ = [
     "add_feed_forward",
     "convolve",
     "frequencies_of",
+    "given",
     "glra",
     "hidden_units",
     "lora",
     "recur",
+    "reveal",
+    "reveal_layers",
     "rope_of",
     "round_up",
     "split",

@@ -100,6 +100,12 @@ class Plan:
         self.shape: dict[str, int] = {}  # for people to read
         self.vectors: dict[int, str] = {}  # the tensor at each offset
 
+        # For hidden.py: the step at which each layer starts and the last ends, and at which the
+        # logits start, with what they read.
+        self.layer_starts: list[int] = []
+        self.before_logits: tuple[int, Buffer | Normed] = 0, NO_BUFFER
+        self.hidden_width = 0
+
         # What a sequence holds.
         self.state_floats = 0
         self.kv_layout = KVLayout()
@@ -222,7 +228,9 @@ class Plan:
         self.shape = {"layers": count} | self.shape
         for layer in range(count):
             self._in_last_layer = layer == count - 1
+            self.layer_starts.append(len(self.steps))
             yield layer, f"blk.{layer}"
+        self.layer_starts.append(len(self.steps))
         self.arena.leave_out(*(f"blk.{layer}." for layer in range(count, every)))
 
     def add(self, step: Step) -> None:
@@ -448,6 +456,7 @@ class Plan:
     def logits(self, x: Buffer | Normed, scale: float = 1, activation: str = "identity") -> None:
         if self.file.is_rotated:
             (x,) = self.project(Linear(x, "rotation_out", self.shape["width"]))
+        self.before_logits = len(self.steps), x
         output = Linear(x, self._output, self.vocabulary, activation)
         self._matmul([output], native.LOGITS, NO_BUFFER, scale=scale)
 

@@ -109,6 +109,16 @@ class Embed(Step):
         return {"lora": _NO_LORA} | super().for_binding()
 
 
+class Given(Step):
+    out: Buffer
+
+
+class Reveal(Step):
+    source: Buffer
+    column: int
+    pitch: int
+
+
 class Norm(Step):
     source: Buffer
     out: Buffer
@@ -306,9 +316,10 @@ class Combine(Step):
 
 class Narrow(Step):
     buffers: tuple[Buffer, ...]
+    last: bool = False
 
     def for_binding(self) -> dict[str, Any]:
-        return super().for_binding() | {"count": len(self.buffers)}
+        return super().for_binding() | {"count": len(self.buffers), "last": self.last}
 
 
 def products_of(*steps: Step) -> list[Product]:

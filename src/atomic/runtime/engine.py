@@ -46,6 +46,28 @@ class Feed(NamedTuple):
     sequence: Sequence
     tokens: "array[int]"
     wanted: int
+    # If the plan reveals hidden states, this gets those of as many of the last tokens as it holds.
+    hidden: NDArray[np.float32] | None = None
+    given: NDArray[np.float32] | None = None  # a row for each token, if the plan takes them
+
+    def part(self, start: int, end: int) -> "Feed":
+        """Returns the feed of its tokens from `start` up to `end`."""
+        count = len(self.tokens)
+        if start == 0 and end >= count:
+            return self
+        end = min(end, count)
+
+        def among_last(rows: int) -> slice:
+            return slice(max(0, start - count + rows), max(0, end - count + rows))
+
+        wanted, hidden, given = among_last(self.wanted), self.hidden, self.given
+        return Feed(
+            self.sequence,
+            self.tokens[start:end],
+            wanted.stop - wanted.start,
+            None if hidden is None else hidden[among_last(len(hidden))],
+            None if given is None else given[start:end],
+        )
 
 
 class Workers:
@@ -187,19 +209,17 @@ class Engine:
     def _run_long_rope(self, feeds: list[Feed], short_context: int) -> NDArray[np.float32]:
         """The logits after n tokens come from a KV cache with the factors for a text of n."""
         parts: list[Feed] = []  # of each feed: one for the short factors, and one for the long
-        for sequence, tokens, wanted in feeds:
+        for feed in feeds:
+            sequence, tokens, wanted = feed[:3]
             cut = max(0, min(len(tokens), short_context - len(sequence.tokens)))
             short = max(0, wanted - (len(tokens) - cut))
             if not short and (sequence.long or cut < len(tokens)):
                 cut = 0
-            parts += (
-                Feed(sequence, tokens[:cut], short),
-                Feed(sequence, tokens[cut:], wanted - short),
-            )
+            parts += feed.part(0, cut), feed.part(cut, len(tokens))
         is_long = np.repeat(np.arange(len(parts)) % 2, [part.wanted for part in parts])
         logits = np.empty((len(is_long), self.plan.vocabulary), np.float32)
         for long in (False, True):
-            for sequence, tokens, _ in parts[long::2]:
+            for sequence, tokens, *_ in parts[long::2]:
                 if tokens and sequence.long != long:
                     twin = Sequence(self.plan, long)  # so that Ctrl-C leaves the sequence as it is
                     self._run([Feed(twin, sequence.tokens, 0)], long)
@@ -239,14 +259,11 @@ class Engine:
         batch, rows, written = [], 0, 0
         while waiting and rows < limit:
             feed, start = waiting.popleft()
-            tokens = feed.tokens[start : start + limit - rows]
-            left = len(feed.tokens) - start - len(tokens)
-            if left:
+            sequence, tokens, wanted, hidden, given = feed.part(start, start + limit - rows)
+            if start + len(tokens) < len(feed.tokens):
                 waiting.appendleft((feed, start + len(tokens)))
-            wanted = max(0, min(len(tokens), feed.wanted - left))
-            sequence = feed.sequence
             pages = sequence.make_room(len(tokens))
-            batch.append((sequence.tokens, tokens, sequence.state, pages, wanted))
+            batch.append((sequence.tokens, tokens, sequence.state, pages, wanted, hidden, given))
             rows += len(tokens)
             written += wanted
 

@@ -5,6 +5,7 @@ __all__ = [
     "catalog",
     "disk",
     "downloads",
+    "drafters",
     "files",
     "gguf",
     "hub",

@@ -69,6 +69,8 @@ void add_embedding_lora(const pass_t *, int row, float *out);
 void run_step(pass_t *);
 void run_embed(const pass_t *);
 void run_norm(const pass_t *);
+void run_given(const pass_t *);
+void run_reveal(const pass_t *);
 void run_shift(const pass_t *);
 void run_turns(const pass_t *);
 void run_narrow(pass_t *);

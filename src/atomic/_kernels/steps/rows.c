@@ -133,16 +133,17 @@ void run_narrow(pass_t *pass) {
     int kept = 0;
     for (int s = 0; s < pass->segment_count; s++) {
         const segment_t *segment = &pass->segments[s];
-        int from = pass->first_row[s] + segment->rows - segment->wanted;
+        const int left = step->last ? segment->wanted : MAX(segment->wanted, segment->revealed);
+        int from = pass->first_row[s] + segment->rows - left;
         for (int i = 0; i < step->count && from != kept; i++) {
             buffer_t buffer = step->buffers[i];
             memmove(row_of(pass, buffer, kept), row_of(pass, buffer, from),
-                    (size_t)segment->wanted * buffer.stride * sizeof(float));
+                    (size_t)left * buffer.stride * sizeof(float));
         }
         segment_t rest = *segment;
-        rest.tokens += rest.rows - rest.wanted;
-        rest.position += rest.rows - rest.wanted;
-        rest.rows = rest.wanted;
+        rest.tokens += rest.rows - left;
+        rest.position += rest.rows - left;
+        rest.rows = left;
         pass->narrowed[s] = rest;
         pass->first_row[s] = kept;
         for (int i = 0; i < rest.rows; i++) pass->segment_of[kept++] = s;

@@ -1,0 +1,1 @@
+"""`atomic train --draft-for`: a drafter, from a model's own replies. See docs/speculation.md."""

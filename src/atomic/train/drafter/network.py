@@ -1,0 +1,169 @@
+"""The drafter in PyTorch, and its loss. models/drafter.py runs the same network."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from atomic._kernels import native
+from atomic.store.gguf import GGUF
+from atomic.train.drafter import shards
+from atomic.train.drafter.tables import Table
+from atomic.train.drafter.writing import Reply
+from atomic.train.parameters import Parameters
+
+WIDTH, UNITS, SHORTLIST = 384, 1024, 4096
+EPSILON = 1e-6
+
+_TEMPERATURE = 0.8  # of the model's distribution, as by default
+_DEPTH_WEIGHTS = 1, 0.6  # of the first draft token's loss, and the second's
+_OUTPUT_SCALE, _GAIN_SCALE, _GAIN_BIAS_SCALE = 0.12, 0.5, 4  # these set how fast each learns
+_IMPOSSIBLE = -1e4
+
+
+def statistics(paths: Sequence[Path]) -> dict[str, Tensor]:
+    """Returns the mean and the deviation of each channel of the model's hidden states."""
+    read = [shards.read(path) for path in paths[:: max(1, len(paths) // 3)]]
+    hidden = np.concatenate([each["hidden"][::4] * each["step"] + each["low"] for each in read])
+    deviation = hidden.std(0)
+    deviation = np.maximum(deviation, 1e-3 * deviation.mean() + 1e-20)
+    return {
+        "hidden mean": torch.tensor(hidden.mean(0)),
+        "hidden deviation": torch.tensor(deviation),
+    }
+
+
+class _Batch(NamedTuple):
+    hidden: Tensor  # [rows][width], standardized
+    embeddings: Tensor  # of the token that was drawn from each
+    steps: Tensor  # how many rows of its reply come before each
+    columns: Tensor  # the tokens that are scored: the texts', and then the rest of the shortlist
+    classes: Tensor  # [rows][the texts' tokens]; COPY_CLASSES for one that cannot be chosen
+    targets: Tensor  # [rows][LIKELIEST] columns; one past the last stands for all other tokens
+    chances: Tensor
+
+
+class Network:
+    def __init__(
+        self, file: GGUF, paths: Sequence[Path], fixed: dict[str, Tensor], dtype: torch.dtype
+    ) -> None:
+        """`fixed` are the `statistics`."""
+        self.mean, self.deviation = fixed["hidden mean"], fixed["hidden deviation"]
+        self._dtype = dtype
+        output = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
+        self.embeddings = Table(file, "token_embd.weight")
+        self.outputs = Table(file, output, self.deviation.chunk(2)[1].numpy())
+
+        mass, seen = np.zeros(self.outputs.count), np.zeros(self.outputs.count, bool)
+        self.tokens = 0
+        for shard in map(shards.read, paths):
+            chances = torch.tensor(shard["logits"]).float().softmax(1).numpy()
+            mass += np.bincount(shard["likeliest"].ravel(), chances.ravel(), len(mass))
+            seen[shard["text"]] = True
+            self.tokens += len(chances)
+        self.shortlist = np.argsort(-mass, kind="stable")[:SHORTLIST]
+        self._listed = np.zeros(len(mass), bool)
+        self._listed[self.shortlist] = seen[self.shortlist] = True
+        self._prior = torch.tensor(np.log(mass / (mass[self.shortlist[-1]] + 1) + 1) / 2).float()
+        self._row_of = np.cumsum(seen) - 1  # in these, which hold only the tokens that occur
+        self._embeddings, self._outputs = (
+            torch.cat([torch.tensor(table.rows(part)).to(dtype) for part in parts])
+            for parts in [np.array_split(np.flatnonzero(seen), 16)]
+            for table in (self.embeddings, self.outputs)
+        )
+
+    def initial(self, seed: int) -> Parameters:
+        generator = torch.Generator().manual_seed(seed)
+
+        def matrix(rows: int, columns: int, size: float) -> Tensor:
+            return torch.randn(rows, columns, generator=generator) * (size / columns**0.5)
+
+        return {
+            "matrix.from_model": matrix(WIDTH, len(self.mean), 0.7),
+            "matrix.from_token": matrix(WIDTH, self.embeddings.width, 0.7),
+            "matrix.from_self": matrix(WIDTH, WIDTH, 0.7),
+            "matrix.gate_up": matrix(2 * UNITS, WIDTH, 1),
+            "matrix.down": matrix(WIDTH, UNITS, 0.3),
+            "matrix.output": matrix(self.outputs.width, WIDTH, 0.1),
+            "gains": torch.zeros(native.COPY_CLASSES, WIDTH),
+            "logit.gains": torch.zeros(native.COPY_CLASSES),
+            "logit.tokens": torch.zeros(self.outputs.count + 1),  # the last for all unlisted ones
+        }
+
+    def output_rows(self, parameters: Parameters, rows: Tensor) -> Tensor:
+        """Returns the drafter's, from some of `outputs`."""
+        return rows @ (parameters["matrix.output"] * _OUTPUT_SCALE).to(rows.dtype)
+
+    def biases(self, parameters: Parameters, tokens: NDArray[np.integer]) -> Tensor:
+        own = torch.tensor(np.where(self._listed[tokens], tokens, len(self._listed)))
+        return parameters["logit.tokens"][own] + self._prior[tokens] * (own < len(self._listed))
+
+    def gains(self, parameters: Parameters) -> tuple[Tensor, Tensor]:
+        """Returns the weights and the biases of the copy classes. See draft.h."""
+        return parameters["gains"] * _GAIN_SCALE, parameters["logit.gains"] * _GAIN_BIAS_SCALE
+
+    def batch(self, replies: Sequence[Reply]) -> _Batch:
+        in_texts = np.unique(np.concatenate([reply.text for reply in replies]))
+        columns = np.concatenate([in_texts, np.setdiff1d(self.shortlist, in_texts)])
+        column_of = np.full(len(self._listed), len(columns), np.int32)
+        column_of[columns] = np.arange(len(columns))
+        counts = [len(reply.hidden) - 1 for reply in replies]  # the last row has no next token
+        classes, at = np.zeros((sum(counts), len(in_texts)), np.uint8), 0
+        for reply, count in zip(replies, counts, strict=True):
+            native.copy_classes(column_of[reply.text[:-1]], classes[at : at + count])
+            at += count
+        classes[(classes == 0) & ~self._listed[in_texts]] = native.COPY_CLASSES
+        targets = column_of[np.concatenate([reply.likeliest[1:] for reply in replies])]
+        their_classes = np.take_along_axis(classes, np.minimum(targets, len(in_texts) - 1), 1)
+        targets[(targets < len(in_texts)) & (their_classes == native.COPY_CLASSES)] = len(columns)
+        drawn = np.concatenate([reply.text[-len(reply.hidden) : -1] for reply in replies])
+        hidden = torch.from_numpy(np.concatenate([reply.hidden[:-1] for reply in replies]))
+        logits = torch.from_numpy(np.concatenate([reply.logits[1:] for reply in replies]))
+        return _Batch(
+            hidden.sub_(self.mean).div_(self.deviation).to(self._dtype),
+            self._embeddings[self._row_of[drawn]],
+            torch.cat([torch.arange(count) for count in counts]),
+            torch.from_numpy(columns),
+            torch.from_numpy(classes).long(),
+            torch.from_numpy(targets).long(),
+            (logits / _TEMPERATURE).softmax(1),
+        )
+
+    def scores(self, parameters: Parameters, batch: _Batch) -> list[Tensor]:
+        """Returns the logits of each row's next token, as a first draft token and as a second."""
+        dtype, linear, columns = self._dtype, functional.linear, batch.columns.numpy()
+        weights = {k[7:]: v.to(dtype) for k, v in parameters.items() if k.startswith("matrix.")}
+        gains, gain_biases = self.gains(parameters)
+        rows = self.output_rows(parameters, self._outputs[self._row_of[columns]])
+        rows = torch.cat([rows, gains[:1].to(dtype)])
+        biases = torch.cat([self.biases(parameters, columns), gain_biases[:1]]).to(dtype)
+        ends = torch.tensor([0, _IMPOSSIBLE], dtype=dtype).expand(len(batch.steps), 2).chunk(2, 1)
+        tokens = linear(batch.embeddings, weights["from_token"])
+        x, found = linear(batch.hidden, weights["from_model"]), list[Tensor]()
+        for _ in _DEPTH_WEIGHTS:
+            x = x + tokens
+            gate, up = linear(_normed(x), weights["gate_up"]).chunk(2, 1)
+            state = _normed(x + linear(functional.silu(gate) * up, weights["down"]))
+            by_class = linear(state, gains[1:].to(dtype), gain_biases[1:].to(dtype))
+            copies = torch.cat([ends[0], by_class, ends[1]], 1).gather(1, batch.classes)
+            found.append(linear(state, rows, biases))
+            found[-1][:, : copies.shape[1]] += copies
+            x = linear(state, weights["from_self"]).roll(1, 0)
+        return found
+
+    def loss(self, parameters: Parameters, batch: _Batch) -> Tensor:
+        """Returns the cross-entropy against the model's distribution."""
+        total = torch.zeros(())
+        for depth, scores in enumerate(self.scores(parameters, batch)):
+            losses = scores.log_softmax(1).gather(1, batch.targets).float() * batch.chances
+            total = total - _DEPTH_WEIGHTS[depth] * (losses.sum(1) * (batch.steps >= depth)).mean()
+        return total / sum(_DEPTH_WEIGHTS)
+
+
+def _normed(x: Tensor) -> Tensor:
+    return functional.rms_norm(x, (WIDTH,), eps=EPSILON)

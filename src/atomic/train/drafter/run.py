@@ -1,0 +1,235 @@
+"""One run: the model writes, the drafter learns, and its gain is measured, within one budget."""
+
+import shutil
+import time
+import warnings
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import torch
+
+from atomic.errors import AtomicError, InputError, Notice
+from atomic.model import Model, Name, load
+from atomic.models import drafter
+from atomic.plan import KVOptions, reveal_layers
+from atomic.runtime import Engine, Workers, plan_that_fits
+from atomic.store import drafters, files
+from atomic.store.gguf import GGUF
+from atomic.train import machine
+from atomic.train.drafter import gain, shards
+from atomic.train.drafter.export import export
+from atomic.train.drafter.network import Network, statistics
+from atomic.train.drafter.prompts import read_prompts
+from atomic.train.drafter.writing import Reply, Writer
+from atomic.train.folder import GGUF as GGUF_NAME
+from atomic.train.folder import State, claimed, load_state, save_state
+from atomic.train.optimizer import Optimizer
+
+_BATCH_TOKENS = 1500
+_LEARNING_RATE, _WARM_UP_STEPS, _DECAY_SHARE = 0.003, 10, 0.7
+# Four epochs of a token cost about so many of the model's multiply-adds, in BF16.
+_LEARNING_WORK = 180e6
+_MOST_BYTES = 10e9  # of replies; nor more than half of the disk's free space
+_PROBE_TOKENS = 8
+_QUESTIONS = 12  # at most, to measure on
+
+
+class Settings(NamedTuple):
+    seconds: float
+    checkpoint_seconds: float
+    seed: int
+    precision: str
+    threads: int
+
+
+class Result(NamedTuple):
+    path: Path
+    tokens: int  # that the model wrote
+    steps: int
+    seconds: float
+    gains: dict[str, float]
+
+
+Report = Callable[[str, float], None]  # what is going on, and the share of the budget that is spent
+
+
+class _Run:
+    """The state's seconds count everything. Its clock holds those spent on writing, and when the
+    writing ended, from where the learning rate falls to zero at the end of the budget."""
+
+    def __init__(self, folder: Path, state: State, settings: Settings, started: float) -> None:
+        self.folder, self.state, self.settings = folder, state, settings
+        self._origin, self._saved = started - state.seconds, time.monotonic()
+        self.clock = state.tensors.setdefault("clock", torch.zeros(2, dtype=torch.float64))
+        self.measuring_seconds = min(25, 0.02 * settings.seconds)
+        self.end = settings.seconds - 2 * self.measuring_seconds
+
+    @property
+    def now(self) -> float:
+        return time.monotonic() - self._origin
+
+    def save(self) -> None:
+        self.state, self._saved = self.state._replace(seconds=self.now), time.monotonic()
+        save_state(self.folder, self.state)
+
+    def write(self, writer: Writer, share: float, report: Report) -> None:
+        """Goes on until the writing has had its `share` of the budget."""
+        paths, replies = shards.paths_in(self.folder), list[Reply]()
+        size = sum(path.stat().st_size for path in paths)
+        room = min(_MOST_BYTES, (shutil.disk_usage(self.folder).free + size) / 2) - size
+        origin = self.now - float(self.clock[0])
+        end = min(origin + share * self.end, self.now + share * (self.end - self.now))
+        if paths and (room <= 0 or end < self.now + self.measuring_seconds):
+            return
+
+        def store(replies: list[Reply]) -> None:
+            nonlocal room
+            shards.write(self.folder, replies)
+            room -= shards.paths_in(self.folder)[-1].stat().st_size
+            self.clock[:] = torch.tensor([self.now - origin, self.now])
+            self.state = self.state._replace(tokens=self.state.tokens + _tokens(replies))
+            self.save()
+
+        for steps in range(1 << 62):
+            replies += writer.step()
+            if _tokens(replies) >= shards.TOKENS:
+                store(replies)
+                replies, paths = [], shards.paths_in(self.folder)
+            written = self.state.tokens + _tokens(replies)
+            report(f"writing | {written:,} tokens of replies", self.now / self.settings.seconds)
+            if self.now >= end or room <= 0:
+                if paths or replies or writer.unfinished():
+                    break
+                if steps > 1000:
+                    raise InputError("this model writes no replies; use a chat model")
+        if replies := replies + writer.unfinished():
+            store(replies)
+
+    def learn(
+        self, network: Network, dtype: torch.dtype, report: Report
+    ) -> dict[str, torch.Tensor]:
+        """Returns the parameters at the end of the budget."""
+        tensors, settings = self.state.tensors, self.settings
+        parameters = {
+            k: tensors.setdefault(k, v) for k, v in network.initial(settings.seed).items()
+        }
+        optimizer = Optimizer(parameters, dtype)
+        optimizer.state = {k: tensors.setdefault(k, v) for k, v in optimizer.state.items()}
+        random = Random(f"{settings.seed} {self.state.step}")
+        replies, start = shards.shuffled(shards.paths_in(self.folder), random), float(self.clock[1])
+        first_step = self.state.step
+
+        def gradients_of(part: list[Reply]) -> tuple[torch.Tensor, ...]:
+            own = {name: value.detach().requires_grad_() for name, value in parameters.items()}
+            loss = network.loss(own, network.batch(part))
+            return loss.detach(), *torch.autograd.grad(loss, list(own.values()))
+
+        threads = min(settings.threads, 4)  # a batch has few replies to share out
+        with machine.workers(threads) as pool:
+            while self.now < self.end or not self.state.step:
+                parts = [_taken(replies, _BATCH_TOKENS // min(threads, 2)) for _ in range(threads)]
+                results = zip(*pool.map(gradients_of, parts), strict=True)
+                loss, *gradients = (sum(each[1:], each[0]) / threads for each in results)
+                if not loss.isfinite():
+                    raise InputError("the loss is not finite; start afresh with --precision f32")
+                step, left = (
+                    self.state.step + 1,
+                    (self.end - self.now) / max(self.end - start, 1e-3),
+                )
+                rate = min(1, (step - first_step) / _WARM_UP_STEPS, max(0, left) / _DECAY_SHARE)
+                named = dict(zip(parameters, gradients, strict=True))
+                optimizer.step(named, _LEARNING_RATE * rate, step, pool)
+                self.state = self.state._replace(step=step)
+                report(f"learning | step {step:,} | loss {loss:.3f}", self.now / settings.seconds)
+                if time.monotonic() - self._saved > settings.checkpoint_seconds:
+                    self.save()
+        self.save()
+        return parameters
+
+
+def _tokens(replies: Sequence[Reply]) -> int:
+    return sum(len(reply.hidden) for reply in replies)
+
+
+def _taken(replies: Iterator[Reply], tokens: int) -> list[Reply]:
+    """Returns the next replies, cut to exactly so many rows, so that threads finish together."""
+    taken = []
+    while tokens > 2:
+        reply = next(replies)
+        rows = min(tokens, len(reply.hidden))
+        text = reply.text[: len(reply.text) - len(reply.hidden) + rows]
+        taken.append(Reply(text, reply.hidden[:rows], reply.likeliest[:rows], reply.logits[:rows]))
+        tokens -= rows
+    return taken
+
+
+def _revealing(name: Name, threads: int) -> Model:
+    """Loads the model with the hidden states that a drafter reads, as `load` does for one."""
+    with load(name, threads=1, pack=False, speculate=False) as plain:
+        plain.engine.plan.require_task("generate")
+        origin, tokenizer, context = plain.origin, plain.tokenizer, plain.engine.context
+    plan = plan_that_fits(GGUF(origin.path), True, KVOptions())
+    reveal_layers(plan, drafter.depths_of(plan))
+    return Model(Engine(plan, Workers(threads), context), tokenizer, origin, 0, None, None, 1)
+
+
+def train(
+    name: Name,
+    folder: Path,
+    settings: Settings,
+    report: Report,
+    data: Sequence[Path] = (),
+    encoding: str | None = None,
+) -> Result:
+    """Trains a drafter for the model `name`, or goes on with the run that `folder` holds."""
+    started = time.monotonic()
+    dtype = machine.activations_type(settings.precision)
+    with _revealing(name, settings.threads) as model:
+        plan = model.engine.plan
+        prompts = read_prompts(model, data, encoding)
+        questions = Writer(model, prompts[:0], "questions").questions(_QUESTIONS)
+        identity = {"model": plan.digest, "seed": settings.seed}
+        title = plan.file.get("general.name", str, "") or plan.file.path.stem
+        with claimed(folder):
+            state = load_state(folder) or State(identity, {}, 0, 0, 0, {})
+            if state.identity != identity:
+                raise InputError(
+                    f"{folder} holds a run with another model or seed; "
+                    "repeat that run's command to resume it, or name another folder with -o"
+                )
+            run = _Run(folder, state, settings, started)
+            run.save()
+            learning_work = _LEARNING_WORK * dtype.itemsize / 2
+            share = min(0.9, max(0.5, plan.token_work / (plan.token_work + learning_work)))
+            seed = f"{settings.seed} {state.seconds}"
+            run.write(Writer(model, prompts, seed), share, report)
+
+            paths = shards.paths_in(folder)
+            if "hidden mean" not in state.tensors:
+                state.tensors.update(statistics(paths))
+            network = Network(plan.file, paths, state.tensors, dtype)
+            parameters = run.learn(network, dtype, report)
+            probe = array("i", shards.read(paths[0])["text"][-_PROBE_TOKENS:].tolist())
+            export(folder / GGUF_NAME, network, parameters, model.engine, title, probe)
+            kept = drafters.path_for(drafter.kind_of(plan), f"{title}-{plan.digest[:8]}")
+            tokens = network.tokens
+            del network
+    _keep(folder / GGUF_NAME, kept)
+    report("measuring", 1)
+    with load(name, threads=settings.threads, cache_bytes=0, draft=folder / GGUF_NAME) as model:
+        gains = gain.measure(model, questions, run.measuring_seconds)
+    return Result(folder / GGUF_NAME, tokens, run.state.step, run.now, gains)
+
+
+def _keep(path: Path, copy: Path) -> None:
+    """Puts a copy where `load` finds it."""
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(copy) as temporary:
+            shutil.copyfile(path, temporary)
+    except (OSError, AtomicError) as error:
+        warning = f"the drafter needs -md {path}, since the cache takes no copy: {error}"
+        warnings.warn(warning, Notice, stacklevel=2)
