@@ -392,9 +392,13 @@ cdef class Runner:
             tokens = new
             segments[count] = segment_t(
                 &tokens[0], &state[0], <uint8_t **>&pages[0], len(history), len(new), wanted,
-                0 if hidden is None else hidden.shape[0],
-                NULL if hidden is None else &hidden[0, 0], NULL if given is None else &given[0, 0],
+                0, NULL, NULL,
             )
+            if hidden is not None:
+                segments[count].revealed = hidden.shape[0]
+                segments[count].hidden = &hidden[0, 0]
+            if given is not None:
+                segments[count].given = &given[0, 0]
             count += 1
         with nogil:
             plan_run(&self.plan, segments, count, &logits[0, 0])

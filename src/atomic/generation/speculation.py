@@ -66,7 +66,7 @@ class Speculator:
     def drafts(
         self, history: "array[int]", offer: "Offer", prices: "_Prices"
     ) -> Iterator[tuple[int, float]]:
-        """Yields tokens for as long as the next one promises to pay for its drafting and its row."""
+        """Yields tokens while the next one promises to pay for its drafting and its row."""
         drafts, learnt = self._ngrams.drafts(history), self._learnt
         first = next(drafts, (0, 0.0))
         if learnt and first[1] < _SURE and learnt.outlook > prices.of_next(learnt.seconds):

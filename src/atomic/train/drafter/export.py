@@ -17,7 +17,7 @@ from atomic.models import drafter
 from atomic.plan import round_up
 from atomic.runtime import Engine
 from atomic.store import files
-from atomic.train.drafter.network import EPSILON, UNITS, WIDTH, Network
+from atomic.train.drafter.network import EPSILON, Network
 from atomic.train.drafter.tables import Table
 from atomic.train.parameters import Parameters
 
@@ -48,6 +48,7 @@ def export(
     listed = torch.tensor(network.outputs.rows(network.shortlist))
     gains, gain_biases = network.gains(parameters)
     gate, up = parameters["matrix.gate_up"].chunk(2)
+    units, width = gate.shape
     matrices = {
         "from_model": parameters["matrix.from_model"],
         "from_self": parameters["matrix.from_self"],
@@ -63,8 +64,8 @@ def export(
     floats = {
         "standardize.weight": scale,
         "standardize.bias": bias,
-        "blk.0.ffn_norm.weight": torch.ones(WIDTH),
-        "output_norm.weight": torch.ones(WIDTH),
+        "blk.0.ffn_norm.weight": torch.ones(width),
+        "output_norm.weight": torch.ones(width),
         "output.bias": torch.cat([network.biases(parameters, network.shortlist), gain_biases]),
         "unlisted.bias": parameters["logit.tokens"][-1:],
         "probe": torch.tensor(hidden_states(model, probe)) * scale + bias,
@@ -74,8 +75,8 @@ def export(
         "target.name": name.encode(errors="replace").decode(),
         "target.kind": drafter.kind_of(model.plan),
         "block_count": 1,
-        "embedding_length": WIDTH,
-        "feed_forward_length": UNITS,
+        "embedding_length": width,
+        "feed_forward_length": units,
         "attention.layer_norm_rms_epsilon": EPSILON,
         "shortlist": network.shortlist.tolist(),
         "probe_tokens": probe.tolist(),

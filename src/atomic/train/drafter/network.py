@@ -166,4 +166,4 @@ class Network:
 
 
 def _normed(x: Tensor) -> Tensor:
-    return functional.rms_norm(x, (WIDTH,), eps=EPSILON)
+    return functional.rms_norm(x, x.shape[-1:], eps=EPSILON)

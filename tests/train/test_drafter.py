@@ -1,0 +1,206 @@
+"""`atomic train --draft-for`, and running what it makes."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from array import array
+from itertools import islice
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import atomic
+from atomic._kernels import native
+from atomic.errors import Notice
+from atomic.generation import Request
+from atomic.runtime import Sequence
+from atomic.train.drafter import network, prompts, run, shards
+from atomic.train.folder import load_state
+from support import families
+from support.commands import command, output, refusal
+from support.commands import run as run_command
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+QUESTIONS = [[{"role": "user", "content": text}] for text in ("the cat", "a hat?", "Why not")]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/atomic/drafters"
+
+
+def train(model, folder, seconds=0.5, **more):
+    settings = run.Settings(seconds, 60, 0, "f32", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(network, "WIDTH", 64)
+        patch.setattr(network, "UNITS", 64)
+        patch.setattr(network, "SHORTLIST", 100)
+        return run.train(model, folder, settings, lambda *_: None, **more)
+
+
+@pytest.fixture(scope="module")
+def trained(talking_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafter")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        return train(talking_file, folder / "out").path
+
+
+def ends(model, conversations, **options):
+    requests = [Request(messages=m, options={"max_tokens": 40} | options) for m in conversations]
+    last = dict(model.submit(*requests))
+    return [last[index] for index in range(len(requests))]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {"seed": 5}, {"seed": 6, "json_schema": {"type": "array"}}],
+    ids=["greedy", "sampled", "grammar"],
+)
+def test_the_same_seed_gives_the_same_tokens(talking_file, trained, every_draft, options):
+    expected = ends(atomic.load(talking_file, threads=1, speculate=False), QUESTIONS, **options)
+    model = atomic.load(talking_file, threads=2, draft=trained)
+    for found in (ends(model, QUESTIONS, **options), ends(model, QUESTIONS[:1], **options)):
+        assert [end.tokens for end in found] == [end.tokens for end in expected[: len(found)]]
+        assert all(end.usage.draft_tokens for end in found if len(end.tokens) > 2)
+
+
+def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch):
+    monkeypatch.setattr(network, "SHORTLIST", 100)
+    model, paths = atomic.load(talking_file, draft=trained), shards.paths_in(trained.parent)
+    tensors = load_state(trained.parent).tensors
+    net = network.Network(model.engine.plan.file, paths, tensors, torch.float32)
+    reply = max(islice(shards.shuffled(paths, random.Random(0)), 20), key=lambda r: len(r.hidden))
+    batch = net.batch([reply])
+    first, second = (scores.softmax(1) for scores in net.scores(tensors, batch))
+    column_of = {token: column for column, token in enumerate(batch.columns.tolist())}
+    monkeypatch.setattr("atomic.generation.trained_drafter.level_of", lambda chance: chance)
+    drafter, start = model.drafting(""), len(reply.text) - len(reply.hidden)
+    assert len(first) > 3
+    for row in range(len(first) - 1):
+        history = array("i", reply.text[: start + row + 1].tolist())
+        drafter.observe(Sequence(model.engine.plan), start + row, reply.hidden[row : row + 1])
+        drafts = drafter.drafts(history)
+        for chances, at in ((first, row), (second, row + 1)):
+            token, chance = next(drafts)
+            assert chance == pytest.approx(chances[at, column_of[token]], rel=0.1)
+            assert chance == pytest.approx(chances[at, :-1].max(), rel=0.1)
+            if token != reply.text[start + at + 1]:
+                break
+
+
+def test_copy_classes():
+    rng = random.Random(0)
+    text = [rng.randrange(3) for _ in range(1100)] + [4, 0, 1]
+    for length in (1, 2, 7, 30, 1100, 1103):
+        classes = np.zeros((1, 6), np.uint8)
+        native.copy_classes(np.array(text[:length], np.int32), classes)
+        for token in range(6):
+            matches = [
+                max(n for n in range(min(5, at) + 1) if text[at - n : at] == text[length - n : length])
+                for at in range(max(0, length - native.COPY_WINDOW), length)
+                if text[at] == token
+            ]
+            repeats = matches and min(4, matches.count(max(matches)))
+            assert classes[0, token] == (4 * max(matches) + repeats if matches else 0)
+
+
+def test_it_is_found_for_any_quantization_and_for_no_other_model(tmp_path, cache):
+    ours = families.write_talking(tmp_path / "ours.gguf", "qwen3")
+    result = train(ours, tmp_path / "out")
+    (kept,) = cache.iterdir()
+    output("quantize", ours, "-o", tmp_path / "q.gguf", "--type", "q8_0")
+    assert atomic.load(tmp_path / "q.gguf").drafting.path == kept
+    assert f"drafting with {kept}" in run_command("run", ours, "-p", "a", "-n", 3).stderr
+
+    other = tmp_path / "other.gguf"
+    shutil.copy(ours, other)
+    for tensor in gguf.GGUFReader(other, "r+").tensors:
+        if tensor.data.ndim == 2:
+            tensor.data[:] = tensor.data[::-1].copy()
+    assert atomic.load(other).drafting.path is None
+    with pytest.raises(atomic.ModelError, match=r"drafter is for 'ours', not for .*other weights"):
+        atomic.load(other, draft=result.path)
+    with pytest.raises(atomic.ModelError, match=r"drafter is for 'ours' \(qwen3, .*\(atomic, "):
+        atomic.load(draft=result.path)
+    with pytest.raises(atomic.ModelError, match="give it to -md"):
+        atomic.load(result.path)
+
+    kept.write_bytes(kept.read_bytes()[:2000])
+    with pytest.warns(Notice, match="a drafter is left out"):
+        assert atomic.load(ours).drafting.path is None
+
+
+def test_version_1_drafts_and_goes_on_with_more_time(tmp_path):
+    model, folder = FIXTURES / "atomic-v1.gguf", tmp_path / "out"
+    shutil.copytree(FIXTURES / "drafter-v1", folder)
+    drafter = atomic.load(model, draft=folder / "model.gguf").drafting("")
+    reply = shards.reply_of(shards.read(shards.paths_in(folder)[0]), 0)
+    drafter.observe(None, len(reply.text) - 1, reply.hidden)
+    drafts = [token for token, _ in islice(drafter.drafts(array("i", reply.text.tolist())), 4)]
+    assert drafts == json.loads((folder / "drafts.json").read_text())
+
+    before = load_state(folder)
+    result = train(model, folder, before.seconds + 1)
+    assert result.tokens >= before.tokens and result.seconds > before.seconds
+    assert load_state(folder).tensors["matrix.down"].shape == before.tensors["matrix.down"].shape
+    with pytest.raises(atomic.InputError, match="a run with another model"):
+        train(atomic.model.BUNDLED, folder)
+    with shards.paths_in(folder)[0].open("r+b") as file:
+        file.seek(-9, os.SEEK_END)
+        file.write(b"damaged")
+    with pytest.raises(atomic.InputError, match=r"replies-00001\.safetensors is damaged; remove it"):
+        train(model, folder)
+
+
+def test_prompts_as_people_save_them(tmp_path):
+    model, read = atomic.load(), []
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    contents = {
+        "a.txt": "One and two?\nWhy?\n".encode(),
+        "b.TXT": "\ufeffOne and two? \r\n\r\nWhy?".encode("utf-16-le"),
+        "c.jsonl": f'{{"Prompt": "One and two?"}}\r\n\r\n{json.dumps({"messages": chat})}'.encode(),
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+        read.append(prompts.read_prompts(model, [tmp_path / name], None))
+    assert len(read[0]) == 2 and read[0] == read[1] == read[2]
+    for content, problem in (("\n", "is empty"), ('{"a": 1}', "line 1: give it 'prompt'")):
+        (tmp_path / "d").write_text(content)
+        with pytest.raises(atomic.InputError, match=problem):
+            prompts.read_prompts(model, [tmp_path / "d"], None)
+
+    train(atomic.model.BUNDLED, tmp_path / "out", data=[tmp_path / "a.txt"])
+    texts = np.concatenate([shards.read(p)["text"] for p in shards.paths_in(tmp_path / "out")])
+    assert "One and two?" in model.tokenizer.decode(texts.tolist())
+
+
+def test_flags_for_models_are_refused(tmp_path):
+    flags = "train", "--draft-for", atomic.model.BUNDLED, "-o", tmp_path
+    assert "--steps does not apply" in refusal(*flags, "--steps", 3)
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_and_learns(tmp_path):
+    flags = "train", "--draft-for", atomic.model.BUNDLED, "-o", tmp_path / "o", "--time", "25s"
+    with subprocess.Popen(command("atomic", *flags), stderr=subprocess.DEVNULL) as process:
+        while not shards.paths_in(tmp_path / "o") and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGKILL)
+    first = shards.paths_in(tmp_path / "o")[0].read_bytes()
+    assert "against --no-speculate" in run_command(*flags).stderr
+    assert shards.paths_in(tmp_path / "o")[0].read_bytes() == first
+    model, right = atomic.load(), []
+    for reply in islice(shards.shuffled(shards.paths_in(tmp_path / "o"), random.Random(0)), 50):
+        drafter = model.drafting("")
+        drafter.observe(None, len(reply.text) - 3, reply.hidden[:-2])
+        right.append(next(drafter.drafts(array("i", reply.text[:-2].tolist())))[0] == reply.text[-2])
+    assert np.mean(right) > 0.5
