@@ -116,7 +116,7 @@ class Simulation:
         for _ in range(300):
             pairs = list(zip(self.speculators, self.histories, strict=True))
             offers = [speculator.offer(history, 1, 100) for speculator, history in pairs]
-            chosen = speculation.choose(offers, self.costs.seconds)
+            chosen = speculation.choose(offers, self.costs)
             for (speculator, history), drafts in zip(pairs, chosen, strict=True):
                 before = len(history)
                 for draft in [*drafts, None]:

@@ -13,7 +13,7 @@ from support import families, tiny
 def test_a_step_has_just_its_declared_fields_and_cannot_change(family, tiny_file):
     for step in plan_for(GGUF(tiny_file(family)), pack=False).steps:
         names = [field.name for field in fields(step)]
-        assert sorted(vars(step)) == sorted(names)
+        assert vars(step).keys() <= set(names) <= set(dir(step))  # some have defaults
         assert replace(step).for_binding() == step.for_binding()
         with pytest.raises(FrozenInstanceError):
             setattr(step, names[0], None)

@@ -80,7 +80,7 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch)
     net = network.Network(model.engine.plan.file, paths, tensors, torch.float32)
     reply = max(islice(shards.shuffled(paths, random.Random(0)), 20), key=lambda r: len(r.hidden))
     batch = net.batch([reply])
-    first, second = (scores.softmax(1) for scores in net.scores(tensors, batch))
+    first, second = (scores.softmax(1).numpy() for scores in net.scores(tensors, batch))
     column_of = {token: column for column, token in enumerate(batch.columns.tolist())}
     monkeypatch.setattr("atomic.generation.trained_drafter.level_of", lambda chance: chance)
     drafter, start = model.drafting(""), len(reply.text) - len(reply.hidden)
@@ -105,7 +105,11 @@ def test_copy_classes():
         native.copy_classes(np.array(text[:length], np.int32), classes)
         for token in range(6):
             matches = [
-                max(n for n in range(min(5, at) + 1) if text[at - n : at] == text[length - n : length])
+                max(
+                    n
+                    for n in range(min(5, at) + 1)
+                    if text[at - n : at] == text[length - n : length]
+                )
                 for at in range(max(0, length - native.COPY_WINDOW), length)
                 if text[at] == token
             ]
@@ -157,7 +161,9 @@ def test_version_1_drafts_and_goes_on_with_more_time(tmp_path):
     with shards.paths_in(folder)[0].open("r+b") as file:
         file.seek(-9, os.SEEK_END)
         file.write(b"damaged")
-    with pytest.raises(atomic.InputError, match=r"replies-00001\.safetensors is damaged; remove it"):
+    with pytest.raises(
+        atomic.InputError, match=r"replies-00001\.safetensors is damaged; remove it"
+    ):
         train(model, folder)
 
 
@@ -202,5 +208,7 @@ def test_a_killed_run_resumes_and_learns(tmp_path):
     for reply in islice(shards.shuffled(shards.paths_in(tmp_path / "o"), random.Random(0)), 50):
         drafter = model.drafting("")
         drafter.observe(None, len(reply.text) - 3, reply.hidden[:-2])
-        right.append(next(drafter.drafts(array("i", reply.text[:-2].tolist())))[0] == reply.text[-2])
+        right.append(
+            next(drafter.drafts(array("i", reply.text[:-2].tolist())))[0] == reply.text[-2]
+        )
     assert np.mean(right) > 0.5

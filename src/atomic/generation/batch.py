@@ -61,7 +61,7 @@ class Batcher:
     ) -> dict[Generation, list[int]]:
         offers = {each: offer for each in generations if (offer := each.offer())}
         try:
-            chosen = speculation.choose(list(offers.values()), self._costs.seconds)
+            chosen = speculation.choose(list(offers.values()), self._costs)
         except Exception as error:  # such as a draft model's file that was overwritten
             failures |= dict.fromkeys(offers, error)
             return {}

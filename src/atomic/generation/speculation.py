@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from atomic.generation.drafters import MOST_DRAFTS, PRIOR, Drafter, NgramDrafter
-from atomic.generation.pass_costs import MOST_ROWS
+from atomic.generation.pass_costs import MOST_ROWS, PassCosts
 from atomic.plan import Plan
 
 _PRIOR_WEIGHT = 6  # in draft tokens
@@ -139,14 +139,14 @@ class _Prices:
         return rate > before
 
 
-def choose(offers: Sequence[Offer], costs: Sequence[float]) -> list[list[int]]:
+def choose(offers: Sequence[Offer], costs: PassCosts) -> list[list[int]]:
     """Returns each reply's draft tokens: those that promise the pass the most tokens a second.
 
-    `costs` are the seconds of a pass by its rows. The likeliest draft of any reply goes first.
+    The likeliest draft of any reply goes first. Now and then there are none, to time a plain pass.
     """
     counts = [0] * len(offers)
-    if costs and sum(offer.rows for offer in offers) < MOST_ROWS - 1:
-        prices = _Prices(costs, offers)
+    if 0 < (rows := sum(offer.rows for offer in offers)) < MOST_ROWS - 1 and costs.knows(rows):
+        prices = _Prices(costs.seconds, offers)
         drafts = [islice(o.speculator.drafts(o.history, o, prices), o.most) for o in offers]
         heap: list[tuple[float, int, int, float]] = []
 

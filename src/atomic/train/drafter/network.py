@@ -17,7 +17,7 @@ from atomic.train.drafter.tables import Table
 from atomic.train.drafter.writing import Reply
 from atomic.train.parameters import Parameters
 
-WIDTH, UNITS, SHORTLIST = 384, 1024, 4096
+WIDTH, UNITS, SHORTLIST = 384, 1024, 3072
 EPSILON = 1e-6
 
 _TEMPERATURE = 0.8  # of the model's distribution, as by default

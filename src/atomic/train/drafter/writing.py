@@ -18,7 +18,7 @@ LIKELIEST = 16  # of the model's tokens are kept for each position
 _REPLY_TOKENS, _QUESTION_TOKENS = 256, 48
 _FREE_TOKENS = 8  # at the start of a question, drawn from nearly all tokens, for variety
 _MOST_REPLIES = 60
-_SEQUENCE_BYTES = 1_200_000_000  # for the replies under way
+_MEMORY_BYTES, _LEAST_BYTES = 3e9, 5e8  # for the model and the replies under way; for those alone
 _LOWEST_LOGIT = -7  # below the largest
 
 
@@ -112,7 +112,8 @@ class Writer:
     def step(self) -> list[Reply]:
         """Adds a token to each text. Returns the replies that have ended."""
         texts = self._texts
-        while len(texts) < _MOST_REPLIES and sum(text.size for text in texts) < _SEQUENCE_BYTES:
+        room = max(_LEAST_BYTES, _MEMORY_BYTES - self._engine.plan.arena.size)
+        while len(texts) < _MOST_REPLIES and sum(text.size for text in texts) < room:
             texts.append(self._begin())
             if len(texts[-1].tokens) - len(texts[-1].sequence.tokens) > _QUESTION_TOKENS:
                 break  # so that a step stays short
