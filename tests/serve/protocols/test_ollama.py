@@ -1,10 +1,13 @@
 import json
 
+import numpy as np
 import ollama
 import pytest
 
+import atomic
+from support import tiny
 from support.scripted import CITIES, FLAG, FLAGS, HISTORY, TOOLS
-from support.server import user, wait_until
+from support.server import Server, user, wait_until
 
 SEEDED = {"seed": 1, "num_predict": 20}
 
@@ -116,6 +119,43 @@ def test_an_empty_request_loads_or_unloads(client):
     assert client.chat("any", user("!plain"), keep_alive=-1).done
     (never,) = client.ps().models
     assert never.expires_at.year > soon.expires_at.year + 20 and never.context_length == 2048
+
+
+def test_embeddings(tmp_path, tiny_file):
+    blueprint = tiny.llama(layers=1, context=64)
+    blueprint.architecture = "qwen3"
+    blueprint.keys = {key.replace("llama.", "qwen3."): v for key, v in blueprint.keys.items()}
+    blueprint.keys["qwen3.pooling_type"] = 3
+    for name in "qk":
+        blueprint.vector(f"blk.0.attn_{name}_norm.weight", 16, 1)
+    encoder = atomic.load(file := blueprint.write(tmp_path / "encoder.gguf"), threads=1)
+    texts, long = ["one", "two words"], "a" * 99
+    with Server(file, tiny_file()) as server, ollama.Client(server.url, trust_env=False) as client:
+        found = client.embed("encoder", texts)
+        assert found.embeddings == encoder.embed(texts).tolist() and found.prompt_eval_count == 12
+        (cut,) = client.embed("encoder", long, dimensions=8).embeddings
+        assert cut == encoder.embed([long], truncate=True, dimensions=8)[0].tolist()
+        old = client.embeddings("encoder", "one").embedding
+        assert np.allclose(old / np.linalg.norm(old), found.embeddings[0], atol=1e-6)
+        assert np.linalg.norm(old) > 2 and client.show("encoder").capabilities == ["embedding"]
+        assert (
+            client.embed("encoder", "").embeddings == client.embeddings("encoder").embedding == []
+        )
+        assert [each.model for each in client.list().models] == ["encoder", "llama-q8_0"]
+        assert client.ps().models[0].context_length == 64
+        for attempt, status in (
+            (lambda: client.embed("encoder", long, truncate=False), 400),
+            (lambda: client.embeddings("encoder", long), 400),
+            (lambda: client.embed("llama-q8_0", "a"), 400),
+            (lambda: client.chat("encoder", user("a")), 400),
+            (lambda: client.generate("encoder", "a"), 400),
+            (lambda: client.show("other"), 404),
+            (lambda: client.chat("other", user("a")), 404),
+        ):
+            with pytest.raises(ollama.ResponseError) as caught:
+                attempt()
+            assert caught.value.status_code == status
+        assert server.post("/api/embed", model="encoder", input=[[1]]).status_code == 400
 
 
 def test_a_request_never_changes_the_models(client):

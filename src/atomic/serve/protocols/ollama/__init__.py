@@ -4,12 +4,15 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
+from atomic.errors import INT32_MAX
 from atomic.generation import Logprob
 from atomic.serve.body import Json, encoded
 from atomic.serve.failures import invalid, not_offered
 from atomic.serve.models import seconds_in
 from atomic.serve.protocol import Call, Content, Framing, Handler, Protocol, Response
+from atomic.serve.protocols.embeddings import listed, on_thread
 from atomic.serve.protocols.ollama.listing import card, description, running, timestamp
 from atomic.serve.protocols.ollama.requests import chat_request, context_of, generate_request
 from atomic.serve.protocols.openai.completions import answer_logprobs
@@ -171,10 +174,37 @@ async def generate(call: Call) -> Response:
     return await teller.respond(call, replies, streamed)
 
 
+@protocol.route("POST", "/api/embed", loads=False)
+async def embed(call: Call) -> Response:
+    body, given = call.body, call.body.fields.get("input")
+    if given in (None, "", []):
+        return {"model": (await _load_or_unload(call))["model"], "embeddings": []}
+    texts = listed(body, "input", given if isinstance(given, list) else [given])
+    if not all(isinstance(text, str) for text in texts):
+        raise invalid("input", "give a string, or a list of strings")
+    truncate = body.get("truncate", bool, True)
+    dimensions = body.count("dimensions", 0, INT32_MAX) or None
+    clock = await _load(call)
+    work = partial(call.served.model.encoder.embed, texts, truncate=truncate, normalize=True)
+    vectors, tokens = await on_thread(partial(work, dimensions=dimensions))
+    head = {"model": call.served.name, "prompt_eval_count": tokens} | clock.durations()
+    return Content(await call.run(lambda: encoded(head | {"embeddings": vectors.tolist()})))
+
+
+@protocol.route("POST", "/api/embeddings", loads=False)
+async def embeddings(call: Call) -> Response:
+    if not (text := call.body.get("prompt", str)):
+        await _load_or_unload(call)
+        return {"embedding": []}
+    await _load(call)
+    vectors, _ = await on_thread(partial(call.served.model.encoder.embed, [text], normalize=False))
+    return {"embedding": vectors[0].tolist()}
+
+
 @protocol.route("GET", "/api/tags")
 async def tags(call: Call) -> Response:
-    listed = call.models.listed
-    return {"models": await call.run(lambda: [card(served) for served in listed])}
+    offered = call.models.listed
+    return {"models": await call.run(lambda: [card(served) for served in offered])}
 
 
 @protocol.route("GET", "/api/ps")
