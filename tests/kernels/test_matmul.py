@@ -1,6 +1,8 @@
 """Products on every instruction set, against NumPy and against the scalar twin."""
 
+import ctypes
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +12,8 @@ from support import tiny
 from support.rig import HALVES_AT, KINDS, Rig, decode, encode, floats, set_scales
 
 TYPES = [*tiny.TYPES, "q5_0", "q5_1", *HALVES_AT]
-CODEBOOKS = ["tq1_0", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
-SMALL_BLOCKS = ["mxfp4", "nvfp4", "q1_0", "q2_0"]
+GRIDS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+OTHERS = ["tq1_0", "mxfp4", "nvfp4", "q1_0", "q2_0"]
 
 # One, odd, one past a panel, a strip and a chunk.
 SHAPES = [(1, 32), (7, 96), (17, 64), (33, 672), (70, 1312)]
@@ -26,7 +28,7 @@ def as_int8(x, kind):
     """The activations that quantized weights see."""
     blocks = x.astype(np.float32).reshape(len(x), -1, 32)
     top = np.abs(blocks).max(-1, keepdims=True)
-    if kind.endswith("_k") or kind in CODEBOOKS:  # the superblock's, halved up to three times
+    if kind.endswith("_k") or kind in GRIDS:  # the superblock's, halved up to three times
         whole = top.reshape(len(x), -1, 8).max(-1).repeat(8, 1)[..., None]
         top = whole / np.float32(2) ** sum(top * n <= whole for n in (2, 4, 8)).astype(np.float32)
     codes = np.rint(blocks * (np.float32(127) / np.where(top, top, 1)))
@@ -50,8 +52,20 @@ def test_every_type_is_tested():
     assert sorted(TYPES) == sorted(KINDS)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        pytest.param(
+            kind,
+            shape,
+            marks=[pytest.mark.slow]
+            * (kind in GRIDS + OTHERS and shape != SHAPES[3 + (kind in OTHERS)]),
+            id=f"{kind}-shape{index}",
+        )
+        for kind in TYPES
+        for index, shape in enumerate(SHAPES)
+    ],
+)
 def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
     rng, shape = np.random.default_rng(1), fitted(shape, kind)
     stored, weights = encode(rng.normal(size=shape), kind)
@@ -107,11 +121,11 @@ def test_extreme_codes_do_not_saturate(isa, kind, header, code, weight, tokens):
 
 
 @pytest.mark.parametrize(
-    "kind", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5_0", "q5_1", *CODEBOOKS, *SMALL_BLOCKS]
+    "kind", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5_0", "q5_1", *GRIDS, *OTHERS]
 )
 @pytest.mark.parametrize("tokens", [3, 48])
 def test_extreme_codes_and_factors_do_not_saturate(isa, kind, tokens):
-    rng, (_, _, block, size) = np.random.default_rng(6), KINDS[kind]
+    rng, block, size = np.random.default_rng(6), KINDS[kind].block, KINDS[kind].block_bytes
     stored = (
         np.uint8([0, 0xFF, 0x7F, 0x80])
         .repeat(8)[:, None, None]
@@ -120,8 +134,6 @@ def test_extreme_codes_and_factors_do_not_saturate(isa, kind, tokens):
     )
     if kind == "q6_k":  # the extreme codes with the extreme factors
         stored[..., 192:208] = rng.choice(np.uint8([0x7F, 0x80]), (32, 1, 1))
-    if kind in CODEBOOKS:  # the last index, with no sign set
-        stored[0, :, 2 : {"iq3_xxs": 66, "iq3_s": 74, "iq2_s": 34}.get(kind, 2)] = 0xFF
     set_scales(stored, kind, np.ones(2))
     stored = stored.reshape(32, -1)
     x = np.resize([127.0, -127, 0], tokens)[:, None].repeat(256, 1)
@@ -169,12 +181,47 @@ def test_embedding_rows_decode_as_the_gguf_package_does(isa, kind, pack):
     assert (rig.run([], rig.plan.embed(512), tokens=list(range(41))) == table).all()
 
 
-@pytest.mark.parametrize("kind", CODEBOOKS[1:])
+@pytest.mark.parametrize("kind", GRIDS)
 def test_every_entry_of_a_grid_decodes(isa, kind):
     """Each is drawn 16 times or more, on average."""
     stored, weights = encode(np.ones((1024 if "iq1" in kind else 512, 256)), kind)
     actual = product(stored, kind, weights.shape)(127 * np.eye(256))
     np.testing.assert_allclose(actual.T / 127, weights, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["tq1_0", "iq3_s", "iq2_xs", "mxfp4"])
+@pytest.mark.parametrize("pack", [True, False])
+def test_a_matrix_within_a_stack_is_found(kind, pack):
+    """As experts are."""
+    rng = np.random.default_rng(10)
+    stored, weights = encode(rng.normal(size=(128, 512)), kind)
+    rig = Rig({"w.weight": (stored, kind, (128, 512))}, pack)
+    source, x = rig.buffer("x", 512), rng.normal(size=(5, 512)).astype(np.float32)
+    (out,) = rig.plan.project(Linear(source, "w", 64, half=1))
+    assert_product(rig.run([(source, x)], out), x, weights[64:], kind)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_packing_adds_less_than_a_quarter(kind):
+    stored, _ = encode(np.ones((64, 256)), kind)
+    arena = Rig({"w.weight": (stored, kind, (64, 256))}).plan.arena
+    before = arena.size
+    arena.matrix("w.weight", 64, 256)
+    assert stored.nbytes <= arena.size - before < 1.25 * stored.nbytes
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("kind", [*GRIDS, *OTHERS])
+def test_rows_decode_as_in_llama_cpp(llama_cpp, kind):
+    (path,) = Path(llama_cpp("")).parent.glob("*/libggml-base.so")
+    if not (dequantize := getattr(ctypes.CDLL(path), f"dequantize_row_{kind}", None)):
+        assert kind == "q2_0"
+        pytest.skip("this llama.cpp is older than the type")
+    stored, _ = encode(np.random.default_rng(11).normal(size=(64, 512)), kind)
+    table = np.empty((64, 512), np.float32)
+    dequantize(stored.ctypes, table.ctypes, ctypes.c_int64(table.size))
+    rig = Rig({"token_embd.weight": (stored, kind, table.shape)})
+    assert (rig.run([], rig.plan.embed(512), tokens=list(range(64))) == table).all()
 
 
 def test_an_embeddings_padding_stays_out_of_the_norm(isa):

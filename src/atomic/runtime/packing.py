@@ -8,6 +8,7 @@ from typing import NamedTuple
 from atomic import platform
 from atomic._kernels import native
 from atomic.plan import Plan, round_up
+from atomic.plan.grids import grid_address
 from atomic.plan.steps import Matrix
 
 _BATCH_BYTES = 16 << 20  # of the file in memory at once, or a huge page for each thread
@@ -30,7 +31,7 @@ def _batches(plan: Plan, threads: int) -> Iterator[list[_Rows]]:
         if report := on_packing.get():
             report(done, len(arena.packed))
         tensor, cols = file.tensors[name], arena.columns[name]
-        kind = tensor.type
+        kind, grid = tensor.type, grid_address(tensor.type.name)
         stored = tensor.stored().reshape(-1, kind.bytes_of(cols))
         step = round_up(most // stored.shape[1] + 1, native.STRIP)
         for row in range(0, len(stored), step):
@@ -38,8 +39,8 @@ def _batches(plan: Plan, threads: int) -> Iterator[list[_Rows]]:
             if rows.nbytes > room:
                 yield parts
                 parts, room = [], most
-            start = panels + row * kind.bytes_of(round_up(cols))
-            matrix = Matrix(name, start, rows.ctypes.data, 0, kind.number, len(rows), cols)
+            start = panels + row * kind.bytes_of(round_up(cols), packed=True)
+            matrix = Matrix(name, start, rows.ctypes.data, 0, kind.number, len(rows), cols, grid)
             file_range = tensor.file, tensor.offset + row * stored.shape[1], rows.nbytes
             parts.append(_Rows(matrix, file_range))
             room -= rows.nbytes

@@ -42,9 +42,10 @@ class TensorType(NamedTuple):
     number: int
     block: int  # weights
     block_bytes: int
+    packed_bytes: int = 0  # of a block, if packing changes its layout (`packed_as` in kernels.h)
 
-    def bytes_of(self, weights: int) -> int:
-        return weights // self.block * self.block_bytes
+    def bytes_of(self, weights: int, packed: bool = False) -> int:
+        return weights // self.block * (packed * self.packed_bytes or self.block_bytes)
 
 
 TYPES = {
@@ -65,7 +66,7 @@ TYPES = {
         TensorType("Q6_K", 14, 256, 210),
         TensorType("IQ4_NL", 20, 32, 18),
         TensorType("IQ4_XS", 23, 256, 136),
-        TensorType("IQ3_S", 21, 256, 110),
+        TensorType("IQ3_S", 21, 256, 110, 134),
         TensorType("IQ3_XXS", 18, 256, 98),
         TensorType("IQ2_S", 22, 256, 82),
         TensorType("IQ2_XS", 17, 256, 74),
@@ -73,7 +74,7 @@ TYPES = {
         TensorType("IQ1_M", 29, 256, 56),
         TensorType("IQ1_S", 19, 256, 50),
         TensorType("TQ2_0", 35, 256, 66),
-        TensorType("TQ1_0", 34, 256, 54),
+        TensorType("TQ1_0", 34, 256, 54, 66),
         TensorType("Q2_0", 42, 64, 18),
         TensorType("Q1_0", 41, 128, 18),
         TensorType("MXFP4", 39, 32, 17),

@@ -41,15 +41,12 @@ INLINE vi vi_look_up(const int8_t table[16], vi x) {
 // A permutation looks in 64 entries, and the higher bits of the index choose among the results.
 INLINE void look_up_halves(const uint16_t *table, int size, vi *x, int count) {
     if (size > 1024) return look_up_each_half(table, x, count);
-    vi entries[32];
-    UNROLLED (i, size / 64)
-        UNROLLED (j, 2) entries[2 * i + j] = vi_load(table + 64 * i + 32 * j);
 #pragma GCC unroll 1
     for (int at = 0; at < count; at++) {
         __m512i found[16], index = (__m512i)x[at];
         UNROLLED (i, size / 64) {
-            found[i] = _mm512_permutex2var_epi16((__m512i)entries[2 * i], index,
-                                                 (__m512i)entries[2 * i + 1]);
+            found[i] = _mm512_permutex2var_epi16((__m512i)vi_load(table + 64 * i), index,
+                                                 (__m512i)vi_load(table + 64 * i + 32));
             UNROLLED (bit, __builtin_ctz(i + 1))
                 found[i] =
                     _mm512_mask_blend_epi16(_mm512_movepi16_mask((__m512i)((vs)index << (9 - bit))),

@@ -81,9 +81,16 @@ INLINE int32_t quad_of(const int8_t *codes, int quad) {
 
 // Replaces each 16 bits of some vectors by that entry of a table. Gathers are no faster.
 static __attribute__((noinline)) void look_up_each_half(const uint16_t *table, vi *x, int count) {
-    typedef uint16_t __attribute__((may_alias)) half_t;
-    for (half_t *at = (half_t *)x; at < (half_t *)(x + count); at += 16)
-        UNROLLED (i, 16) at[i] = table[at[i]];
+    for (uint8_t *at = (uint8_t *)x; at < (uint8_t *)(x + count); at += 32)
+        UNROLLED (i, 4) {
+            uint64_t four;
+            memcpy(&four, at + 8 * i, 8);
+            UNROLLED (j, 4) {
+                uint16_t entry = table[four >> 16 * j & 0xffff];
+                FORGET(entry); // or they are gathered in a vector, one at a time
+                memcpy(at + 8 * i + 2 * j, &entry, 2);
+            }
+        }
 }
 
 #ifndef look_up_halves

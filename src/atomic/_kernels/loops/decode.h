@@ -33,6 +33,6 @@ INLINE void decode_codebook_row(const weights_t *w, int row, float *out, panel_s
 static void decode_row(const weights_t *w, int row, float *out, panel_scratch_t *scratch) {
     if (has_codebook(w->format)) return decode_codebook_row(w, row, out, scratch);
 #define CALL(format) decode_row_as(format, w, row, out, scratch)
-    WITH_CONSTANT(w->format, EACH_DIRECT_FORMAT)
+    WITH_CONSTANT(packed_as(w->format), EACH_DIRECT_FORMAT)
 #undef CALL
 }

@@ -18,6 +18,7 @@
 //   Q6_K    scale           32 of nibbles, 16 of top pairs, 4 of factors
 //                                                                scale * factor * (code - 32)
 //   TQ2_0   scale           16 of bit pairs                      scale * (code - 1)
+//   IQ3_NIBBLES  scale      1 of factors, 32 of nibbles          scale * factor * (2 * code - 15)
 //   Q1_0    scale           4 of bits                            scale * (2 * code - 1)
 //   Q2_0    scale           4 of bit pairs                       scale * (code - 1)
 //   MXFP4   a byte: E8M0    4 of nibbles                         scale * E2M1[code]
@@ -82,7 +83,8 @@ INLINE int bias_of(format_t f) {
 INLINE bool has_unsigned_codes(format_t f) { return bias_of(f) || f == Q4_1 || reads_supers(f); }
 
 INLINE bool has_minimum(format_t f) {
-    return f == Q4_1 || f == Q5_1 || f == Q2_K || f == Q4_K || f == Q5_K || has_codebook(f);
+    return f == Q4_1 || f == Q5_1 || f == Q2_K || f == Q4_K || f == Q5_K || f == IQ3_NIBBLES ||
+           has_codebook(f);
 }
 
 // The factors that a block has.
@@ -128,7 +130,8 @@ INLINE vu sevens_by_group(vu bits) {
 INLINE void rearrange_unit(format_t format, uint8_t *unit) {
 #define WORD(i) load_word(format, (block_t){unit, 0}, i, side)
 #define SET(i, x) store_word(format, unit, i, side, x)
-    UNROLLED (side, SIDES) {
+#pragma GCC unroll 1
+    for (int side = 0; side < SIDES; side++) {
         if (format == Q5_0 || format == Q5_1) SET(0, bits_by_quad(WORD(0)));
         if (format == NVFP4) SET(0, WORD(0) & (vu)((vb)WORD(0) != 0x7f)); // as llama.cpp reads NaN
 #pragma GCC unroll 1
@@ -170,6 +173,7 @@ INLINE vu four_factors(format_t format, block_t block, bool minimum, unsigned wo
         return (vu)bytes_less(low | (WORD(26) >> (int)(2 * word) & 0x03030303) << 4, 32);
     }
     case Q6_K: return WORD(48 + word);
+    case IQ3_NIBBLES: return (WORD(0) >> (int)(4 * word) & 0x0f0f0f0f) << 1 | 0x01010101;
     default:
         if (!word) return WORD(minimum) & 0x3f3f3f3f;
         return (WORD(2) >> 4 * minimum & 0x0f0f0f0f) | (WORD(minimum) >> 2 & 0x30303030);
@@ -191,21 +195,33 @@ INLINE vf half_of_e4m3(vu bytes) {
     return vf_min(normal, vf_fma(normal, vf_set(2), vf_set(-0x1p-7f)));
 }
 
+// The numbers that a unit's factors multiply.
+INLINE vf unit_scale(format_t format, const uint8_t *unit, int side) {
+    const vf scale = vf_load_f16(unit + half_at(0, side));
+    if (format == Q1_0 || format == Q2_0) return scale / 8; // their codes are 8 times as large
+    return format == IQ3_NIBBLES ? scale * 2 : scale;
+}
+
+INLINE vf unit_minimum(format_t format, const uint8_t *unit, int side) {
+    if (format == IQ3_NIBBLES) return unit_scale(format, unit, side) * -7.5f;
+    const vf minimum = vf_load_f16(unit + half_at(1, side));
+    return reads_supers(format) ? -minimum : minimum;
+}
+
 INLINE vf unpack_scale(format_t format, block_t block, int part, int side) {
     if (format == MXFP4) return (vf)(((vu)vi_load_i8(block.unit + side * LANES) & 255) << 23) / 2;
     if (format == NVFP4)
         return half_of_e4m3(load_word(format, block, 0, side) >>
                             (int)(16 * block.index + 8 * part));
-    vf scale = vf_load_f16(block.unit + half_at(0, side));
-    if (format == Q1_0 || format == Q2_0) return scale / 8; // their codes are 8 times as large
-    if (unit_of(format).blocks == 1 || format == TQ2_0) return scale;
+    vf scale = unit_scale(format, block.unit, side);
+    if (!reads_supers(format) && format != IQ4_XS) return scale;
     return scale * vi_to_float(factor_of(format, block, false, part, side));
 }
 
 INLINE vf unpack_minimum(format_t format, block_t block, int part, int side) {
-    vf minimum = vf_load_f16(block.unit + half_at(1, side));
+    vf minimum = unit_minimum(format, block.unit, side);
     if (unit_of(format).blocks == 1) return minimum;
-    return -minimum * vi_to_float(factor_of(format, block, true, part, side));
+    return minimum * vi_to_float(factor_of(format, block, true, part, side));
 }
 
 // Ways to spread codes over bytes. Each gives columns 4 * quad to 4 * quad + 3 of a block.
@@ -255,6 +271,7 @@ INLINE vi unpack_codes(format_t format, block_t block, int quad, int side) {
     case Q2_K: return (vi)SHARED(4, 2, 0);
     case Q3_K: return (vi)((SHARED(8, 2, 0) | SHARED(0, 1, 2)) + 0x1c1c1c1c);
     case Q4_K: return (vi)SHARED(3, 4, 0);
+    case IQ3_NIBBLES: return (vi)SHARED(1, 4, 0);
     case Q5_K: return (vi)(SHARED(11, 4, 0) | SHARED(3, 1, 4));
     case Q6_K: {
         size_t half = block.index / 4, i = block.index % 4;

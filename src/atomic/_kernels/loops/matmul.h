@@ -1,6 +1,6 @@
-// Matrix products, but for those of superblocks.h and codebooks.h. In any tile, each output goes
-// through the same operations in the same order: a sum over a block, which is then added to the
-// running total. So the bits do not depend on how many tokens there are.
+// Matrix products, but for those of superblocks.h and codebook_product.h. In any tile, each output
+// goes through the same operations in the same order: a sum over a block, which is then added to
+// the running total. So the bits do not depend on how many tokens there are.
 //
 // A few tokens read the panel as it is, at the speed of memory. Many tokens have a chunk of it
 // staged first: unpacked once into L1, as the dots want it. Either way the tiles fetch what comes
@@ -153,13 +153,37 @@ INLINE void run_tile(format_t format, bool is_staged, int tokens, tile_t *tile) 
     tile->token += tokens;
 }
 
+INLINE void run_full_tiles(format_t format, tile_t *tile) {
+    const int full = tile_tokens(format);
+    while (tile->token + full <= tile->x.tokens) run_tile(format, true, full, tile);
+}
+
+// Formats that are alike once staged share their code, which shortens the build.
+static __attribute__((noinline)) tile_t run_staged_tiles(format_t format, tile_t tile) {
+    if (is_float(format))
+        run_full_tiles(F32, &tile);
+    else if (format == Q4_1)
+        run_full_tiles(Q4_1, &tile);
+    else if (format == Q5_1)
+        run_full_tiles(Q5_1, &tile);
+    else if (format == NVFP4)
+        run_full_tiles(NVFP4, &tile);
+    else if (bias_of(format) == 8)
+        run_full_tiles(Q4_0, &tile);
+    else if (bias_of(format) == 16)
+        run_full_tiles(Q5_0, &tile);
+    else
+        run_full_tiles(Q8_0, &tile);
+    return tile;
+}
+
 INLINE bool is_worth_staging(format_t format, int tokens) {
     const bool unpacks_easily = (format == Q8_0 || format == Q4_0) && !PAIRED_DOTS;
     return tokens >= (is_float(format) ? 1 : unpacks_easily ? 8 : 3) * tile_tokens(format);
 }
 
 INLINE void multiply_chunk(format_t format, tile_t tile, panel_scratch_t *scratch) {
-    const int full = tile_tokens(format), tokens = tile.x.tokens, most = PACKED_TILE_TOKENS;
+    const int tokens = tile.x.tokens, most = PACKED_TILE_TOKENS;
     const uint8_t *packed = tile.weights;
     const size_t size = PANEL * row_bytes(format, tile.blocks);
     tile.upcoming = (uintptr_t)packed + (tokens > most ? size : STREAM_AHEAD);
@@ -167,7 +191,7 @@ INLINE void multiply_chunk(format_t format, tile_t tile, panel_scratch_t *scratc
         for (int b = 0; b < tile.blocks; b++)
             stage(format, block_at(format, packed, b), scratch->staged + b * staged_size(format));
         tile.weights = scratch->staged;
-        while (tile.token + full <= tokens) run_tile(format, true, full, &tile);
+        tile = run_staged_tiles(format, tile);
         tile.weights = packed;
     }
     while (tile.token + most <= tokens) run_tile(format, false, most, &tile);
@@ -215,6 +239,6 @@ static void multiply(const weights_t *w, int row, const tokens_t *x, float (*out
                      panel_scratch_t *scratch) {
     if (has_codebook(w->format)) return multiply_codebook(w, row, x, out, scratch);
 #define CALL(format) multiply_##format(w, row, x, out, scratch)
-    WITH_CONSTANT(w->format, EACH_DIRECT_FORMAT)
+    WITH_CONSTANT(packed_as(w->format), EACH_DIRECT_FORMAT)
 #undef CALL
 }

@@ -5,7 +5,8 @@
 INLINE void transpose_unit(format_t format, const uint8_t *rows, size_t stride, uint8_t *out) {
     const unit_t unit = unit_of(format);
     const int in_header = unit.header / 2, in_vectors = in_header / 8 * 8; // halves
-    UNROLLED (side, SIDES) {
+#pragma GCC unroll 1
+    for (int side = 0; side < SIDES; side++) {
         const uint8_t *halves = rows + side * LANES * stride, *words = halves;
         if (stores_words_first(format))
             halves += 4 * unit.words;
@@ -36,13 +37,23 @@ INLINE void transpose_unit(format_t format, const uint8_t *rows, size_t stride, 
     rearrange_unit(format, out);
 }
 
+enum { LARGEST_UNIT = 256 }; // bytes, at most
+
+// A unit at the matrix's edge, padded.
+static __attribute__((noinline)) void copy_edge(uintptr_t from, size_t stride, int rows,
+                                                size_t size, uint8_t out[PANEL][LARGEST_UNIT]) {
+    memset(out, 0, PANEL * sizeof *out);
+    for (int r = 0; r < rows; r++) memcpy(out[r], (const uint8_t *)from + r * stride, size);
+}
+
 INLINE void pack_blocks_as(format_t format, const weights_t *w, int row, int first, int count,
                            uint8_t *out) {
     const size_t size = unit_bytes(format),
                  stride = w->cols * size / (BLOCK * unit_of(format).blocks);
     const size_t end = row_bytes(format, first + count);
-    for (size_t at = row_bytes(format, first); at < end; at += size, out += PANEL * size) {
-        uint8_t edge[PANEL][256]; // a unit at the matrix's edge, padded; no unit is larger
+    for (size_t at = row_bytes(format, first); at < end;
+         at += size, out += PANEL * unit_bytes(packed_as(format))) {
+        uint8_t edge[PANEL][LARGEST_UNIT];
         const uint8_t *from = edge[0];
         size_t from_stride = sizeof edge[0];
         if (row + PANEL <= w->rows && at + size <= stride) {
@@ -51,16 +62,18 @@ INLINE void pack_blocks_as(format_t format, const weights_t *w, int row, int fir
             // The rows of a panel lie end to end, so this walks through the next panel in order.
             fetch_to_l2((uintptr_t)w->data + (row + PANEL) * stride + PANEL * at, PANEL * size);
         } else {
-            memset(edge, 0, sizeof edge);
-            for (int r = 0; r < MIN(PANEL, w->rows - row); r++)
-                memcpy(edge[r], w->data + (row + r) * stride + at, MIN(size, stride - at));
+            copy_edge((uintptr_t)w->data + row * stride + at, stride, MIN(PANEL, w->rows - row),
+                      MIN(size, stride - at), edge);
         }
-        transpose_unit(format, from, from_stride, out);
+        _Alignas(CACHE_LINE) uint8_t transposed[sizeof edge];
+        transpose_unit(format, from, from_stride, packed_as(format) == format ? out : transposed);
+        if (packed_as(format) != format) transcode_unit(format, transposed, w->grid, out);
     }
 }
 
 static void pack_blocks(const weights_t *w, int row, int first, int count, uint8_t *out) {
-#define CALL(format) pack_blocks_as(format, w, row, first, count, out)
+#define CALL(format)                                                                               \
+    if (format != IQ3_NIBBLES) pack_blocks_as(format, w, row, first, count, out)
     WITH_CONSTANT(w->format, EACH_FORMAT)
 #undef CALL
 }
@@ -68,7 +81,7 @@ static void pack_blocks(const weights_t *w, int row, int first, int count, uint8
 static void pack(const weights_t *w, int row, uint8_t *panels) {
     int blocks = CEIL_DIV(w->cols, BLOCK);
     for (int r = 0; r < STRIP; r += PANEL)
-        pack_blocks(w, row + r, 0, blocks, panels + r * row_bytes(w->format, blocks));
+        pack_blocks(w, row + r, 0, blocks, panels + r * row_bytes(packed_as(w->format), blocks));
 }
 
 // Whole units of the panel that starts at `row`; at most CHUNK_BLOCKS unless the matrix is packed.

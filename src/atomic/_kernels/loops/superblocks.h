@@ -32,10 +32,6 @@ typedef struct {
 // After so many blocks, a format's codes lie in the same bits of their words again.
 INLINE unsigned period_of(format_t f) { return has_codebook(f) ? 1 : f == Q6_K ? 4 : 2; }
 
-INLINE bool has_wide_codes(format_t f) {
-    return f == IQ2_XXS || f == IQ2_XS || f == IQ2_S || f == IQ3_XXS;
-}
-
 // Into how many sums a block's dots go. A narrow one holds half a block of five-bit codes, and a
 // quad of wider ones that have no `starts`.
 INLINE int runs_of(format_t f) {
@@ -44,21 +40,22 @@ INLINE int runs_of(format_t f) {
 
 // Where a dot takes any unsigned byte, high nibbles stay in place; their factor makes up for it.
 INLINE bool is_times_16(format_t format, size_t block) {
-    return WHOLE_BYTE_DOTS && format == Q4_K && block % 2;
+    return WHOLE_BYTE_DOTS && (format == Q4_K || format == IQ3_NIBBLES) && block % 2;
 }
 
 INLINE vi codes_of(format_t format, block_t block, int quad, int side) {
     if (has_codebook(format)) // the unit is an `unpacked_t`
         return ((const unpacked_t *)block.unit)->codes[block.index * QUADS + quad][side];
     if (!is_times_16(format, block.index)) return unpack_codes(format, block, quad, side);
-    return (vi)(load_word(format, block, 3 + block.index / 2 * 8 + quad, side) & 0xf0f0f0f0);
+    const size_t first = unit_of(format).words - SUPER / 8;
+    return (vi)(load_word(format, block, first + block.index / 2 * 8 + quad, side) & 0xf0f0f0f0);
 }
 
 INLINE void unpack_factors(format_t format, const uint8_t *packed, unpacked_t *out) {
     const block_t unit = {packed, 0};
     UNROLLED (s, SIDES) {
-        out->scale[s] = vf_load_f16(packed + half_at(0, s));
-        if (has_minimum(format)) out->minimum[s] = -vf_load_f16(packed + half_at(1, s));
+        out->scale[s] = unit_scale(format, packed, s);
+        if (has_minimum(format)) out->minimum[s] = unit_minimum(format, packed, s);
         UNROLLED (word, SUPER_BLOCKS * parts_of(format) / 4) {
             const vu four = four_factors(format, unit, false, word, s);
             UNROLLED (i, 4)
