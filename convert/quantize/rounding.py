@@ -210,14 +210,3 @@ def encode(rows: Floats, kind: TensorType, pool: Executor, metric: Metric | None
     pieces = np.array_split(apart, max(1, len(apart) // _ROWS_AT_ONCE))
     parts = pool.map(lambda piece: _rounded(piece, kind, metric), pieces)
     return np.concatenate(list(parts)).reshape(len(rows), -1)
-
-
-def decode(data: Bytes, kind: TensorType) -> Floats:
-    with np.errstate(all="ignore"):  # NaN is reported by the caller
-        if kind.name in ("Q1_0", "Q2_0"):  # which the `gguf` package does not decode
-            units, bits = data.reshape(-1, kind.block_bytes), int(kind.name[1])
-            codes = units[:, 2:, None] >> np.arange(0, 8, bits, np.uint8) & (1 << bits) - 1
-            levels = codes.reshape(len(units), -1) * np.float32(2 / bits) - 1
-            values: Floats = levels * units[:, :2].view("<f2")
-            return values.reshape(*data.shape[:-1], -1)
-        return gguf.dequantize(data, gguf.GGMLQuantizationType(kind.number))

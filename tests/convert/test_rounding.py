@@ -43,7 +43,7 @@ def metric():
 @pytest.mark.parametrize("name", ["Q1_0", "Q2_0"])
 def test_types_that_the_gguf_package_cannot_decode_are_read(name):
     stored, weights = rig.encode(normal(5, 384), name.lower())
-    assert (rounding.decode(stored, BY_NAME[name]) == weights).all()
+    assert (BY_NAME[name].decode(stored) == weights).all()
 
 
 @pytest.mark.parametrize("name", FORMATS)

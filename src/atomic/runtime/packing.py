@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from atomic import platform
 from atomic._kernels import native
-from atomic.plan import Plan, round_up
-from atomic.plan.grids import grid_address
+from atomic.plan import Plan, grid_address, round_up
 from atomic.plan.steps import Matrix
 
 _BATCH_BYTES = 16 << 20  # of the file in memory at once, or a huge page for each thread

@@ -47,6 +47,20 @@ class TensorType(NamedTuple):
     def bytes_of(self, weights: int, packed: bool = False) -> int:
         return weights // self.block * (packed * self.packed_bytes or self.block_bytes)
 
+    def decode(self, stored: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Returns the floats that rows of bytes stand for. NaN is for the caller to report."""
+        with importing:
+            import gguf
+
+        with np.errstate(all="ignore"):
+            if self.name not in ("Q1_0", "Q2_0"):  # which the package does not decode
+                return gguf.dequantize(stored, gguf.GGMLQuantizationType(self.number))
+            units, bits = stored.reshape(-1, self.block_bytes), int(self.name[1])
+            codes = units[:, 2:, None] >> np.arange(0, 8, bits, np.uint8) & (1 << bits) - 1
+            levels = codes.reshape(len(units), -1) * np.float32(2 / bits) - 1
+            values: NDArray[np.float32] = levels * units[:, :2].view("<f2")
+        return values.reshape(*stored.shape[:-1], -1)
+
 
 TYPES = {
     kind.number: kind
