@@ -46,7 +46,7 @@ def weight_regions(engine: Engine) -> list[Memory]:
         tensor, cols = arena.file.tensors[name], arena.columns[name]
         if name in arena.packed:
             rows = round_up(math.prod(tensor.shape) // cols, native.STRIP)
-            size = rows * tensor.type.bytes_of(round_up(cols))
+            size = rows * tensor.type.bytes_of(round_up(cols), packed=True)
             packed.append((arena.packed[name], size))
         else:
             mapped.setdefault(tensor.file, []).append((tensor.offset, tensor.size))

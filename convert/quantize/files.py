@@ -12,7 +12,6 @@ import numpy as np
 from atomic import platform
 from atomic.convert.quantize.formats import Bytes, overflows
 from atomic.convert.quantize.metric import Floats
-from atomic.convert.quantize.rounding import decode
 from atomic.plan import round_up
 from atomic.store.gguf import GGUF, TensorType
 
@@ -49,7 +48,7 @@ def stored_rows(file: GGUF, name: str) -> Iterator[Bytes]:
 
 def float_rows(file: GGUF, name: str) -> Iterator[Floats]:
     for stored in stored_rows(file, name):
-        values = np.array(decode(stored, file.tensors[name].type), np.float32)
+        values = np.array(file.tensors[name].type.decode(stored), np.float32)
         if not np.isfinite(values).all():
             raise file.damaged(f"tensor {name!r} holds NaN or infinity")
         yield values

@@ -50,7 +50,7 @@ class Survey:
         self.table_metric: Metric | None = None  # of a table that is the output too
 
     def _errors(self, rows: Floats, kind: TensorType, metric: Metric | None) -> Floats:
-        return rounding.decode(rounding.encode(rows, kind, self._pool, metric), kind) - rows
+        return kind.decode(rounding.encode(rows, kind, self._pool, metric)) - rows
 
     def _divergence(self, logits: Iterator[Floats]) -> float:
         def mean(found: Floats, expected: Floats, shares: Floats) -> float:
@@ -74,7 +74,7 @@ class Survey:
         tensor = self._stepper.file.tensors[name]
         tokens = np.unique(np.concatenate(self._probes.texts))
         stored = tensor.stored().reshape(tensor.shape[0], -1)[tokens]
-        rows = np.asarray(rounding.decode(stored, tensor.type), np.float32)
+        rows = np.asarray(tensor.type.decode(stored), np.float32)
         table = platform.allocate(2 * math.prod(tensor.shape))  # only these rows take memory
         rounded = rows + self._errors(rows, _PROBED_TYPE, None)
         table.view(np.float16).reshape(tensor.shape)[tokens] = rounded

@@ -43,6 +43,14 @@ def test_serving(tiny_file):
     assert rows == [["library", "1"], ["atomic", "serve", "1"], ["atomic", "serve", "8"]]
 
 
+@pytest.mark.slow
+def test_tensor_types(tmp_path):
+    source = tiny.llama(layers=1, width=256, heads=4, hidden=256).write(tmp_path / "m.gguf", "f16")
+    flags = "--types", "iq1_m,q1_0", "-p", 4, "-n", 2, "-r", 1
+    rows = [row.split() for row in lines("tensor_types", source, "--folder", tmp_path, *flags)[1:]]
+    assert [row[0] for row in rows] == ["IQ1_M", "Q1_0"] and all(float(row[-1]) for row in rows)
+
+
 def test_follow_up(tiny_file):
     rows = lines("follow_up", tiny_file(), "--tokens", 100, "-r", 2)
     assert [row[:16].strip() for row in rows] == ["cold", "warm", "after a restart"]

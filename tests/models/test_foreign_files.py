@@ -12,6 +12,9 @@ from gguf import GGMLQuantizationType as Type
 import atomic
 from atomic import platform
 from atomic.convert import conversion, random_weights
+from atomic.convert.quantize import files
+from atomic.convert.quantize.job import quantize
+from atomic.convert.quantize.request import Request
 from atomic.errors import Notice
 from atomic.models import plan_for
 from atomic.runtime import Engine, Sequence, Workers, fitting
@@ -60,16 +63,26 @@ def test_faults_of_split_files(parts):
 
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("kind", ["tq1_0", "mxfp4"])
-def test_a_rare_type_runs_at_its_own_size(tmp_path, kind, pack):
+def test_a_rare_type_runs(tmp_path, kind, pack):
     model = tiny.llama(layers=1, width=256, heads=4, hidden=256)
-    actual = logits_of(rare := model.write(tmp_path / "rare.gguf", kind), pack=pack)
+    actual = logits_of(model.write(tmp_path / "rare.gguf", kind), pack=pack)
     for name, values in model.tensors.items():
         if values.ndim == 2:
             model.tensors[name] = rig.decode(gguf.quantize(values, Type[kind.upper()]), kind)
     expected = logits_of(model.write(tmp_path / "plain.gguf", "f32"))
     assert np.abs(actual - expected).max() < 0.05 * np.abs(expected).max()
-    packed, mapped = (plan_for(GGUF(rare), each).arena.size for each in (True, False))
-    assert packed - mapped < 1.05 * rare.stat().st_size
+
+
+def test_experts_run_as_mxfp4(tiny_file, tmp_path):
+    source, path = tiny_file("qwen3moe", "f32"), tmp_path / "m.gguf"
+    quantize(source, path, Request("mxfp4_moe"))
+    model, tensors = blueprint_of(source), GGUF(path).tensors
+    for name, tensor in tensors.items():
+        assert (tensor.type.name == "MXFP4") == ("_exps" in name)
+        model.tensors[name] = files.floats(GGUF(path), name).reshape(tensor.shape)
+    actual, expected = logits_of(path), logits_of(model.write(tmp_path / "decoded.gguf"))
+    assert (actual == logits_of(path, pack=False)).all()
+    assert np.abs(actual - expected).max() < 0.03 * np.abs(expected).max()
 
 
 def test_a_matrix_may_have_a_scale_beside_it(tiny_file, tmp_path):

@@ -38,6 +38,7 @@ typedef enum {
     Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19,
     IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, TQ1_0 = 34,
     TQ2_0 = 35, MXFP4 = 39, NVFP4 = 40, Q1_0 = 41, Q2_0 = 42,
+    IQ3_NIBBLES = 256, // in no file; see `packed_as`
 } format_t;
 
 // GGUF stores a row as units, each of so many blocks of columns: a header, and 32-bit words.
@@ -63,21 +64,28 @@ typedef enum {
     X(Q3_K,    8,  2, 27)                     \
     X(Q4_K,    8,  4, 35)                     \
     X(Q5_K,    8,  4, 43)                     \
-    X(Q6_K,    8,  2, 52)
+    X(Q6_K,    8,  2, 52)                     \
+    X(IQ3_NIBBLES, 8, 2, 33)
 
-// These store several weights as one number, and share a product (see loops/codebooks.h).
+// These store several weights as one number (see loops/codebooks.h), and share a product.
 #define EACH_CODEBOOK_FORMAT(X)               \
-    X(TQ1_0,   8,  2, 13)                     \
     X(IQ1_S,   8,  2, 12)                     \
     X(IQ1_M,   8,  0, 14)                     \
     X(IQ2_XXS, 8,  2, 16)                     \
     X(IQ2_XS,  8,  2, 18)                     \
     X(IQ2_S,   8,  2, 20)                     \
-    X(IQ3_XXS, 8,  2, 24)                     \
+    X(IQ3_XXS, 8,  2, 24)
+
+// So do these, but written out they grow by less than a quarter, and run several times as fast.
+#define EACH_TRANSCODED_FORMAT(X)             \
+    X(TQ1_0,   8,  2, 13)                     \
     X(IQ3_S,   8,  2, 27)
 // clang-format on
 
-#define EACH_FORMAT(X) EACH_DIRECT_FORMAT(X) EACH_CODEBOOK_FORMAT(X)
+#define EACH_FORMAT(X) EACH_DIRECT_FORMAT(X) EACH_CODEBOOK_FORMAT(X) EACH_TRANSCODED_FORMAT(X)
+
+// The format of a matrix's panels.
+INLINE format_t packed_as(format_t f) { return f == TQ1_0 ? TQ2_0 : f == IQ3_S ? IQ3_NIBBLES : f; }
 
 typedef struct {
     int blocks, header, words;
@@ -110,7 +118,8 @@ INLINE bool has_codebook(format_t format) {
 
 // Whether a product takes its activations as `super_t`.
 INLINE bool reads_supers(format_t format) {
-    return (format >= Q2_K && format <= Q6_K) || has_codebook(format);
+    return (format >= Q2_K && format <= Q6_K) || packed_as(format) == IQ3_NIBBLES ||
+           has_codebook(format);
 }
 
 typedef struct {

@@ -90,7 +90,7 @@ static void pack_strip(const void *argument, int strip, int thread) {
     while (strip >= strips_of(m)) strip -= strips_of(m++);
     weights_t source = weights_of(job->plan, m);
     source.data = (const uint8_t *)m->address, source.packed = false;
-    const size_t size = STRIP * row_bytes(m->format, CEIL_DIV(m->cols, BLOCK));
+    const size_t size = STRIP * row_bytes(packed_as(m->format), CEIL_DIV(m->cols, BLOCK));
     job->plan->kernels->pack(&source, strip * STRIP, job->plan->arena + m->panels + strip * size);
 }
 

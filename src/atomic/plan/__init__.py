@@ -10,6 +10,7 @@ from atomic.plan.feed_forward import (
     add_feed_forward,
     hidden_units,
 )
+from atomic.plan.grids import grid_address
 from atomic.plan.hidden import given, reveal, reveal_layers
 from atomic.plan.kv import FAR, KV_TYPES, SINKS, SLIDING, KVHeads, KVOptions
 from atomic.plan.plan import Linear, Normed, Plan, split
@@ -39,6 +40,7 @@ __all__ = [
     "frequencies_of",
     "given",
     "glra",
+    "grid_address",
     "hidden_units",
     "lora",
     "recur",

@@ -110,7 +110,7 @@ class Arena:
                 f"use a model whose sizes are multiples of {native.STRIP}"
             )
         packed, kind = self._pack and not looked_up, tensor.type
-        row_bytes = kind.bytes_of(round_up(cols) if packed else cols)
+        row_bytes = kind.bytes_of(round_up(cols) if packed else cols, packed)
         if packed and name not in self.packed:
             self.packed[name] = self._claim(round_up(experts * whole, native.STRIP) * row_bytes)
         self.columns[name] = cols

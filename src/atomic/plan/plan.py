@@ -376,7 +376,7 @@ class Plan:
         shape = linear.rows, self._columns(source.width)
         matrix = self.arena.matrix(f"{linear.name}.weight", *shape, self.experts, linear.half)
         self.token_work += linear.rows * source.width * self.used_experts
-        stored = self.file.tensor(matrix.name).type.bytes_of(shape[1])
+        stored = self.file.tensor(matrix.name).type.bytes_of(shape[1], bool(matrix.panels))
         self.weight_bytes += linear.rows * stored * self.used_experts
         bias = linear.bias or f"{linear.name}.bias"
         if linear.bias or (bias in self.file.tensors and linear.half is None):

@@ -5,10 +5,11 @@
 #include "functions.h"
 
 #include "formats.h"
+#include "codebooks.h"
 #include "pack.h"
 #include "tiles.h"
 #include "superblocks.h"
-#include "codebooks.h"
+#include "codebook_product.h"
 #include "matmul.h"
 #include "decode.h"
 #include "lora.h"

@@ -10,7 +10,6 @@ import numpy as np
 from atomic.errors import ModelError
 from atomic.models.weights.weight_map import Floats, Stored
 from atomic.plan.lora import LowRank
-from atomic.platform.locks import importing
 from atomic.store.gguf import GGUF, Tensor
 
 _LAYER = re.compile(r"\.(\d{1,9})\.(.+)")
@@ -77,11 +76,7 @@ def floats_of(tensor: Tensor, rows: slice = slice(None)) -> Floats:
     stored = tensor.stored().reshape(-1, tensor.type.bytes_of(tensor.shape[-1]))[rows]
     if tensor.type.name in ("F32", "F16"):
         return stored.view(f"<f{tensor.type.block_bytes}").astype(np.float32)
-    with importing:
-        import gguf
-
-    with np.errstate(all="ignore"):
-        return gguf.dequantize(stored, gguf.GGMLQuantizationType(tensor.type.number))
+    return tensor.type.decode(stored)
 
 
 def read_gguf(path: Path, scale: float) -> Adapter:
