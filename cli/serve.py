@@ -106,12 +106,13 @@ def _load(arguments: argparse.Namespace, origin: "Located") -> "Model":
     from atomic.serve.details import details_of
     from atomic.serve.disk_cache import DiskCache
 
-    context = arguments.ctx_size
-    if context and _several(arguments):  # it is a cap, since they were trained on other lengths
-        context = min(context, details_of(origin.path).context or context)
-    own = loading.changed(arguments, model=origin, ctx_size=context)
+    own = loading.changed(arguments, model=origin)
+    if _several(arguments):  # they differ in their trained context, and an encoder has no KV cache
+        details = details_of(origin.path)
+        own.ctx_size = own.ctx_size and min(own.ctx_size, details.context or own.ctx_size)
+        own.kv = "f16" if details.embeds else own.kv
     model = loading.load_for_generation(own, parallel=arguments.parallel)
-    if arguments.cache_folder and getattr(model, "task", "generate") == "generate":
+    if arguments.cache_folder and model.task == "generate":
         model.cache.backing = DiskCache(arguments.cache_folder, model.engine)
     return model
 

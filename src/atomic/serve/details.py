@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from atomic.errors import AtomicError
+from atomic.models import task_of
 from atomic.serve.body import Json
 from atomic.store.gguf import GGUF
 
@@ -20,7 +21,7 @@ class Details(NamedTuple):
     parameters: int = 0
     quantization: str = ""  # the type that holds the most weights
     context: int = 0  # as trained
-    embeds: bool = False
+    embeds: bool = False  # or reranks
     template: str = ""
     keys: Json = {}  # noqa: RUF012 (those of the header that are not lists)
 
@@ -44,7 +45,7 @@ def details_of(path: Path) -> Details:
             weights.total(),
             max(weights, key=weights.__getitem__, default=""),
             file.count(f"{file.architecture}.context_length", 0, least=0),
-            bool(file.single(f"{file.architecture}.pooling_type")),
+            task_of(file) != "generate",
             file.get("tokenizer.chat_template", str, ""),
             {key: value for key, value in file.keys.items() if _is_json_scalar(value)},
         )

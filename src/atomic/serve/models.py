@@ -104,7 +104,7 @@ def _size_of(plan: Plan) -> int:
 
 
 def _generates(model: Model) -> bool:
-    return getattr(model, "task", "generate") == "generate"
+    return model.task == "generate"
 
 
 def _close(models: list[Model]) -> None:
