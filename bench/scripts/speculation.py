@@ -1,6 +1,8 @@
 """Times plain against speculative decoding: `python -m bench.scripts.speculation MODEL`."""
 
 import argparse
+import json
+import shlex
 import sys
 from math import inf
 from typing import NamedTuple
@@ -9,9 +11,12 @@ from atomic.errors import AtomicError
 from atomic.generation import End, Request, Usage, reply_of
 from atomic.model import Model, load
 
+from .client import serving
 from .speculation_prompts import PROMPTS
 
-_REPLY_TOKENS = 150
+_REPLY_TOKENS = 256
+_GREEDY, _SAMPLED = {"temperature": 0}, {"seed": 0}
+_OPEN = "open chat"
 
 
 class Mismatch(Exception):
@@ -23,11 +28,12 @@ class Outcome(NamedTuple):
     plain_speed: float
     speculative_speed: float
     accepted_share: float  # of the replies' tokens, those that were draft tokens
+    worst_ratio: float  # of one prompt
 
 
-def _reply(model: Model, prompt: str, tokens: int) -> End:
+def _reply(model: Model, prompt: str, options: dict[str, int]) -> End:
     messages = [{"role": "user", "content": prompt}]
-    job = model.submit(Request(messages=messages, options={"temperature": 0, "max_tokens": tokens}))
+    job = model.submit(Request(messages=messages, options=options))
     reply_of(events := [event for _, event in job])  # raises a failure
     return next(event for event in events if isinstance(event, End))
 
@@ -37,12 +43,14 @@ def _decode_speed(usages: list[Usage]) -> float:
     return decoded / (sum(usage.decode_seconds for usage in usages) or inf)
 
 
-def compare(plain: Model, model: Model, prompts: list[str], tokens: int = _REPLY_TOKENS) -> Outcome:
+def compare(
+    plain: Model, model: Model, prompts: list[str], tokens: int, sampling: dict[str, int] = _GREEDY
+) -> Outcome:
     """Runs each prompt on both, in alternating order. Neither may have a prefix cache."""
     usages: dict[Model, list[Usage]] = {plain: [], model: []}
     for index, prompt in enumerate(prompts):
         order = (model, plain) if index % 2 else (plain, model)
-        ends = {each: _reply(each, prompt, tokens) for each in order}
+        ends = {each: _reply(each, prompt, sampling | {"max_tokens": tokens}) for each in order}
         if ends[plain].tokens != ends[model].tokens:
             raise Mismatch(f"speculation changed the reply to {prompt[:60]!r}")
         for each, end in ends.items():
@@ -50,27 +58,50 @@ def compare(plain: Model, model: Model, prompts: list[str], tokens: int = _REPLY
     total = sum(usage.completion_tokens for usage in usages[model])
     accepted = sum(usage.accepted_tokens for usage in usages[model])
     speeds = _decode_speed(usages[plain]), _decode_speed(usages[model])
-    return Outcome(total, *speeds, accepted / total)
+    pairs = zip(usages[plain], usages[model], strict=True)
+    worst = min(a.decode_seconds / b.decode_seconds for a, b in pairs if b.decode_seconds)
+    return Outcome(total, *speeds, accepted / total, worst)
+
+
+def _peer_speed(command: str, prompts: list[str]) -> float:
+    """Returns the greedy decoding speed of a llama-server, as it reports it."""
+    tokens = milliseconds = 0
+    with serving(shlex.split(command)) as served:
+        for prompt in prompts:
+            body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": _REPLY_TOKENS}
+            with served.request("/v1/chat/completions", body | _GREEDY) as response:
+                timings = json.load(response)["timings"]
+            tokens += timings["predicted_n"]
+            milliseconds += timings["predicted_ms"]
+    return 1000 * tokens / milliseconds
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.scripts.speculation")
     parser.add_argument("model", metavar="MODEL", help="a GGUF file with a chat template")
-    parser.add_argument(
-        "--draft", metavar="MODEL", help="the drafter; default: n-grams of the text"
-    )
-    parser.add_argument("-t", "--threads", type=int, metavar="N")
+    add = parser.add_argument
+    add("--draft", metavar="MODEL", help="default: n-grams, and a drafter if one is found")
+    add("--kind", action="append", choices=[*PROMPTS, "sampled chat"], help="default: all")
+    add("--prompts", type=int, metavar="N", help="of each kind; default: all")
+    add("--peer", action="append", default=[], metavar="COMMAND", help="a llama-server, with flags")
+    add("-t", "--threads", type=int, metavar="N")
     flags = parser.parse_args()
+    kinds = {kind: (prompts[: flags.prompts], _GREEDY) for kind, prompts in PROMPTS.items()}
+    kinds["sampled chat"] = kinds[_OPEN][0], _SAMPLED
     try:
         model = load(flags.model, threads=flags.threads, cache_bytes=0, draft=flags.draft)
         plain_model = load(flags.model, threads=flags.threads, cache_bytes=0, speculate=False)
         compare(plain_model, model, ["Hello"], 4)  # warm-up
-        print(f"{'kind':14}  tokens  plain tok/s  speculative  ratio  drafted")
-        for kind, prompts in PROMPTS.items():
-            tokens, plain, speculative, share = compare(plain_model, model, prompts)
+        print(f"{'kind':14}  tokens  plain tok/s  speculative  ratio  worst  drafted")
+        for kind in flags.kind or kinds:
+            prompts, sampling = kinds[kind]
+            outcome = compare(plain_model, model, prompts, _REPLY_TOKENS, sampling)
+            tokens, plain, speculative, share, worst = outcome
             ratio = f"{speculative / plain:.2f}" if plain else ""
-            speeds = f"{plain:11,.1f}  {speculative:11,.1f}  {ratio:>5}"
+            speeds = f"{plain:11,.1f}  {speculative:11,.1f}  {ratio:>5}  {worst:5.2f}"
             print(f"{kind:14}  {tokens:6}  {speeds}  {share:7.0%}", flush=True)
+        for command in flags.peer:
+            print(f"{_peer_speed(command, kinds[_OPEN][0]):,.1f} tok/s: {command}", flush=True)
     except (AtomicError, Mismatch) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, Mismatch) else 2

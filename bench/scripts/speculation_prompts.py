@@ -1,4 +1,7 @@
-"""Requests that a small instruction model carries out, by kind. Replies have about 150 tokens."""
+"""Requests that a small instruction model carries out, by kind.
+
+They are for measuring alone: nothing is trained or tuned on them.
+"""
 
 _NOTICE = (
     "The library on Mill Street will be closed on Monday while the heating is repaired. Books that "
@@ -107,5 +110,34 @@ PROMPTS = {
         "I have a free weekend and no money to spend. What could I do?",
         "Explain in detail why the seasons change during the year.",
         "Tell me a story about a lighthouse keeper who finds something on the beach.",
+        "What should I think about before adopting a dog from a shelter?",
+        "How does a refrigerator keep food cold?",
+        "Write a short poem about the first snow of the winter.",
+        "My sourdough bread comes out dense and flat. What am I doing wrong?",
+        "What caused the fall of the Western Roman Empire?",
+        "Plan a three-day visit to Lisbon for someone who likes walking and food.",
+        "Is it better to rent a home or to buy one?",
+        "Draft an email that asks my manager for a week of unpaid leave.",
+        "Why do cats purr?",
+        "I keep putting off my thesis. Any advice?",
+        "What is the difference between a virus and a bacterium?",
+        "Invent a board game for four players, and give me its rules.",
+        "How would you teach fractions to a child of eight?",
+        "Summarize the plot of Hamlet for someone who has never read it.",
+        "What are the arguments for and against nuclear power?",
+        "Write a Python function that finds the longest word in a file, and explain it.",
+        "Our team keeps missing its deadlines. How do I raise this without blaming anyone?",
+        "Where does the salt in the sea come from?",
+        "Imagine that you are a medieval blacksmith. Describe your working day.",
+        "What does inflation do to savings, and how can people protect themselves?",
+        "Recommend some exercises for a sore lower back.",
+        "How did jazz begin, and who shaped it?",
+        "Can a machine ever be said to understand something?",
+        "I have eggs, rice and half a cabbage. What can I cook tonight?",
+        "Explain how public-key cryptography works, without any mathematics.",
+        "Give a toast for my sister's wedding.",
+        "Which plants grow well on a shady balcony?",
+        "What would happen to the Earth if the Moon disappeared?",
+        "Tips for learning Japanese as an adult?",
     ],
 }

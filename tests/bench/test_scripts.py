@@ -87,7 +87,7 @@ def test_the_share_of_draft_tokens(tmp_path, monkeypatch):
 
 
 def test_speculation(tiny_file):
-    rows = lines("speculation", tiny_file())[1:]
-    assert [row[:14].strip() for row in rows] == list(speculation.PROMPTS)
+    rows = lines("speculation", tiny_file(), "--prompts=2")[1:]
+    assert [row[:14].strip() for row in rows] == [*speculation.PROMPTS, "sampled chat"]
     done = run("speculation", tiny_file(), "--draft", tiny_file("atomic"))
     assert done.returncode == 2 and "another vocabulary" in done.stderr

@@ -171,7 +171,7 @@ def test_prompts_as_people_save_them(tmp_path):
     model, read = atomic.load(), []
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
     contents = {
-        "a.txt": "One and two?\nWhy?\n".encode(),
+        "a.txt": b"One and two?\nWhy?\n",
         "b.TXT": "\ufeffOne and two? \r\n\r\nWhy?".encode("utf-16-le"),
         "c.jsonl": f'{{"Prompt": "One and two?"}}\r\n\r\n{json.dumps({"messages": chat})}'.encode(),
     }
