@@ -11,6 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from atomic import platform
 from atomic.cli import loading, terminal
 from atomic.cli.loading import at_least
 from atomic.errors import AtomicError, InputError, needs_extra
@@ -198,6 +199,7 @@ def _models(arguments: argparse.Namespace) -> "Models":
 
 def main(arguments: argparse.Namespace) -> None:
     _check(arguments)
+    platform.use_one_heap()
     from atomic.serve.access import Access, is_loopback
     from atomic.serve.server import Server, listen, url_of
 

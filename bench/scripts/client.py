@@ -4,6 +4,7 @@ import http.client
 import json
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,13 +19,17 @@ class Served(NamedTuple):
     port: int
 
     @contextmanager
-    def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+    def sent(self, path: str, body: object = None) -> Iterator[http.client.HTTPConnection]:
         """Leaving the block hangs up."""
         with closing(http.client.HTTPConnection(_HOST, self.port, _PATIENCE)) as connection:
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
             connection.request(method, path, data, {"Content-Type": "application/json"})
-            with connection.getresponse() as response:
-                yield response
+            yield connection
+
+    @contextmanager
+    def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+        with self.sent(path, body) as connection, connection.getresponse() as response:
+            yield response
 
     def usage(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """Reads a reply to its end, and parses no more of it than that."""
@@ -46,6 +51,11 @@ class Served(NamedTuple):
         with suppress(OSError), self.request("/health") as response:
             return response.status == 200
         return False
+
+
+def atomic_serve(threads: int | None, *words: object) -> list[str]:
+    flags = ("-t", threads) if threads else ()
+    return [sys.executable, "-m", "atomic.cli", "serve", *map(str, (*words, *flags))]
 
 
 @contextmanager

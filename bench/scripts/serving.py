@@ -1,4 +1,4 @@
-"""The server's speed, beside the library's and llama.cpp's; or a soak test.
+"""The server's speed, beside the library's and llama.cpp's.
 
 Run as `python -m bench.scripts.serving MODEL`. A speed is the tokens generated over the wall time,
 the prefill of short prompts included. Speculation is off, and no two prompts start alike.
@@ -7,7 +7,6 @@ the prefill of short prompts included. Speculation is off, and no two prompts st
 import argparse
 import json
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +19,7 @@ from typing import Any, NamedTuple
 import atomic
 from atomic.generation import End, Request
 
-from .client import Served, serving
-from .soak import soak
+from .client import Served, atomic_serve, serving
 
 _PROMPT_TOKENS = 16
 _SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -108,17 +106,11 @@ def main() -> None:
     add("--clients", type=int, default=8)
     add("--llama-server", metavar="PROGRAM")
     add("--llama-batched-bench", metavar="PROGRAM")
-    add("--soak", type=int, nargs="?", const=5000, metavar="REQUESTS", help="in place of timing")
     arguments = parser.parse_args()
-    command = [sys.executable, "-m", "atomic.cli", "serve", arguments.model]
-    command += ["-np", str(arguments.clients), *["--no-speculate"] * (not arguments.soak)]
-    command += ["-t", str(arguments.threads)] if arguments.threads else []
+    flags = "-np", arguments.clients, "--no-speculate"
     with ExitStack() as stack:
-        served = stack.enter_context(serving(command))
-        if not arguments.soak:
-            _compare(served, arguments, stack)
-        elif failures := soak(served, arguments.soak, 2 * arguments.clients):
-            sys.exit("\n".join(failures[:20]))
+        command = atomic_serve(arguments.threads, arguments.model, *flags)
+        _compare(stack.enter_context(serving(command)), arguments, stack)
 
 
 if __name__ == "__main__":
