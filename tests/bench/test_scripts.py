@@ -34,7 +34,15 @@ def test_confidence():
 
 
 def test_a_short_soak_has_no_failure(tiny_file):
-    assert lines("serving", tiny_file(), "--soak", 80)[-1].split()[:2] == ["80", "0"]
+    words = tiny_file(), tiny_file("llama", "f32"), "--max-memory", 8, "--distinct", 13, "-n", 80
+    requests, failures, loads, *_ = lines("soak", *words)[-1].split()
+    assert (requests, failures) == ("80", "0") and int(loads) >= 20
+
+
+@pytest.mark.slow
+def test_restart(tiny_file):
+    rows = [line[25:].split() for line in lines("restart", tiny_file(), "-p", 400)[1:]]
+    assert [int(cached) >= 400 for _, cached, *_ in rows] == [False, True, True]
 
 
 @pytest.mark.slow

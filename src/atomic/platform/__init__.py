@@ -29,6 +29,7 @@ let_go = _family.let_go
 no_echo, set_up_terminal = _family.no_echo, _family.set_up_terminal
 ENDING_SIGNALS, kill_group = _family.ENDING_SIGNALS, _family.kill_group
 keep_freed_memory, return_freed_memory = _family.keep_freed_memory, _family.return_freed_memory
+use_one_heap = _family.use_one_heap
 
 
 def allocate(size: int, huge: bool = False) -> "NDArray[np.uint8]":

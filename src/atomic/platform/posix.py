@@ -31,6 +31,15 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 1 << 25)
 
 
+def use_one_heap() -> None:
+    """glibc would give each new thread a heap, whose end `return_freed_memory` cannot reach."""
+    import ctypes
+
+    arena_max = -8
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(arena_max, 1)
+
+
 def return_freed_memory() -> None:
     """Asks the C library to give it back to the system now. Only glibc needs asking."""
     import ctypes

@@ -70,6 +70,10 @@ def keep_freed_memory() -> None:
     """The heap has no such setting."""
 
 
+def use_one_heap() -> None:
+    """There is only one."""
+
+
 def return_freed_memory() -> None:
     """The heap does so by itself."""
 
