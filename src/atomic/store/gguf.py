@@ -56,7 +56,7 @@ class TensorType(NamedTuple):
             if self.name not in ("Q1_0", "Q2_0"):  # which the package does not decode
                 return gguf.dequantize(stored, gguf.GGMLQuantizationType(self.number))
             units, bits = stored.reshape(-1, self.block_bytes), int(self.name[1])
-            codes = units[:, 2:, None] >> np.arange(0, 8, bits, np.uint8) & (1 << bits) - 1
+            codes = units[:, 2:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
             levels = codes.reshape(len(units), -1) * np.float32(2 / bits) - 1
             values: NDArray[np.float32] = levels * units[:, :2].view("<f2")
         return values.reshape(*stored.shape[:-1], -1)
