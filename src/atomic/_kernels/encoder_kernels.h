@@ -53,6 +53,7 @@ typedef struct {
 typedef struct {
     const uint8_t *queries, *keys, *values; // each is [groups]
     int length, head_dim, behind, ahead;
+    size_t next_head; // bytes on; it is fetched meanwhile
 } text_head_t;
 
 typedef struct {

@@ -42,7 +42,7 @@ def _texts(text: str, path: Path, field: str | None) -> Iterator[tuple[str, Any]
         found = jsonl.lower_keys(value).get(name) if isinstance(value, dict) else value
         if not isinstance(found, str):
             raise InputError(
-                f"{path}, line {number} has no string {name!r}; add it, or name another with --field"
+                f"{path}, line {number} has no string {name!r}; add it, or use --field"
             )
         yield f"{path}, line {number}", found
 

@@ -118,6 +118,13 @@ class Encoder:
         del ids[self.max_tokens - 1 : -1]  # the last token closes the text
         return Text(ids, len(ids))
 
+    def is_framed(self, ids: list[int]) -> bool:
+        """Whether they start and end as every text of this model's does."""
+        if self._tokenizer is None:
+            return True
+        opening, _, closing, _ = self._tokenizer.vocabulary.frame
+        return ids[: len(opening)] == opening and ids[len(ids) - len(closing) :] == closing
+
     def _pair(self, query: str, document: Any, what: str, truncate: bool) -> Text:
         document, words = self._checked(document, what), self._words
         what += " with the query"

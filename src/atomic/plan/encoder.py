@@ -29,6 +29,7 @@ class EncoderPlan(Plan):
         self.chunks = os.cpu_count() or 1  # that can be under way at once
         self.arena.rows = self.chunks * native.CHUNK_PITCH
         self.pooling = "mean"
+        self._attentions = 0
         self.result = NO_BUFFER  # has a row for each text
         self.group_bytes = 0  # of a batch's memory, for each group of tokens
 
@@ -89,7 +90,8 @@ class EncoderPlan(Plan):
         self.position_work += 2 * q.width
         self.shape |= {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
         turns = [step.out for step in self.steps if isinstance(step, steps.Turns)]
-        narrows = self._in_last_layer and self.pooling != "mean"
+        self._attentions += 1
+        narrows = self._attentions == self.shape["layers"] and self.pooling != "mean"
         out, reach = self.buffer("attention", q.width), min(reach, _EVERYTHING)
         self.add(
             steps.Exchange(

@@ -3,6 +3,8 @@
 
 #include "encoder.h"
 
+enum { FETCHED_BYTES = 128 << 10 }; // the most keys that can wait in L2 for their turn
+
 static const text_t *text_of(const pass_t *pass, int row) {
     return &pass->chunk->texts[pass->segment_of[row]];
 }
@@ -99,13 +101,17 @@ static void attend(const void *argument, int task, int thread) {
     const int head = task / pass->segment_count, s = task % pass->segment_count;
     const int kv_head = head / (step->heads / step->kv_heads);
     const text_t *text = &pass->chunk->texts[s];
+    const size_t next_head = groups_of(pass, 0, 1, text) - groups_of(pass, 0, 0, text);
+    const bool is_fetched =
+        text->length * head_group_bytes(step->head_dim) < FETCHED_BYTES * TEXT_GROUP;
     const text_head_t stored = {groups_of(pass, step->queries_at, head, text),
                                 groups_of(pass, step->keys_at, kv_head, text),
                                 groups_of(pass, step->values_at, kv_head, text),
                                 text->length,
                                 step->head_dim,
                                 step->behind,
-                                step->ahead};
+                                step->ahead,
+                                is_fetched ? next_head : 0};
     pass->kernels->encoder.attend_text(
         &stored, pass->segments[s].position, pass->segments[s].rows,
         rows_of(pass, step->out, pass->first_row[s], head * step->head_dim),

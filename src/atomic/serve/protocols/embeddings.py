@@ -69,9 +69,17 @@ async def embeddings(call: Call) -> Response:
         raise body.invalid("input", "give a string, token ids, or a list of either")
     is_one = isinstance(given, str) or type(given[0]) is int
     form = body.choice("encoding_format", "float", "base64")
+    model, items = call.served.model, [given] if is_one else listed(body, "input", list(given))
+    encoder = model.encoder
+    if not all(encoder.is_framed(item) for item in items if type(item) is list and item):
+        raise body.invalid(
+            "input",
+            "these token ids lack this model's special tokens, so they may be another tokenizer's; "
+            "send strings (in LangChain, set check_embedding_ctx_length=False)",
+        )
     work = partial(
-        call.served.model.encoder.embed,
-        [given] if is_one else listed(body, "input", list(given)),
+        encoder.embed,
+        items,
         truncate=_truncates(body),
         dimensions=body.count("dimensions", 1, INT32_MAX),
         normalize=body.get("normalize", bool),

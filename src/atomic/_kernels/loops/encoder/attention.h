@@ -67,6 +67,11 @@ INLINE void store_values(const vf *x, int channels, vi is_row, uint16_t *out, fl
 
 static void store_head(const head_group_t *head, uint8_t *group) {
     const int channels = ROUND_UP(head->head_dim, HEAD_MULTIPLE);
+    // For the next group. One head's rows lie too far apart for the CPU to foresee them.
+    for (int row = head->rows; row < head->rows + TEXT_GROUP; row++)
+        for (int c = 0; c < channels; c += CACHE_LINE / sizeof(float))
+            prefetch(head->x.first, (row * head->x.stride + c) * sizeof(float), CACHE_LINE);
+    fetch_to_l2((uintptr_t)group + head_group_bytes(channels), head_group_bytes(channels));
     for (int row = 0; row < TEXT_GROUP; row += LANES) {
         const vi is_row = vi_load(LANE_NUMBERS) + row < head->rows;
         vf x[MAX_HEAD_DIM];
@@ -83,8 +88,10 @@ static void store_head(const head_group_t *head, uint8_t *group) {
 
 // Up to two vectors of queries against one span of keys. Scores are logs to the base 2.
 typedef struct {
-    vf scores[TEXT_SPAN][SIDES];
-    vi weights[TEXT_SPAN / 2][SIDES]; // of two keys
+    union {
+        vf scores[TEXT_SPAN][SIDES];
+        vi weights[TEXT_SPAN / 2][SIDES]; // of two keys
+    };
     vf sums[MAX_HEAD_DIM][SIDES];
 } text_scratch_t;
 
@@ -95,6 +102,7 @@ typedef struct {
     int from, to;           // keys
     const float *queries[SIDES];
     text_scratch_t *scratch;
+    bool fetches;
 } query_lanes_t;
 
 // Where a token's word lies in row `row` of its group.
@@ -156,6 +164,12 @@ INLINE void weigh_keys(int sides, const query_lanes_t *q, const vf top[SIDES], v
     vf sum[2][SIDES] = {0};
     for (int key = q->from; key < q->to; key += 2) {
         const float *inverses = in_group(q, q->head.values, key, q->channels / 2 + 1);
+        if (q->fetches) {
+            const size_t size = q->group_bytes / (TEXT_GROUP / 2);
+            const size_t ahead = q->head.next_head + (unsigned)key / 2 * size;
+            fetch_to_l2((uintptr_t)q->head.keys + ahead, size);
+            fetch_to_l2((uintptr_t)q->head.values + ahead, size);
+        }
         UNROLLED (s, sides) {
             vu codes[2];
             UNROLLED (k, 2) {
@@ -237,6 +251,9 @@ static void attend_text(const text_head_t *head, int first, int count, rows_t ou
                        .scratch = (text_scratch_t *)scratch};
     const int end = first + count, head_dim = head->head_dim;
     for (q.position = first / LANES * LANES; q.position < end; q.position += PANEL) {
+        q.fetches = q.position <= first && head->next_head;
+        fetch_to_l2((uintptr_t)in_group(&q, head->queries, q.position, 0) + head->next_head,
+                    PANEL * q.group_bytes / TEXT_GROUP);
         if (end - q.position > LANES)
             attend_lanes(2, q);
         else

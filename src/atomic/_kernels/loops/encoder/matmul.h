@@ -2,6 +2,8 @@
 // scaled_t), which leaves one multiply-add for each block's eight dots.
 #pragma once
 
+enum { COLUMN_AHEAD = 8 }; // rows; they lie too far apart for the CPU to foresee them
+
 static bool read_row(const uint8_t *row, format_t format, int width, float *out) {
     if (width % BLOCK || (format != F32 && format != F16 && format != Q8_0)) return false;
     if (format == F32) memcpy(out, row, width * sizeof *out);
@@ -44,6 +46,7 @@ static void quantize_column(rows_t x, const slots_t *slots, scaled_t *out) {
     vf v[BLOCK_VECTORS], faults = vf_set(0); // NaN if any value is not finite
     for (int row = 0; row < rows; row++) {
         UNROLLED (j, BLOCK_VECTORS) v[j] = vf_load(at(x, row) + j * LANES);
+        prefetch(at(x, row), COLUMN_AHEAD * x.stride * sizeof(float), BLOCK * sizeof(float));
         scales[row] = scale_bits(v);
         UNROLLED (j, BLOCK_VECTORS - 1) v[0] += v[j + 1];
         faults += v[0] - v[0];
@@ -138,6 +141,7 @@ INLINE void finish_as(bool is_plain, activation_t activation, const epilogue_t e
     for (int row = 0, rows = slots->rows; row < rows; row++) {
         const int slot = slots->first[row], end = slots->first[row + 1];
         float *out = at(e.out, row);
+        prefetch(out, COLUMN_AHEAD * e.out.stride * sizeof *out, STRIP * sizeof *out);
         UNROLLED (j, STRIP / LANES) {
             const int i = j * LANES;
             vf x = sum_of_slots(e.strip, e.bias, slot, end, i);
