@@ -188,8 +188,9 @@ def test_a_job_resumes(bert, tmp_path):
 def test_a_job_of_version_1_resumes(tmp_path):
     folder = shutil.copytree(FIXTURES / "embed-v1", tmp_path / "job")
     model = atomic.load(folder / "model.gguf", threads=1)
-    assert embed_file(model, folder / "in.txt", folder / "out.npy") == (4, 64, 2)
-    assert cosines(np.load(folder / "out.npy"), model.embed(TEXTS)).min() > 0.999
+    assert embed_file(model, folder / "in.txt", folder / "out.npy") == (4, 32, 2)
+    expected = model.embed((folder / "in.txt").read_text().splitlines())
+    assert cosines(np.load(folder / "out.npy"), expected).min() > 0.999
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,9 @@ def _checked_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def _as_text(encoded: Encoded) -> Text:
+def _as_text(encoded: Encoded, what: str) -> Text:
+    if not encoded.ids:
+        raise InputError(f"{what} has no tokens; leave it out")
     return Text(array("i", encoded.ids), encoded.second)
 
 
@@ -98,7 +100,8 @@ class Encoder:
             return _as_text(
                 self._words.encode_input(
                     text, longest=self.max_tokens, truncate=truncate, what=what
-                )
+                ),
+                what,
             )
         if isinstance(item, bytes | Mapping) or not isinstance(item, Iterable):
             raise InputError(f"{what} must be a string or token ids, not {type(item).__name__}")
@@ -132,12 +135,13 @@ class Encoder:
             return _as_text(
                 words.encode_input(
                     query, document, longest=self.max_tokens, truncate=truncate, what=what
-                )
+                ),
+                what,
             )
         opening, closing = (words.encode(parts[i], special=True) for i in (1, 4))
         body = words.encode_lazily(parts[2] + query + parts[3] + document)
         frame = Frame(opening, [], closing, typed=False)
-        return _as_text(frame.around([body], self.max_tokens, truncate, what))
+        return _as_text(frame.around([body], self.max_tokens, truncate, what), what)
 
     def _run(
         self,

@@ -14,10 +14,10 @@ from atomic.errors import InputError, ModelError
 from atomic.plan import EncoderPlan
 from atomic.runtime.engine import Engine
 
-_ROWS_PER_THREAD = 1024  # in a batch, unless one text has more
+_ROWS_PER_THREAD, _MOST_ROWS = 1024, 16384  # in a batch, unless one text has more
 # A turn with the workers, in seconds. Python sees Ctrl-C between two. Where others use the same
 # workers, a turn lasts only as long as the wait for it did, which leaves them half of the time.
-_SHORTEST_TURN, _LONGEST_TURN = 0.0005, 0.05
+_SHORTEST_TURN, _LONGEST_TURN = 0.0001, 0.05
 _KEPT_BYTES = 32 << 20  # of a batch's memory, for the next call
 
 
@@ -33,12 +33,12 @@ class TextRunner:
 
     def _batches(self, texts: Iterable[Text]) -> Iterator[list[Text]]:
         batch: list[Text] = []
-        room = _ROWS_PER_THREAD * self._engine.threads
+        room = rows = min(_ROWS_PER_THREAD * self._engine.threads, _MOST_ROWS)
         for text in texts:
             batch.append(text)
             if (room := room - max(len(text.ids), native.TEXT_GROUP)) <= 0:
                 yield batch
-                batch, room = [], _ROWS_PER_THREAD * self._engine.threads
+                batch, room = [], rows
         if batch:
             yield batch
 
