@@ -90,13 +90,17 @@ def main(arguments: argparse.Namespace) -> None:
     from atomic.bench.comparison import Comparison
     from atomic.bench.peers import Peer, short_names
     from atomic.bench.plot import checked_path, draw
-    from atomic.cli import bench_tables
+    from atomic.cli import bench_encoder, bench_tables
+    from atomic.plan import EncoderPlan
 
     tests = _tests(arguments)
     plot = None if arguments.plot is None else checked_path(arguments.plot)
     context = max(test.depth + test.tokens for test in tests)
     engine, startup = _start(arguments, context)
     engine.check_fit(context, "the test")
+    if isinstance(engine.plan, EncoderPlan):
+        bench_encoder.main(engine, engine.plan, arguments)
+        return
     file, cpu = engine.plan.file, platform.cpu_name()
     names = short_names(arguments.against)
     if names and engine.plan.adapter_hash:

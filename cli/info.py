@@ -28,6 +28,7 @@ def _machine() -> list[tuple[str, str]]:
 def _model(name: str) -> list[tuple[str, str]]:
     from atomic._kernels.native import PAGE_TOKENS
     from atomic.models import plan_for
+    from atomic.plan import EncoderPlan
     from atomic.store.gguf import GGUF
     from atomic.store.names import locate
     from atomic.text import tokenizer_of
@@ -43,6 +44,11 @@ def _model(name: str) -> list[tuple[str, str]]:
         sizes[tensor.type.name] += tensor.size
     far, sliding = (size / PAGE_TOKENS for size in plan.kv_layout.page_bytes)
     window = plan.kv_layout.sliding_window
+    encoder = []
+    if isinstance(plan, EncoderPlan):
+        gives = f"vectors of {plan.result.width:,}" if plan.task == "embed" else "scores"
+        encoder = [("gives", gives), ("pooling", plan.pooling)]
+        encoder += [("tokens a text", f"{plan.usual_context:,}")]
     return [
         ("", ""),
         (
@@ -54,6 +60,7 @@ def _model(name: str) -> list[tuple[str, str]]:
         *((name.replace("_", " "), f"{value:,}") for name, value in plan.shape.items()),
         ("vocabulary", f"{plan.vocabulary:,}"),
         ("context", f"{plan.context:,}" if plan.context else "no limit"),
+        *encoder,
         ("tensor types", ", ".join(f"{name} {megabytes(n)}" for name, n in sizes.most_common())),
         ("tokenizer", tokenizer),
         ("chat template", "yes" if file.get("tokenizer.chat_template", str, "") else "no"),

@@ -105,19 +105,26 @@ def show(output: Path, report: "Report", as_json: bool = False) -> None:
     divergence = report.divergence
     if as_json:
         result = {"bytes": report.size, "bits_per_weight": report.bits, "types": report.shares}
-        result |= {"kl_divergence": divergence.kl, "top1_agreement": divergence.top1}
-        result |= {"tokens": divergence.rows, "needs_atomic": report.needs_atomic}
+        result |= report.agreement or {
+            "kl_divergence": divergence.kl,
+            "top1_agreement": divergence.top1,
+            "tokens": divergence.rows,
+        }
+        result["needs_atomic"] = report.needs_atomic
         print(json.dumps(result, indent=2))
         return
     types = (f"{name} {share:.0%}" for name, share in report.shares.items() if share >= 0.005)
+    losses = [[k.replace("_", " "), f"{v:.5f}"] for k, v in (report.agreement or {}).items()] or [
+        ["KL divergence", f"{divergence.kl:.4g}"],
+        ["top-1 agreement", f"{divergence.top1:.1%}"],
+        ["held-out tokens", f"{divergence.rows:,}"],
+    ]
     terminal.print_table(
         [
             ["size", terminal.megabytes(report.size)],
             ["bits a weight", f"{report.bits:.2f}"],
             ["types", ", ".join(types)],
-            ["KL divergence", f"{divergence.kl:.4g}"],
-            ["top-1 agreement", f"{divergence.top1:.1%}"],
-            ["held-out tokens", f"{divergence.rows:,}"],
+            *losses,
         ]
     )
 

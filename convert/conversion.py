@@ -156,6 +156,8 @@ def convert_and_quantize(
 
 def _verified(output: Path, source: _Source) -> Divergence:
     model = load(output, pack=False)
+    if model.task != "generate":
+        raise InputError(f"wrote {output}, but an encoder has no logits; leave out --verify")
     try:
         return compare(model, (source.family.reference or in_transformers)(source.checkpoint))
     except Exception as error:  # transformers has checks of its own, and many kinds of error

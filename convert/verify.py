@@ -8,7 +8,7 @@ from atomic.model import Model
 from atomic.models import Checkpoint, Reference
 
 _TOKENS = 256
-_TEXT = """\
+TEXT = """\
 A river rises in the hills, gathers the water of many streams, and slows as it nears the sea. The
 towns along it grew where it could be crossed, first by ferry and later by bridge. In dry summers
 the boats carried half a load, and the price of grain went up in every market downstream.
@@ -35,7 +35,7 @@ def has_tokenizer(model: Model) -> bool:
 
 def sample_ids(model: Model) -> list[int]:
     if has_tokenizer(model):
-        ids = model.tokenizer.vocabulary.with_bos(model.tokenizer.encode(_TEXT))
+        ids = model.tokenizer.vocabulary.with_bos(model.tokenizer.encode(TEXT))
     else:
         ids = np.random.default_rng(0).integers(model.engine.plan.vocabulary, size=_TOKENS).tolist()
     return ids[: min(_TOKENS, model.engine.context or _TOKENS)]

@@ -14,7 +14,7 @@ from atomic.store.gguf import GGUF
 TABLE = "token_embd.weight"
 
 # Small and delicate; llama.cpp keeps its own of these as floats too.
-_KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp")
+_KEPT = re.compile(r"position_embd|rotation_|ffn_gate_inp|^cls\.|^dense_")
 _CLAMPED = native.ACTIVATIONS["clamped_silu"]  # which is not linear in its `up` input
 
 

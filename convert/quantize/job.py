@@ -12,6 +12,7 @@ import numpy as np
 
 from atomic._kernels import native
 from atomic.convert import verify
+from atomic.convert.agreement import agreement
 from atomic.convert.divergence import Divergence
 from atomic.convert.quantize import (
     allocation,
@@ -45,6 +46,7 @@ class Report(NamedTuple):
     shares: dict[str, float]  # of the weights, in each type
     divergence: Divergence  # from the source
     needs_atomic: bool
+    agreement: dict[str, float] | None = None  # an encoder's, in place of the divergence
 
 
 def _weights_in(file: GGUF) -> Counter[str]:
@@ -185,6 +187,8 @@ def _check(model: Model, output: Path, request: Request) -> None:
     inputs += [request.text] if isinstance(request.text, Path) else []
     if any(same_file(output, path) for path in inputs):
         raise InputError(f"{output} is an input of this run; choose another name with -o")
+    if model.task != "generate" and (request.text or request.rotate or not request.mix):
+        raise InputError(f"{file.path} is an encoder, which is not calibrated; give --type alone")
     if request.rotate:
         rotation.check(file)
     if isinstance(request.text, Path) and not verify.has_tokenizer(model):
@@ -235,6 +239,9 @@ def quantize(
             job.write_calibrated(temporary, chunks)
         del job
         with load(temporary, threads=request.threads, pack=False, speculate=False) as result:
+            if model.task != "generate":
+                report = _report(result.engine.plan.file, Divergence())
+                return report._replace(agreement=agreement(model, result))
             return _report(result.engine.plan.file, _divergence(model, result, held_out))
 
 

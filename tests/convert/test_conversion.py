@@ -138,7 +138,7 @@ def test_bad_tensors(folder, change, cause):
         ("config.json", b"", "is empty"),
         ("config.json", b'{"d_model": 4,', "not valid JSON"),
         ("config.json", b"[]", "JSON object"),
-        ("config.json", b'{"model_type": "bert"}', "model type 'bert'"),
+        ("config.json", b'{"model_type": "t5"}', "model type 't5'"),
         ("config.json", b'{"vocab_size": "many"}', "'vocab_size' is 'many'"),
         ("config.json", b'{"vocab_size": %s}' % (b"9" * 5000), "not valid JSON"),
         ("tokenizer.json", b'{"vocab": {"<unk>": 0, "<eos>": "1"}}', "make it a whole number"),

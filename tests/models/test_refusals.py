@@ -56,8 +56,8 @@ def test_unknown_architecture_and_newer_format(tmp_path):
     model = tiny.atomic()
     model.keys["atomic.format_version"] = 2
     assert "version 2 is newer" in refusal(model, tmp_path)
-    model.architecture = "bert"
-    assert "architecture 'bert'" in refusal(model, tmp_path)
+    model.architecture = "t5"
+    assert "architecture 't5'" in refusal(model, tmp_path)
 
 
 def test_every_weight_must_be_there_in_its_shape(family, tmp_path):
