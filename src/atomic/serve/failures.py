@@ -2,6 +2,9 @@
 
 import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from atomic.errors import AtomicError, ContextError, InputError, StorageError
@@ -40,6 +43,18 @@ def refusal_of(error: Exception) -> Refusal:
     name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger("atomic").error("internal error: %s at\n%s", name, frames)
     return Refusal(500, f"an internal error ({name}) ended this request; see the server's log")
+
+
+@contextmanager
+def naming(path: Path, name: str) -> Iterator[None]:
+    """Puts a model's name for its path in errors: the folders are none of a client's business."""
+    try:
+        yield
+    except AtomicError as error:
+        if len(path.parts) < 2 or str(path) not in str(error):
+            raise
+        refusal, message = refusal_of(error), str(error).replace(str(path), name)
+        raise Refusal(refusal.status, message, refusal.code, refusal.param) from None
 
 
 def error_body(refusal: Refusal) -> dict[str, Any]:

@@ -4,14 +4,15 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from atomic.generation import End, Event, Failure, Job, Logprob, Reply, Request, reply_of
 from atomic.serve.body import Body, Json, encoded
 from atomic.serve.confidence import doubt
-from atomic.serve.failures import Refusal, error_body
+from atomic.serve.failures import Refusal, error_body, naming
 from atomic.serve.models import Models, Served
+from atomic.serve.sampling import salt_in
 
 if TYPE_CHECKING:  # batch jobs use the adapters without the server's libraries
     from atomic.serve.admission import Place, Queue
@@ -35,12 +36,13 @@ class Replies(NamedTuple):
         return [event async for step in self.steps for event in step]
 
 
-async def _steps(job: Job) -> AsyncIterator[Step]:
+async def _steps(job: Job, served: Served) -> AsyncIterator[Step]:
     while job.unfinished:
         step = await job.atake()
         for _, event in step:
             if isinstance(event, Failure):
-                raise event.error
+                with naming(served.path, served.name):
+                    raise event.error
         yield step
 
 
@@ -71,13 +73,16 @@ class Call:
     _jobs: ExitStack
     query: Mapping[str, str] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def served(self) -> Served:
+        """The body's model: one and the same, even if a `pull` changes what its name means."""
         return self.models.find(self.body.get("model", str))
 
     async def load(self, served: Served | None = None) -> Served:
         """Loads a model, by default the body's, and holds it until the call ends."""
-        return await self.models.hold(served or self.served, self._jobs)
+        served = served or self.served
+        self._jobs.enter_context(naming(served.path, served.name))
+        return await self.models.hold(served, self._jobs)
 
     async def run(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Calls `work` on a thread. For whatever takes longer with a longer body."""
@@ -87,10 +92,13 @@ class Call:
         limit = self.models.token_limit
         if entries := sum(r.n * (r.logprobs + 1) for r in requests if r.logprobs is not None):
             limit = min(limit or _RESPONSE_LOGPROBS, _RESPONSE_LOGPROBS // entries)
-        own = [replace(r, owner=f"{self.owner}/{r.owner}", token_limit=limit) for r in requests]
+        salt = salt_in(self.body)
+        own = [
+            replace(r, owner=f"{self.owner}/{r.owner or salt}", token_limit=limit) for r in requests
+        ]
         job = await self.run(partial(served.model.submit, *own, streamed=streamed))
         job.backlog = math.inf  # a pause would give its slots away; a stalled reader is dropped
-        return Replies(served.name, _steps(self._jobs.enter_context(job)))
+        return Replies(served.name, _steps(self._jobs.enter_context(job), served))
 
     def _may_escalate(self, request: Request, *others: Request) -> bool:
         # The token ids of a bias would mean something else to another model.

@@ -1,5 +1,6 @@
 """The sampling fields of OpenAI, llama.cpp, vLLM and Ollama: honoured, or refused by name."""
 
+import hashlib
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -89,6 +90,12 @@ def _checked(name: str, field: str, value: Any) -> Any:
         return OPTIONS[name].check(field, _spelt_as_option(name, value))
     except InputError as error:
         raise Refusal(400, str(error), param=field) from None
+
+
+def salt_in(body: Body) -> str:
+    """Returns a hash of `cache_salt`, which may fill the body; the prefix cache keeps it."""
+    salt = body.get("cache_salt", str, "")
+    return salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
 
 def stops_in(body: Body, field: str) -> Any:

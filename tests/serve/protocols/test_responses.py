@@ -165,7 +165,8 @@ def test_a_long_prefill_gives_signs_of_life(monkeypatch, quiet, signs):
 
 
 def test_a_failure_in_a_stream(cued):
-    *_, failed, last = events_of(cued.post(ROUTE, input="!fail", stream=True))
+    *_, failed, last = events = events_of(cued.post(ROUTE, input="!fail", stream=True))
+    assert KINDS["error"].model_validate(last, strict=True).sequence_number == len(events) - 1
     assert failed["response"]["error"]["message"] == last["message"] == "a cued failure"
     with pytest.raises(openai.APIError, match="a cued failure"):
         list(cued.client.responses.create(model="a", input="!fail", stream=True))
@@ -185,6 +186,7 @@ def test_a_failure_in_a_stream(cued):
         ({"text": {"verbosity": "low"}}, 501, "verbosity"),
         ({"text": {"format": {"type": "json_schema"}}}, 400, "text.format.schema"),
         ({"store": "no"}, 400, "store"),
+        ({"metadata": 3}, 400, "metadata"),
     ],
 )
 def test_refusals_name_their_cause(cued, fields, status, words):

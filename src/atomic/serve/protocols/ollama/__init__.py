@@ -9,7 +9,7 @@ from functools import partial
 from atomic.errors import INT32_MAX
 from atomic.generation import Logprob
 from atomic.serve.body import Json, encoded
-from atomic.serve.failures import invalid, not_offered
+from atomic.serve.failures import invalid, naming, not_offered
 from atomic.serve.models import seconds_in
 from atomic.serve.protocol import Call, Content, Framing, Handler, Protocol, Response
 from atomic.serve.protocols.embeddings import listed, on_thread
@@ -216,7 +216,8 @@ async def ps(call: Call) -> Response:
 @protocol.route("POST", "/api/show", loads=False)
 async def show(call: Call) -> Response:
     served = call.models.find(call.body.get("model", str) or call.body.get("name", str))
-    return await call.run(description, served)
+    with naming(served.path, served.name):
+        return await call.run(description, served)
 
 
 @protocol.route("GET", "/api/version")
@@ -226,9 +227,8 @@ async def version(call: Call) -> Response:
 
 @protocol.route("GET", "/", public=True)
 async def root(call: Call) -> Response:
-    return Content(
-        b"Ollama is running", "text/plain; charset=utf-8"
-    )  # clients look for these words
+    """Clients look for these words."""
+    return Content(b"Ollama is running", "text/plain; charset=utf-8")
 
 
 def _refusing(path: str, cure: str) -> Handler:

@@ -1,13 +1,12 @@
 """From OpenAI's bodies to requests."""
 
-import hashlib
 from typing import Any
 
 from atomic.generation import MOST_LOGPROBS, Request
 from atomic.serve.body import Body, Json
 from atomic.serve.failures import invalid, not_offered
 from atomic.serve.protocols.infill import infilling
-from atomic.serve.sampling import options_in, refuse_lacking, variables_in
+from atomic.serve.sampling import options_in, refuse_lacking, salt_in, variables_in
 from atomic.text import Tokenizer
 
 MOST_CHOICES = 32  # `n`, times the number of prompts
@@ -29,10 +28,7 @@ def _shared(body: Body, used: tuple[str, ...] = ()) -> Json:
     n = body.count("n", 1, MOST_CHOICES) or 1
     if body.get("best_of", int, 1) > n:
         raise not_offered("`best_of`", "ask for `n` choices with `logprobs`", "best_of")
-    # The prefix cache keeps the owner outside its budget, and a salt may fill the body.
-    salt = body.get("cache_salt", str, "")
-    owner = salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
-    return {"n": n, "options": options_in(body, used), "owner": owner}
+    return {"n": n, "options": options_in(body, used), "owner": salt_in(body)}
 
 
 def _text_part(part: Body) -> Json:

@@ -1,6 +1,9 @@
 """OpenAI's Responses."""
 
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import cache, partial
+from itertools import count
 
 from atomic.generation import Request
 from atomic.serve.body import Body, Json, encoded
@@ -13,12 +16,14 @@ from atomic.serve.protocols.responses.store import Store
 _MOST_REFERRED = 8 << 20  # bytes of the items that references stand for
 
 _store = Store()
+# Each request's task numbers its events as they are written, so that an error gets the next.
+_numbers: ContextVar[Iterator[int]] = ContextVar("numbers")
 
 
 def _frame(item: Json) -> bytes:
     """OpenAI documents an error's fields at the top, and its clients look for them in `error`."""
     event = item if "type" in item else item["error"] | item | {"type": "error"}
-    return NAMED_EVENTS.frame(event)
+    return NAMED_EVENTS.frame(event | {"sequence_number": next(_numbers.get())})
 
 
 protocol = Protocol(framing=NAMED_EVENTS._replace(frame=_frame))
@@ -68,8 +73,9 @@ def _conversation(call: Call) -> tuple[Request, list[Json]]:
 @protocol.route("POST", "/v1/responses")
 async def create(call: Call) -> Response:
     request, inputs = await call.run(_conversation, call)
-    streamed, _ = call.body.get("stream", bool, False), call.body.get("store", bool)
+    streamed = call.body.get("stream", bool, False)
     replies = await call.generate(request, streamed=streamed)
+    _numbers.set(count())
     output = Output(replies.model, call.body, partial(_store.keep, call.owner, inputs=inputs))
     return await output.respond(call, replies, streamed)
 

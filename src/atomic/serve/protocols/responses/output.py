@@ -4,7 +4,6 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from itertools import count
 
 from atomic.errors import AtomicError
 from atomic.generation import Logprob
@@ -34,7 +33,7 @@ class Output(Teller):
     def __init__(self, model: str, body: Body, keep: Callable[[Json], bool]) -> None:
         """`keep` stores the finished response, and returns whether it could."""
         super().__init__(model)
-        self._key, self._keep, self._numbers = uuid.uuid4().hex, keep, count()
+        self._key, self._keep = uuid.uuid4().hex, keep
         reasoning = body.part("reasoning").fields
         # Many clients show a summary alone, so one that asks for it gets the scratchpad there.
         self._as_summary = bool(reasoning.get("summary") or reasoning.get("generate_summary"))
@@ -47,6 +46,8 @@ class Output(Teller):
             if space.fields["type"] == "namespace"
             for tool in space.get("tools", list, [])
         }
+        for name, kind in {"store": bool, "metadata": dict, "user": str}.items():
+            body.get(name, kind)  # nothing else checks these
         given = {name: body.fields[name] for name in _REPEATED if body.fields.get(name) is not None}
         self._response = _REPEATED | given
         self._response |= {"id": f"resp_{self._key}", "object": "response", "model": model}
@@ -77,7 +78,7 @@ class Output(Teller):
         return item | {"type": "reasoning", "summary": [], place: contents}
 
     def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{kind}", **fields}
 
     def _within(self, part: Part, of_part: bool, verb: str, /, **fields: object) -> Json:
         """Returns an event about an item's one content part, or about the text of that."""
