@@ -185,7 +185,7 @@ def _models(arguments: argparse.Namespace) -> "Models":
         raise InputError(f"two models are named {twice[0]}; leave one out, or rename its file")
     models = Models(
         named,
-        partial(_on_this_machine, arguments, {}) if arguments.all else tuple,
+        partial(_on_this_machine, arguments, {}) if arguments.all else None,
         (arguments.max_memory or math.inf) * 2**20,
         None if arguments.n_predict == -1 else arguments.n_predict,
         _larger(arguments),

@@ -44,7 +44,9 @@ def started(file, folder, most_bytes=1 << 30, **options):
 def ask(model, **subject):
     """Returns the cached tokens, and the reply with its exact logprobs."""
     endless = dict.fromkeys(model.tokenizer.vocabulary.endings - {None}, -100)
-    request = Request(options={"max_tokens": 6, "seed": 1, "logit_bias": endless}, logprobs=2, **subject)
+    request = Request(
+        options={"max_tokens": 6, "seed": 1, "logit_bias": endless}, logprobs=2, **subject
+    )
     events = [event for _, event in model.submit(request)]
     (end,) = (event for event in events if isinstance(event, End))
     return end.usage.cached_tokens, [event for event in events if isinstance(event, Logprob)]

@@ -200,6 +200,16 @@ def test_a_model_that_can_never_fit_pushes_none_out(three):
         asyncio.run(use(with_room_for(0, three), three[0]))
 
 
+def test_spellings_of_a_name(tiny_file):
+    names = "Org/One:Q8_0", "Org/Two:Q8_0", "Org/Two:F16", "hf.co/Org/Three:latest", "small:3b"
+    models = Models([served_of(name, tiny_file()) for name in names])
+    for given, index in (("org/one", 0), ("hf.co/Org/Two:f16", 2), ("Org/Three", 3)):
+        assert models.find(given).name == names[index]
+    for given in ("Org/Two", "Org/One:F16", "small", "One"):
+        with pytest.raises(Refusal, match="no model named"):
+            models.find(given)
+
+
 def test_durations():
     good = {0: 0, 2.5: 2.5, "30": 30, "5m": 300, "1h30m": 5400, "1.5s": 1.5, "250ms": 0.25}
     for given, seconds in (good | dict.fromkeys([-1, "-1", "-1m", 10**400], math.inf)).items():
@@ -215,7 +225,8 @@ def test_names_evictions_and_new_models_through_the_port(tiny_file, tmp_path):
         (tmp_path / "blobs").mkdir(exist_ok=True)
         (tmp_path / f"blobs/sha256-{(digest := sha256(data).hexdigest())}").write_bytes(data)
         layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
-        (folder := tmp_path / "manifests/registry.ollama.ai/library" / name).mkdir(parents=True)
+        folder = tmp_path / "manifests/registry.ollama.ai/library" / name
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / "latest").write_text(json.dumps({"layers": [layer]}))
 
     def answer(name):
@@ -241,7 +252,11 @@ def test_names_evictions_and_new_models_through_the_port(tiny_file, tmp_path):
             assert error["code"] == "model_not_found" and ", ".join(names()) in error["message"]
         pull("parrot", 3)
         wait_until(lambda: "parrot:latest" in names())
-        assert answer("parrot")[0] == "parrot:latest" and "note" not in server.log
+        name, text = answer("parrot")
+        assert name == "parrot:latest" and text != answers[2][1]
+        pull("parrot", 1)
+        wait_until(lambda: names() and answer("parrot")[1] == answers[2][1])
+        assert "note" not in server.log
 
 
 def test_what_cannot_go_with_several_models(tiny_file, tmp_path):

@@ -136,6 +136,8 @@ class App:
                 data.clear()
             path, query = request.path_params, request.query_params
             call = Call(body, path, owner, self._models, self._metrics, queue, place, held, query)
+            if not route.public and route.path != "/metrics":
+                await self._models.refresh(body.fields.get("model"))
             if route.method == "POST" and route.loads:
                 await call.load()
             await writer.respond(await route.handler(call))

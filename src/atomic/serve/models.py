@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _HEADROOM = 256 << 20  # of the machine's memory, for the replies under way
 _TOKEN_BYTES = 700  # of a tokenizer and its grammars, for each token of its vocabulary
-_RESCAN_SECONDS = 1  # at least, between two looks for new models
+_SCAN_SECONDS, _SCAN_SECONDS_IF_LOADED = 1, 30  # at least, between two looks for models
+_HUB_HOST = r"^(hf|huggingface)\.co/"
 _FOR_EVER = 100 * 365 * 86400  # seconds; a date much later could not be written
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
@@ -130,7 +131,7 @@ class Models:
     def __init__(
         self,
         named: Sequence[Served],
-        scan: Callable[[], Iterable[Served]] = tuple,
+        scan: Callable[[], Iterable[Served]] | None = None,
         most_bytes: float = math.inf,
         token_limit: int | None = None,
         larger: "Served | Remote | None" = None,
@@ -142,8 +143,9 @@ class Models:
         self.on_end: Callable[[End], None] = lambda _: None
         self.on_load: Callable[[], None] = lambda: None
         self._named, self._scan, self._most_bytes = named, scan, most_bytes
-        self._by_key = {key_of(served.name): served for served in named}
-        self._scanned = -math.inf
+        self._by_key, self._scanned_at = self._scanned(), time.monotonic()
+        self._scanning: asyncio.Task[None] | None = None
+        self._loaded: list[Served] = []
         self._turn, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "loader")
         self._released = asyncio.Event()
         self._leaving: Served | None = None  # takes no more calls, so that it comes to be idle
@@ -151,32 +153,54 @@ class Models:
 
     @property
     def listed(self) -> list[Served]:
-        if time.monotonic() - self._scanned >= _RESCAN_SECONDS:
-            in_use = [each for each in self._by_key.values() if each.loaded or each._arrival]
-            found: dict[str, Served] = {}
-            for each in (*self._named, *self._scan()):
-                found.setdefault(key_of(each.name), each)
-            self._by_key = found | {key_of(each.name): each for each in in_use}
-            self._scanned = time.monotonic()
         return list(self._by_key.values())
 
     @property
     def loaded(self) -> list[Served]:
-        every = (*self._by_key.values(), self.larger)
-        return [each for each in every if isinstance(each, Served) and each.loaded]
+        return list(self._loaded)
 
     @property
     def generating(self) -> list[Model]:
         """The loaded models that have a scheduler."""
         return [each.model for each in self.loaded if _generates(each.model)]
 
+    def _scanned(self) -> dict[str, Served]:
+        found: dict[str, Served] = {}
+        for each in (*self._named, *(self._scan() if self._scan else ())):
+            found.setdefault(key_of(each.name), each)
+        return found
+
+    async def _rescan(self) -> None:
+        try:
+            self._by_key = await asyncio.to_thread(self._scanned)
+        finally:
+            self._scanning, self._scanned_at = None, time.monotonic()
+        for gone in set(self._loaded).difference(self.listed):  # updated or removed
+            self.keep(gone, 0)
+
+    async def refresh(self, name: object) -> None:
+        """Looks at the machine's models again. A request for a loaded one does not wait for it."""
+        is_loaded = isinstance(name, str) and self._match(name) in self._loaded
+        pause = _SCAN_SECONDS_IF_LOADED if is_loaded else _SCAN_SECONDS
+        if self._scan and time.monotonic() - self._scanned_at >= pause:
+            self._scanning = self._scanning or asyncio.create_task(self._rescan())
+            if not is_loaded:
+                await asyncio.shield(self._scanning)
+
+    def _match(self, name: str) -> Served | None:
+        """A name on the hub may come with its host, and without a tag if only one fits."""
+        if served := self._by_key.get(key := key_of(name)):
+            return served
+        key = re.sub(_HUB_HOST, "", key)
+        short = ((re.sub(_HUB_HOST, "", known), each) for known, each in self._by_key.items())
+        fitting = [each for known, each in short if key in (known, known.partition(":")[0])]
+        return fitting[0] if len(fitting) == 1 and "/" in key else None
+
     def find(self, name: str | None) -> Served:
         """Returns the model that a request names. With one model, any name means it."""
-        if (known := self._by_key.get(key_of(name or ""))) and known.loaded:
-            return known
-        listed = self.listed
-        if served := self._by_key.get(key_of(name or "")):
+        if served := self._match(name or ""):
             return served
+        listed = self.listed
         if len(listed) == 1 or (self._named and not name):
             return listed[0]
         names = ", ".join(each.name for each in listed)
@@ -211,6 +235,7 @@ class Models:
     def _seat(self, served: Served, model: Model) -> None:
         served._model, served._size, served._details = model, _size_of(model.engine.plan), None
         served._used, served._keep_alive = time.time(), math.inf
+        self._loaded.append(served)
 
     def preload(self, served: Served) -> None:
         """Loads a model before the server starts."""
@@ -268,6 +293,7 @@ class Models:
 
     async def _unload(self, served: Served) -> None:
         models, served._model = [served.model], None
+        self._loaded.remove(served)
         self._set_timer(served)
         await self._on_thread(_close, models)
 
