@@ -119,7 +119,7 @@ class Stream:
             sequence, logits = Sequence(stepper.plan), np.empty((len(text), width), np.float32)
             pages = sequence.make_room(len(text))
             segment = sequence.tokens, array("i", text), sequence.state, pages, len(text)
-            stepper.engine.workers.in_turn(runner.run, [segment], logits)
+            stepper.engine.workers.in_turn(runner.run, [(*segment, None, None)], logits)
             yield logits
 
     def advance(self, stop: int) -> None:
