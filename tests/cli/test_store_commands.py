@@ -155,6 +155,8 @@ def test_an_unfinished_download_is_shown_and_removed(hub, do, tmp_path, capsys):
     error("Org/Repo")
     main(Namespace(json=False))
     assert "download of Org/Repo has 3.0 kB" in capsys.readouterr().err
+    with pytest.raises(atomic.ModelError, match="to remove all the repository's files"):
+        do(remove, "Org/Repo:Q8_0")
     assert "frees 3.0 kB" in do(remove, "Org/Repo") and not list(tmp_path.glob("hub/models*"))
 
 

@@ -81,6 +81,10 @@ def target_of(name: str) -> Target:
         raise ModelError(f"{name} is not one model here; name {' or '.join(m[0] for m in models)}")
     if not _folders(repository):
         raise ModelError(f"{name} is not on this machine; use a name from `atomic list`")
+    if tag:
+        raise ModelError(
+            f"{name} is not a model here; to remove all the repository's files, name {repository}"
+        )
     return Target(repository, repository.lower(), None)
 
 

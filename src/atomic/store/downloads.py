@@ -11,7 +11,14 @@ from atomic.errors import ModelError, StorageError
 from atomic.store import files
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin")
-SETTINGS_SUFFIXES = (".json", ".jinja", "tokenizer.model", "merges.txt", "vocab.txt", "v20230424.txt")
+SETTINGS_SUFFIXES = (
+    ".json",
+    ".jinja",
+    "tokenizer.model",
+    "merges.txt",
+    "vocab.txt",
+    "v20230424.txt",
+)
 _TIMEOUT_SECONDS = 10
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
