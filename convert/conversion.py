@@ -53,7 +53,7 @@ def _weight_map(checkpoint: Checkpoint, family: Family, adapters: list[Adapter])
     elif tokenizer:
         weights.keys |= tokenizer.keys(weights.vocabulary)
     for adapter in adapters:
-        merging.merge_into_weights(weights, adapter)
+        merging.merge_into_weights(weights, adapter, bool(family.write_plan))
         weights.keys |= {TEMPLATE_KEY: adapter.template} if adapter.template else {}
     for key, value in weights.keys.items():
         if key.startswith(TEMPLATE_KEY) and isinstance(value, str):
@@ -102,7 +102,7 @@ def _opened(source: str | Checkpoint, verify: bool, lora: Adapters) -> _Source:
     family = family_for(source)
     if missing := verify and [name for name in family.reference_packages if not find_spec(name)]:
         raise InputError(f"--verify needs more packages; run `pip install {' '.join(missing)}`")
-    adapters = merging.merge_into_checkpoint(source, adapters)
+    adapters = merging.merge_into_checkpoint(source, adapters, bool(family.write_plan))
     if left := verify and [each.path for each in adapters if each.terms or each.whole]:
         raise InputError(
             f"{left[0]} does not name the checkpoint's own tensors, so PyTorch would run without "

@@ -77,14 +77,14 @@ class _Merger:
             stored = Stored(stored.shape, partial(_with_magnitudes, stored, magnitudes))
         self._tensors[own] = _transposed(stored) if is_conv_1d else stored
 
-    def merge(self) -> Adapter:
+    def merge(self, has_head: bool) -> Adapter:
         """Returns what is left of the adapter."""
         adapter, whole = self._adapter, dict(self._adapter.whole)
         for name, copy in adapter.frozen.items():
             if name != _HEAD or self._find(name):  # or it is the table again
                 self._replace(name, copy)
         changed = [*whole, *(f"{module}.weight" for module in adapter.terms)]
-        if any(is_table(name) or name == _HEAD for name in changed):
+        if has_head and any(is_table(name) or name == _HEAD for name in changed):
             self._untie()
         magnitudes = {n.partition(_MAGNITUDE)[0]: whole.pop(n) for n in changed if _MAGNITUDE in n}
         if biased := next((name for name in whole if name.endswith(_BIAS)), None):
@@ -102,26 +102,30 @@ class _Merger:
         return adapter._replace(terms=left, whole={}, in_every_layer=False)
 
 
-def merge_into_checkpoint(checkpoint: Checkpoint, adapters: list[Adapter]) -> list[Adapter]:
-    """Returns what is left of each adapter, for `merge_into_weights`."""
+def merge_into_checkpoint(
+    checkpoint: Checkpoint, adapters: list[Adapter], has_head: bool
+) -> list[Adapter]:
+    """Returns what is left of each adapter, for `merge_into_weights`. An encoder has no head."""
     left = []
     for adapter in adapters:
         if not adapter.architecture:
             checkpoint.tokenizer_folders = (adapter.path, *checkpoint.tokenizer_folders)
             adapter.check_depth(checkpoint.name, map(text_name, checkpoint.tensors))
-        left.append(adapter if adapter.architecture else _Merger(checkpoint, adapter).merge())
+        left.append(
+            adapter if adapter.architecture else _Merger(checkpoint, adapter).merge(has_head)
+        )
         warn_of_other_base(adapter, checkpoint.name)
     return left
 
 
-def merge_into_weights(weights: WeightMap, adapter: Adapter) -> None:
+def merge_into_weights(weights: WeightMap, adapter: Adapter, has_head: bool) -> None:
     if not (adapter.terms or adapter.whole):
         return
     entries = {entry.name: entry for entry in weights.entries}
     shapes = {name: entry.shape for name, entry in entries.items()}
     base = Base(weights.checkpoint.name, weights.architecture, weights.keys, shapes)
     terms = terms_for(adapter, base)
-    if terms.keys() & {"token_embd.weight", "output.weight"}:
+    if has_head and terms.keys() & {"token_embd.weight", "output.weight"}:
         untied = entries["token_embd.weight"]._replace(name="output.weight")
         entries.setdefault(untied.name, untied)
     for name, tensor in adapter.whole.items():

@@ -1,13 +1,17 @@
 """Files as Ollama writes them compute what llama.cpp's do. The differences are from its source."""
 
+import base64
 import re
 
 import numpy as np
 import pytest
 
 import atomic
+from atomic.convert.conversion import convert
 from atomic.convert.quantize.job import quantize
 from atomic.convert.quantize.request import Request
+from atomic.models import family_of
+from atomic.store.gguf import GGUF
 from support import adapters, families, tiny
 from support.blueprints import blueprint_of
 
@@ -167,3 +171,24 @@ def test_gemma3(tmp_path):
         "<start_of_turn>user\nBe kind\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
         "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
     )
+
+
+def test_embeddinggemma_under_gemma3s_name(tmp_path):
+    from support import encoders
+
+    convert(str(encoders.Saved(tmp_path, "gemma").folder), usual := tmp_path / "usual.gguf", "f32")
+    model = blueprint_of(usual)
+    model.keys["gemma-embedding.attention.sliding_window_pattern"] = 6  # which Ollama's go by
+    expected = atomic.load(model.write(tmp_path / "six.gguf")).embed([IDS])
+    del model.keys["gemma-embedding.attention.causal"]
+    model.architecture, model.keys = "gemma3", renamed(model.keys, {"^gemma-embedding": "gemma3"})
+    names = {"dense_2.w": "dense.0.w", "dense_3.w": "dense.1.w", "^output_norm": "norm"}
+    model.tensors = renamed(model.tensors, names)
+    assert np.array_equal(atomic.load(model.write(tmp_path / "m.gguf")).embed([IDS]), expected)
+
+
+def test_a_character_map_in_base64(tmp_path):
+    model, key = tiny.Blueprint("bert", 0), "tokenizer.ggml.precompiled_charsmap"
+    model.keys[key] = list(base64.b64encode(bytes(range(256))).decode())
+    family_of(file := GGUF(model.write(tmp_path / "m.gguf")))
+    assert file.keys[key].tolist() == list(range(256))

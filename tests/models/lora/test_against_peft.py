@@ -76,6 +76,28 @@ def test_every_linear_layer_of_every_family(family, tmp_path):
     assert kl(expected, merged(tmp_path / "base", tmp_path / "lora")) < 1e-5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "nomic", "gemma", "qwen3"])
+def test_encoders(kind, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    from support import encoders
+
+    base = encoders.Saved(tmp_path, kind)
+    convert(str(base.folder), tmp_path / "base.gguf", "f32")
+    before = base.vector(IDS)
+    targets = r".*(_proj|query|key|value|(te|ut)\.dense|word_embeddings|embed_tokens)"
+    base.model = get_peft_model(base.model, LoraConfig(target_modules=targets))
+    for name, values in base.model.named_parameters():
+        values.data += 0.06 * torch.randn_like(values) * ("lora_" in name)
+    base.model.eval().save_pretrained(tmp_path / "lora")
+    convert(str(base.folder), tmp_path / "merged.gguf", "f32", lora=tmp_path / "lora")
+    expected = base.vector(IDS)
+    for path, lora in (("base.gguf", tmp_path / "lora"), ("merged.gguf", None)):
+        found = atomic.load(tmp_path / path, threads=2, lora=lora).embed([IDS] * 40)
+        assert np.abs(found - expected).max() < 0.01 * np.abs(before - expected).max()
+
+
 def test_atomic_with_its_padded_columns(tmp_path):
     model = checkpoints.atomic_folder(tmp_path / "base")
     convert(str(tmp_path / "base"), tmp_path / "base.gguf", "f32")

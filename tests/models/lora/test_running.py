@@ -58,6 +58,19 @@ def test_peft_names_lead_where_the_weight_map_puts_them(family, tmp_path):
     assert_close(logits(tmp_path / "base.gguf", lora=folder), merged, base)
 
 
+@pytest.mark.parametrize("family", families.slow_but(families.CONFIGS, "gemma4-moe", "gpt-oss"))
+def test_a_gguf_adapter_on_every_matrix_equals_its_merge(family, tiny_file, tmp_path):
+    path = tiny_file(family, "f32")
+    plan = atomic.load(path).engine.plan
+    lora = adapters.for_every_matrix(tmp_path / "a.gguf", plan)
+    convert(
+        RandomCheckpoint(family, families.CONFIGS[family]), tmp_path / "m.gguf", "f32", lora=lora
+    )
+    merged = logits(tmp_path / "m.gguf")
+    error, change = (np.abs(logits(path, lora=each) - merged).max(1) for each in (lora, None))
+    assert np.median(error / change) < 0.01  # a router near a tie may choose otherwise for a token
+
+
 @pytest.mark.parametrize(("rank", "tied"), [(1, True), (16, False), (37, True)])
 def test_the_kernels_against_a_merge_in_numpy(isa, rank, tied, tmp_path):
     model, rng, tensors = tiny.llama(), np.random.default_rng(rank), {}

@@ -64,6 +64,8 @@ void add_lora(const pass_t *pass, const lora_t *lora, group_t group, int row, fl
 void add_embedding_lora(const pass_t *pass, int row, float *out) {
     const lora_t *lora = &pass->step->embed.lora;
     const int token = segment_of(pass, row)->tokens[index_of(pass, row)];
+    const rows_t inner = {floats_at(pass, lora->inner.offset) + (size_t)token * lora->rank, 0};
     for (int i = 0; i < lora->rows; i += STRIP)
-        add_lora(pass, lora, (group_t){0, token, 1}, i, (float (*)[STRIP])(out + i));
+        pass->kernels->lora_up(halves_at(pass, lora->b) + (size_t)i * lora->rank, lora->rank,
+                               lora->scale, inner, 1, (float (*)[STRIP])(out + i));
 }

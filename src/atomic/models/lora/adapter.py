@@ -79,6 +79,14 @@ def floats_of(tensor: Tensor, rows: slice = slice(None)) -> Floats:
     return tensor.type.decode(stored)
 
 
+def is_decodable(tensor: Tensor) -> bool:
+    """The `gguf` package lacks some of the types that the kernels have."""
+    try:
+        return bool(tensor.size and floats_of(tensor, slice(1)).size)
+    except (ValueError, NotImplementedError):
+        return False
+
+
 def read_gguf(path: Path, scale: float) -> Adapter:
     file = GGUF(path)
     if file.get("general.type", str, "model") != "adapter":
@@ -90,8 +98,8 @@ def read_gguf(path: Path, scale: float) -> Adapter:
     alpha, terms, whole = file.get("adapter.lora.alpha", float, 0.0), {}, {}
 
     def factor(name: str) -> Floats:
-        if not (tensor := file.tensor(name)).size:
-            raise file.damaged(f"tensor {name!r} is empty")
+        if not is_decodable(tensor := file.tensor(name)):
+            raise file.error(f"tensor {name!r} is empty or of a rare type; use an F16 adapter")
         return floats_of(tensor).reshape(-1, *(1, *tensor.shape)[-2:])
 
     for stored, tensor in file.tensors.items():

@@ -84,7 +84,9 @@ def _peft_matrices(adapter: Adapter, base: Base) -> dict[str, LowRank]:
         names = modules.tensors_of(module)
         name = next((name for name in names if _home(base, name.replace("gate_up", "up"))), None)
         if name is None:
-            if names and not whole.b.any():  # never trained, as its module is never used
+            if (
+                names or module.endswith("pooler.dense")
+            ) and not whole.b.any():  # never trained, as its module is never used
                 continue
             raise adapter.misfit(base.name, f"that has no matrix for {module!r:.200}")
         try:
@@ -119,7 +121,7 @@ def terms_for(adapter: Adapter, base: Base) -> dict[str, LowRank]:
         reason = f"its architecture is {adapter.architecture!r:.80}, not {base.architecture!r}"
         raise adapter.misfit(base.name, reason)
     if adapter.architecture:
-        matrices = {}
+        matrices: dict[str, LowRank] = {}
         for name, term in adapter.terms.items():
             name = name.removesuffix(".weight")
             if UNPAIRED in base.keys and name.endswith((".attn_q", ".attn_k")):

@@ -8,7 +8,7 @@ import numpy as np
 
 from atomic.errors import ModelError
 from atomic.models.lora import modules
-from atomic.models.lora.adapter import Adapter, added, floats_of, read_gguf
+from atomic.models.lora.adapter import Adapter, added, floats_of, is_decodable, read_gguf
 from atomic.models.lora.fitting import Base, terms_for, warn_of_other_base
 from atomic.models.lora.peft import read_peft
 from atomic.plan import Plan
@@ -59,6 +59,10 @@ def _refuse_changed_tables(adapter: Adapter, file: GGUF) -> None:
         if names not in (["token_embd.weight"], ["output.weight"]):
             raise adapter.error(f"it holds the whole tensor {name!r:.200}; {_MERGE}")
         tensor = file.tensors.get(names[0]) or file.tensor("token_embd.weight")
+        if not is_decodable(tensor):
+            raise adapter.error(
+                f"its {name!r} cannot be checked against {tensor.type.name}; {_MERGE}"
+            )
         most = _FLOAT_ERROR if tensor.type.block == 1 else _QUANTIZED_ERROR
         same, values = copy.shape == tensor.shape, copy.read()
         for start in range(0, len(values) * same, _ROWS_AT_ONCE):
@@ -70,6 +74,16 @@ def _refuse_changed_tables(adapter: Adapter, file: GGUF) -> None:
                 f"its {name!r} is not that of {file.path}, so it is for another model or has new "
                 f"tokens; use its own base, or {_MERGE}"
             )
+
+
+def _with_experts_scales(file: GGUF, name: str, term: LowRank) -> LowRank:
+    """Gemma 4 scales an expert's whole result. Any other `.scale` only decodes the base."""
+    scales = file.tensors.get(name.removesuffix("weight") + "scale")
+    if not (scales and file.architecture == "gemma4" and ".ffn_down_exps." in name):
+        return term
+    if file.tensors[name].type.name == "NVFP4":
+        raise file.error(f"{name!r} has two scales in one, so no adapter fits it; {_MERGE}")
+    return term._replace(b=term.b * floats_of(scales).reshape(-1, 1, 1))
 
 
 def apply(plan: Plan, paths: Iterable[tuple[Path, float]]) -> str | None:
@@ -85,7 +99,7 @@ def apply(plan: Plan, paths: Iterable[tuple[Path, float]]) -> str | None:
     for adapter in (adapters := open_adapters(paths)):
         _refuse_whole_tensors(adapter)
         for name, term in terms_for(adapter, base).items():
-            found.setdefault(name, []).append(term)
+            found.setdefault(name, []).append(_with_experts_scales(file, name, term))
         _refuse_changed_tables(adapter, file)
     sums = {name: added(terms) for name, terms in found.items()}
     if unread := [name for name in add_terms(plan, sums) if sums[name].b.any()]:

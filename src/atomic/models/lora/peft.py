@@ -136,7 +136,7 @@ def read_peft(folder: Path, scale: float, may_unpickle: bool) -> Adapter:
             "or merge it with `atomic convert BASE --lora ADAPTER`"
         )
     tensors = {name.removeprefix("base_model.model."): t for name, t in open_weights(path).items()}
-    terms, whole, frozen = {}, {}, {}
+    terms, whole, frozen = {}, dict[str, Stored](), dict[str, Stored]()
     for stored, tensor in tensors.items():
         if _NOT_FOR_TEXT.match(stored):
             continue
