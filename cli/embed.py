@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-c", "--ctx-size", type=at_least(1), metavar="N", help="tokens a text; the model's own")
     add("--no-pack", action="store_true", help="run straight from the mapped file")
     loading.add_threads(add)
+    loading.add_lora(add, "apply")
     loading.add_encoding(parser)
 
 
@@ -30,7 +31,7 @@ def main(arguments: argparse.Namespace) -> None:
     source, output = files.as_path(arguments.input), files.as_path(arguments.output)
     if output.suffix.lower() != ".npy":
         raise InputError(f"{output} is to be a NumPy array; end its name in .npy")
-    settings = changed(arguments, kv="f16", window=None, lora=None)
+    settings = changed(arguments, kv="f16", window=None)
     model, started = loading.load(arguments.model, settings, arguments.ctx_size), time.monotonic()
     options = ("encoding", "field", "truncate", "dimensions", "prompt")
     with model, terminal.progress_bar(terminal.PATIENCE) as progress:

@@ -362,7 +362,7 @@ def load(
     context = context or origin.context
     file = GGUF(origin.path)
     plan = plan_that_fits(file, pack, KVOptions(kv, window))
-    if draft is not None or chat_template is not None or lora or origin.adapters:
+    if draft is not None or chat_template is not None:
         plan.require_task("generate")
     if adapters := [*((path, 1.0) for path in origin.adapters), *locate_adapters(lora)]:
         with importing:
