@@ -13,7 +13,7 @@ from atomic.models.family import Family
 from atomic.models.weights.config import Config
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.rope import add_rope, add_sliding_rope
-from atomic.models.weights.weight_map import Checkpoint, WeightMap
+from atomic.models.weights.weight_map import Checkpoint
 from atomic.plan import (
     Attention,
     FeedForward,
@@ -29,7 +29,7 @@ from atomic.plan import (
 from atomic.plan.steps import Buffer
 
 _GEGLU = FeedForward("gelu")
-_PERIOD = 6  # of the global layers, unless they are listed
+PERIOD = 6  # of the global layers, unless they are listed
 _TABLE = "per_layer_token_embd.weight"
 _DEFAULTS: dict[str, Any] = {
     "vocab_size": 262_144,
@@ -77,7 +77,7 @@ def _per_layer_inputs(plan: Plan, x: Buffer, size: int) -> Buffer:
     return plan.map(inputs, inputs, scale=scale, plus=mixed)
 
 
-def _queries(plan: Plan, attention: Attention, n: Normed, layer: int) -> list[Buffer]:
+def queries(plan: Plan, attention: Attention, n: Normed, layer: int) -> list[Buffer]:
     plan.arena.leave_out(*(f"blk.{layer}.attn_{name}." for name in ("k", "v", "k_norm")))
     (q,) = attention.project(n, layer, count=1)
     return [plan.norm_heads(q, f"blk.{layer}.attn_q_norm", attention.heads)]
@@ -120,6 +120,26 @@ def _feed_forward(plan: Plan, x: Buffer, layer: int) -> Buffer:
     return plan.map(dense, dense, plus=_normed(plan, sparse, f"{block}.post_ffw_norm_2"))
 
 
+def finish_layer(
+    plan: Plan, x: Buffer, attended: Buffer, layer: int, inputs: Buffer | None = None
+) -> None:
+    """Adds all that follows attention. `inputs` are the layer's own embeddings."""
+    block, width = f"blk.{layer}", x.width
+    (update,) = plan.project(Linear(attended, f"{block}.attn_output", width))
+    plan.map(x, _normed(plan, update, f"{block}.post_attention_norm"), plus=x)
+
+    update = _normed(plan, _feed_forward(plan, x, layer), f"{block}.post_ffw_norm")
+    if inputs:
+        plan.map(x, update, plus=x)
+        (gate,) = plan.project(Linear(x, f"{block}.inp_gate", inputs.width, "gelu"))
+        plan.map(gate, gate, times=inputs)
+        (update,) = plan.project(Linear(gate, f"{block}.proj", width))
+        _normed(plan, update, f"{block}.post_norm")
+    name = f"{block}.layer_output_scale.weight"
+    scale = plan.arena.values(name, 1) if name in plan.file.tensors else 1
+    plan.map(x, update, bias=x, times=plan.constant(np.full(width, scale)))
+
+
 def write_plan(plan: Plan) -> None:
     far, near, width = Attention(plan), Attention(plan, "_swa"), plan.count("embedding_length")
     window, layers = plan.count("attention.sliding_window"), plan.block_count
@@ -131,7 +151,7 @@ def write_plan(plan: Plan) -> None:
     ropes = far.rope(halves=True), near.sliding_rope(halves=True)
     stored: dict[bool, KVHeads] = {}  # the latest, by whether the layer slides
     for layer, block in plan.layers():
-        slides, n = far.slides(layer, _PERIOD), plan.rmsnorm(x, f"{block}.attn_norm")
+        slides, n = far.slides(layer, PERIOD), plan.rmsnorm(x, f"{block}.attn_norm")
         attention = near if slides else far
         if layer < storing:
             qkv = _queries_keys_and_values(plan, attention, n, layer, "near" if slides else "far")
@@ -139,25 +159,14 @@ def write_plan(plan: Plan) -> None:
             stored[slides] = plan.kv_layout.layers[-1]
         else:
             plan.require(slides in stored, "layers that store and that share keys")
-            q = _queries(plan, attention, n, layer)
+            q = queries(plan, attention, n, layer)
             attended = attention(q, ropes[slides], 1, shared=stored[slides])
         plan.narrow(x, attended, *inputs)
         if layer + 1 == storing < layers:  # From here on, no row leaves anything for later ones.
             plan.add(steps.Narrow(buffers=(x, attended, *inputs)))
             ropes = far.rope(halves=True), near.sliding_rope(halves=True)
-        (update,) = plan.project(Linear(attended, f"{block}.attn_output", width))
-        plan.map(x, _normed(plan, update, f"{block}.post_attention_norm"), plus=x)
-
-        update = _normed(plan, _feed_forward(plan, x, layer), f"{block}.post_ffw_norm")
-        if inputs:
-            plan.map(x, update, plus=x)
-            (gate,) = plan.project(Linear(x, f"{block}.inp_gate", input_size, "gelu"))
-            plan.map(gate, gate, times=split(inputs[0], *[input_size] * layers)[layer])
-            (update,) = plan.project(Linear(gate, f"{block}.proj", width))
-            _normed(plan, update, f"{block}.post_norm")
-        name = f"{block}.layer_output_scale.weight"
-        scale = plan.arena.values(name, 1) if name in plan.file.tensors else 1
-        plan.map(x, update, bias=x, times=plan.constant(np.full(width, scale)))
+        own = split(inputs[0], *[input_size] * layers)[layer] if inputs else None
+        finish_layer(plan, x, attended, layer, own)
 
     if cap := plan.optional("final_logit_softcapping"):
         plan.logits(_scaled_norm(plan, x, "output_norm.weight", 1 / cap), cap, "tanh")
@@ -221,7 +230,8 @@ def _map_experts(model: Decoder, ours: str, theirs: str) -> None:
         )
 
 
-def map_weights(checkpoint: Checkpoint) -> WeightMap:
+def map_weights(checkpoint: Checkpoint, stores: bool = True) -> Decoder:
+    """Unless it `stores` keys and values, it is a draft head."""
     is_unified = "unified" in checkpoint.config.get("model_type", str)
     model = Decoder(checkpoint, "gemma4", **_DEFAULTS, **_UNIFIED if is_unified else _NOT_UNIFIED)
     config, layers, width = model.config, model.layer_count, model.width
@@ -231,15 +241,15 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
         use_bidirectional_attention=(None, "vision"),
     )
     slides = model.layers_of_type("sliding_attention")
-    slides = slides or [(layer + 1) % _PERIOD > 0 for layer in range(layers)]
+    slides = slides or [(layer + 1) % PERIOD > 0 for layer in range(layers)]
     slides[-1] = False  # as transformers has it
     model.heads = config.count("num_attention_heads")
     near, far = (
         (config.count("num_key_value_heads"), config.count("head_dim")),
         _global_heads(config, slides),
     )
-    storing = layers - config.get("num_kv_shared_layers", int, 0)
-    if not 0 < storing <= layers or set(slides[:storing]) != set(slides):
+    storing = layers - config.get("num_kv_shared_layers", int, 0) if stores else 0
+    if stores and (not 0 < storing <= layers or set(slides[:storing]) != set(slides)):
         raise config.error("'num_kv_shared_layers' leaves no layer to share keys with; repair it")
     hidden, doubles = (
         config.count("intermediate_size"),

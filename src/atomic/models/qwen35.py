@@ -8,7 +8,17 @@ from atomic.errors import INT32_MAX
 from atomic.models.family import Family
 from atomic.models.weights.decoder import Decoder, decoder_shape
 from atomic.models.weights.weight_map import Checkpoint, Floats, WeightMap
-from atomic.plan import Attention, Linear, Normed, Plan, add_feed_forward, convolve, recur, split
+from atomic.plan import (
+    Attention,
+    Linear,
+    Normed,
+    Plan,
+    Rope,
+    add_feed_forward,
+    convolve,
+    recur,
+    split,
+)
 from atomic.plan.steps import Buffer
 
 _LENGTH_EPSILON = 1e-6
@@ -49,9 +59,17 @@ def _is_recurrent(plan: Plan, layer: int) -> bool:
     return (layer + 1) % plan.count("full_attention_interval", 4) > 0
 
 
+def gated_attention(plan: Plan, attention: Attention, n: Normed, layer: int, rope: Rope) -> Buffer:
+    size = attention.head_dim
+    paired, k, v = attention.project(n, layer, q_parts=2)  # each head, then its gate
+    q, gate, _ = split(paired, size, size, paired.width - 2 * size)
+    q = plan.map("queries", q, groups=attention.heads, pitch=2 * size)
+    y = attention(attention.norm([q, k, v], layer), rope)
+    return plan.map(y, gate, "sigmoid", times=y, groups=attention.heads, pitch=2 * size)
+
+
 def write_plan(plan: Plan) -> None:
     attention = Attention(plan)
-    size = attention.head_dim
     x = plan.embed(plan.count("embedding_length"))
     rope = attention.rope(halves=True)
     for layer, block in plan.layers():
@@ -59,11 +77,7 @@ def write_plan(plan: Plan) -> None:
         if _is_recurrent(plan, layer):
             plan.add_mixed(x, _delta_net(plan, n, block), f"{block}.ssm_out")
         else:
-            paired, k, v = attention.project(n, layer, q_parts=2)  # each head, then its gate
-            q, gate, _ = split(paired, size, size, paired.width - 2 * size)
-            q = plan.map("queries", q, groups=attention.heads, pitch=2 * size)
-            y = attention(attention.norm([q, k, v], layer), rope)
-            plan.map(y, gate, "sigmoid", times=y, groups=attention.heads, pitch=2 * size)
+            y = gated_attention(plan, attention, n, layer, rope)
             plan.add_mixed(x, y, f"{block}.attn_output")
         add_feed_forward(plan, x, plan.rmsnorm(x, f"{block}.post_attention_norm"), layer)
     plan.logits(plan.rmsnorm(x, "output_norm"))
@@ -110,6 +124,37 @@ def _map_delta_net(model: Decoder, ours: str, theirs: str) -> None:
     )
 
 
+def _map_feed_forward(model: Decoder, ours: str, theirs: str) -> None:
+    config, shared = model.config, f"{theirs}.shared_expert"
+    if model.architecture == "qwen35":
+        model.feed_forward(ours, theirs, config.count("intermediate_size"))
+        return
+    model.experts(ours, theirs, config.count("moe_intermediate_size"))
+    hidden = config.count("shared_expert_intermediate_size")
+    model.feed_forward(ours, shared, hidden, suffix="_shexp")
+    model.tensor(f"{ours}.ffn_gate_inp_shexp.weight", f"{shared}_gate.weight", (model.width,))
+
+
+def _map_draft_head(model: Decoder) -> None:
+    """Fine-tuned checkpoints often lack it, whatever their config says."""
+    checkpoint, ours = model.checkpoint, f"blk.{model.layer_count}"
+    names = {name.removeprefix("model."): tensor for name, tensor in checkpoint.tensors.items()}
+    is_made_up = checkpoint.is_random and model.config.values.get("mtp_num_hidden_layers")
+    if "mtp.fc.weight" not in names and not is_made_up:
+        return
+    head = {name: tensor for name, tensor in names.items() if name.startswith("mtp.")}
+    model.tensors.update(head)
+    model.ignored += tuple(head)  # such as further layers, which nothing runs
+    model.model_keys({"block_count": model.layer_count + 1, "nextn_predict_layers": 1})
+    model.both_norms(ours, "mtp.layers.0", "post_attention_norm")
+    model.attention(ours, "mtp.layers.0", norm="norm", q_parts=2)
+    _map_feed_forward(model, ours, "mtp.layers.0.mlp")
+    model.linear(f"{ours}.nextn.eh_proj", "mtp.fc", (model.width, 2 * model.width))
+    model.norm(f"{ours}.nextn.enorm", "mtp.pre_fc_norm_embedding")
+    model.norm(f"{ours}.nextn.hnorm", "mtp.pre_fc_norm_hidden")
+    model.norm(f"{ours}.nextn.shared_head_norm", "mtp.norm")
+
+
 def map_weights(checkpoint: Checkpoint) -> WeightMap:
     has_experts = "moe" in checkpoint.config.get("model_type", str)
     model = Decoder(
@@ -137,17 +182,9 @@ def map_weights(checkpoint: Checkpoint) -> WeightMap:
             _map_delta_net(model, ours, f"{theirs}.linear_attn")
         else:
             model.attention(ours, theirs, norm="norm", q_parts=2)
-        if has_experts:
-            model.experts(ours, f"{theirs}.mlp", config.count("moe_intermediate_size"))
-            hidden = config.count("shared_expert_intermediate_size")
-            shared = f"{theirs}.mlp.shared_expert"
-            model.feed_forward(ours, shared, hidden, suffix="_shexp")
-            model.tensor(
-                f"{ours}.ffn_gate_inp_shexp.weight", f"{shared}_gate.weight", (model.width,)
-            )
-        else:
-            model.feed_forward(ours, f"{theirs}.mlp", config.count("intermediate_size"))
+        _map_feed_forward(model, ours, f"{theirs}.mlp")
     model.norm("output_norm", "model.norm")
+    _map_draft_head(model)
     return model
 
 

@@ -1,11 +1,29 @@
 """Hidden states that leave or enter a plan, for draft heads. See `Feed.hidden` and `Feed.given`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
+from atomic._kernels import native
 from atomic.plan import steps
+from atomic.plan.arena import round_up
+from atomic.plan.kv import KVOptions
 from atomic.plan.plan import Normed, Plan
-from atomic.plan.steps import Buffer
+from atomic.plan.steps import NO_BUFFER, Buffer
+from atomic.store.gguf import GGUF
+
+
+def plan_beside(model: Plan, file: GGUF, kv: KVOptions, must_pack: bool = False) -> Plan:
+    """Starts a plan in the model's arena, where it can use the model's packed matrices."""
+    plan = Plan(file, must_pack or bool(model.arena.packed), kv)
+    plan.arena.host = model.arena
+    return plan
+
+
+def embedding_of(model: Plan, plan: Plan) -> Buffer:
+    """Looks tokens up in the table of the model that `plan` is beside."""
+    plan.add(step := next(step for step in model.steps if isinstance(step, steps.Embed)))
+    return step.out
 
 
 def given(plan: Plan, width: int) -> Buffer:
@@ -23,8 +41,26 @@ def _reveals(plan: Plan, sources: Sequence[Buffer]) -> list[steps.Reveal]:
 
 
 def reveal(plan: Plan, *sources: Buffer) -> None:
-    """Ends a plan that has no logits with these buffers, side by side."""
+    """Gives the caller these buffers, side by side."""
     plan.steps += _reveals(plan, sources)
+
+
+def reveal_with_scores(model: Plan, plan: Plan, state: Buffer, shortlist: int) -> None:
+    """Ends a plan of which one row is left, with the output matrix of the model that it is beside.
+
+    It reveals `state` and the logits of the first `shortlist` tokens. The rest cost only if wanted.
+    """
+    output = model.steps[-1]
+    assert isinstance(output, steps.Matmul)
+    (operand,), (product,) = output.operands, output.products
+    floats = state if operand.floats.offset else NO_BUFFER
+    output = replace(output, operands=(replace(operand, source=state, floats=floats, norm=0),))
+    scores = Buffer(plan.arena.workspace("scores", 4 * round_up(shortlist)), shortlist, 0)
+    weights = replace(product.weights, rows=shortlist)
+    short = replace(product, weights=weights, out=scores, result=native.STORE)
+    plan.add(replace(output, products=(short,)))
+    reveal(plan, state, scores)
+    plan.steps += steps.Narrow(buffers=(state,), last=True), output
 
 
 def reveal_layers(plan: Plan, depths: Sequence[int]) -> None:
