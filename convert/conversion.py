@@ -100,6 +100,8 @@ def _opened(source: str | Checkpoint, verify: bool, lora: Adapters) -> _Source:
     if verify and source.is_random:
         raise InputError("random weights have no checkpoint to verify against; leave out --verify")
     family = family_for(source)
+    if verify and family.is_draft_head:
+        raise InputError("a draft head cannot run without its model; leave out --verify")
     if missing := verify and [name for name in family.reference_packages if not find_spec(name)]:
         raise InputError(f"--verify needs more packages; run `pip install {' '.join(missing)}`")
     adapters = merging.merge_into_checkpoint(source, adapters, bool(family.write_plan))
@@ -120,7 +122,8 @@ def _write(
     if any(files.same_file(output, part) for part in (*checkpoint.files, *parts)):
         raise InputError(f"{output} is part of the checkpoint; choose another name with -o")
     writer.write(weights, path, type_name, progress)
-    _try_out(path, checkpoint)
+    if not source.family.is_draft_head:
+        _try_out(path, checkpoint)
 
 
 def convert(
@@ -149,6 +152,8 @@ def convert_and_quantize(
     """By way of an F16 file beside the output."""
     with files.scratch_beside(output) as folder:
         opened = _opened(source, verify, lora)
+        if opened.family.is_draft_head:
+            raise InputError("a draft head can only be rounded plainly; use --type q8_0 or q4_0")
         _write(opened, output, floats := folder / "f16.gguf", "f16", progress)
         report = job.quantize(floats, output, request, progress)
     return _verified(output, opened) if verify else None, report

@@ -49,6 +49,21 @@ def quantizable(plan: Plan) -> dict[str, int]:
     return {name: cols for name, cols in columns if not (_KEPT.search(name) or name.endswith(own))}
 
 
+def draft_head(plan: Plan) -> dict[str, int]:
+    """The columns of each matrix of a draft head in the model's file, which no step uses."""
+    prefixes = f"blk.{plan.shape['layers']}.", "mtp."
+    return {
+        name: tensor.shape[-1]
+        for name, tensor in plan.file.tensors.items()
+        if name.startswith(prefixes) and len(tensor.shape) > 1 and not _KEPT.search(name)
+    }
+
+
+def outputs_kept(plan: Plan) -> set[str]:
+    """The output matrices that must go on reading what they were trained on, as others use them."""
+    return {TABLE, "output.weight"} if draft_head(plan) else {TABLE}
+
+
 def _buffers(values: Iterable[object]) -> list[Buffer]:
     """Those of the values that are buffers, constants aside."""
     return [value for value in values if isinstance(value, Buffer) and value.stride]

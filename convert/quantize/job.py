@@ -24,7 +24,7 @@ from atomic.convert.quantize import (
     scaling,
     texts,
 )
-from atomic.convert.quantize.dataflow import TABLE, changeable, quantizable
+from atomic.convert.quantize.dataflow import TABLE, changeable, draft_head, quantizable
 from atomic.convert.quantize.edits import Edits
 from atomic.convert.quantize.formats import BY_NAME
 from atomic.convert.quantize.request import Request
@@ -64,6 +64,9 @@ class _Job:
         self._request, self._folder, self._pool, self._progress = request, folder, pool, progress
         self._file, self._matrices = self._plan.file, quantizable(self._plan)
         self._sizes = {name: math.prod(self._file.tensors[name].shape) for name in self._matrices}
+        # No text runs through a draft head, so it is rounded plainly.
+        head = mixes.types_for(mixes.MIXES[request.mix or "q4_k_m"], draft_head(self._plan), 1)
+        self._head = {name: BY_NAME[kind] for name, kind in head.items()}
         self._edited = 0
         self._choices = {
             name: allocation.choices_for(cols)
@@ -99,7 +102,7 @@ class _Job:
 
     def _types(self, chosen: dict[str, int]) -> dict[str, TensorType]:
         types = {name: kinds[chosen.get(name, 0)] for name, kinds in self._choices.items()}
-        return dict.fromkeys(self._matrices, BY_NAME["F16"]) | types
+        return dict.fromkeys(self._matrices, BY_NAME["F16"]) | types | self._head
 
     def spare_bytes(self) -> int:
         """Over the smallest file that there can be."""
@@ -123,15 +126,21 @@ class _Job:
         shape = self._plan.shape
         sharing = shape.get("heads", 1) // shape.get("kv_heads", shape.get("heads", 1))
         names = mixes.types_for(mixes.MIXES[mix], self._matrices, sharing)
-        return {name: BY_NAME[kind] for name, kind in names.items()}
+        return {name: BY_NAME[kind] for name, kind in names.items()} | self._head
+
+    def _round(self, writer: files.Writer, types: dict[str, TensorType]) -> None:
+        file = self._file
+        for name, kind in types.items():
+            for rows in files.float_rows(file, name) if kind != file.tensors[name].type else ():
+                files.check_range(file, name, rows, kind)
+                writer.add(name, rounding.encode(rows, kind, self._pool))
 
     def write_plainly(self, path: Path, mix: str) -> None:
         file, types, finished = self._file, self._mix_types(mix), self._phase("rounding")
         with files.rewriting(file, path, files.slots_of(file, types), general_keys(mix)) as writer:
-            for name, kind in types.items():
-                for rows in files.float_rows(file, name) if kind != file.tensors[name].type else ():
-                    files.check_range(file, name, rows, kind)
-                    writer.add(name, rounding.encode(rows, kind, self._pool))
+            self._round(writer, self._head)
+            for name in self._matrices:
+                self._round(writer, {name: types[name]})
                 finished(name)
 
     def _allocate(self, losses: dict[str, list[float]]) -> dict[str, TensorType]:
@@ -145,7 +154,7 @@ class _Job:
         """For the file's header, which has no name for a mix of its own."""
         counts = Counter[str]()
         for name, kind in types.items():
-            counts[kind.name.lower()] += self._sizes[name]
+            counts[kind.name.lower()] += self._sizes.get(name, 0)
         most = counts.most_common(1)[0][0]
         return mixes.ALIASES.get(most, most)
 
@@ -163,6 +172,7 @@ class _Job:
         table_metric, keys = survey.table_metric, general_keys(mix or self._nearest_mix(types))
         del survey
         with files.rewriting(self._file, path, files.slots_of(self._file, types), keys) as writer:
+            self._round(writer, self._head)
             calibration.write(
                 stepper, chunks, table_metric, writer, self._pool, self._phase("rounding")
             )

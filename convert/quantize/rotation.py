@@ -2,7 +2,8 @@
 
 A norm without its weight commutes with a rotation, so each norm's weight goes into the matrices
 that read it (as in QuaRot). A table that is both looked up and the output cannot take the last
-norm's; it stays unturned, and the file gets a matrix at each end of the stream.
+norm's; it stays unturned, and the file gets a matrix at each end of the stream. So it is with
+the table and the output matrix of a file with a draft head, which shares them.
 """
 
 import re
@@ -11,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from atomic.convert.quantize import files
-from atomic.convert.quantize.dataflow import TABLE, Scalable, as_trained
+from atomic.convert.quantize.dataflow import TABLE, Scalable, as_trained, outputs_kept
 from atomic.convert.quantize.edits import Edits, bias_of
 from atomic.convert.quantize.metric import Floats
 from atomic.errors import InputError
@@ -62,7 +63,7 @@ def _turned_rows(turn: Floats, values: Floats) -> Floats:
 
 
 def edits_for(plan: Plan, scalables: list[Scalable]) -> Edits:
-    file, edits = plan.file, Edits()
+    file, edits, kept = plan.file, Edits(), outputs_kept(plan)
     turn = _orthogonal(plan.shape["width"], "output_norm.bias" in file.tensors)
     turned = partial(_times, turn)  # x becomes x @ turn
 
@@ -70,7 +71,7 @@ def edits_for(plan: Plan, scalables: list[Scalable]) -> Edits:
         weight = files.floats(file, norm)[0]
         edits.change(norm, np.ones_like)
         back = weight[:, None] * turn
-        if readers == [TABLE]:
+        if stays := kept.issuperset(readers):
             edits.added = {"rotation_in.weight": turn.T, "rotation_out.weight": back}
             edits.keys = {
                 "general.architecture": ROTATED,
@@ -83,7 +84,7 @@ def edits_for(plan: Plan, scalables: list[Scalable]) -> Edits:
         if bias_of(norm) not in file.tensors:
             continue
         bias = files.floats(file, bias_of(norm))
-        if readers == [TABLE]:
+        if stays:
             edits.change(bias_of(norm), np.zeros_like)
             edits.added["rotation_out.bias"] = bias[0]
         elif all(bias_of(name) in file.tensors for name in readers):

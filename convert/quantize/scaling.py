@@ -10,7 +10,7 @@ import numpy as np
 
 from atomic._kernels.native import BLOCK
 from atomic.convert.quantize import files, statistics
-from atomic.convert.quantize.dataflow import TABLE
+from atomic.convert.quantize.dataflow import outputs_kept
 from atomic.convert.quantize.edits import Edits, bias_of
 from atomic.convert.quantize.metric import Floats
 from atomic.convert.quantize.streams import Stepper, Stream, Text
@@ -50,11 +50,10 @@ def edits_for(stepper: Stepper, texts: list[Text], progress: Callable[[str], Non
             squares[use.name] = found
             progress(use.name)
 
-    edits = Edits(keys={RESCALED: 1})
+    edits, kept = Edits(keys={RESCALED: 1}), outputs_kept(stepper.plan)
     for source, readers in stepper.flow.scalables():
         measured = [name for name in readers if name in squares]
-        # A table that is also looked up must stay as it is.
-        if not measured or TABLE in readers or len(squares[measured[0]]) % BLOCK:
+        if not measured or kept.intersection(readers) or len(squares[measured[0]]) % BLOCK:
             continue
         matrices = (files.floats(file, name) for name in measured)
         rows = [matrix[:: max(1, len(matrix) // _ROWS)] for matrix in matrices]

@@ -339,8 +339,9 @@ def load(
 
     Up to `parallel` replies share a pass. They keep their state in a prefix cache of
     `cache_bytes`; 0 turns it off. Unless `speculate` is false, passes verify draft tokens, from
-    the text so far and from a `draft`: a trained drafter or a smaller model. By default that is
-    a drafter that was trained for this model here. None of these changes a reply.
+    the text so far and from a `draft`: a trained drafter, a published draft head or a smaller
+    model. By default that is a drafter that was trained for this model here, or else the head that
+    came with it. None of these changes a reply.
     """
     if threads is None:
         threads = platform.default_threads()
@@ -373,7 +374,7 @@ def load(
     tokenizer = tokenizer_of(file, plan.vocabulary)
     drafting = None
     if speculate and plan.task == "generate":
-        drafting = Drafting(plan, None if draft is None else locate(draft).path)
+        drafting = Drafting(plan, None if draft is None else locate(draft).path, origin.draft)
     engine = Engine(plan, Workers(threads), context_of(plan, context))
     if drafting:
         drafting.start(engine, tokenizer, pack, cache_bytes)

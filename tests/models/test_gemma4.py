@@ -100,7 +100,7 @@ def test_quantizing_takes_the_per_layer_embeddings_too(asked, tmp_path):
         ({"per_layer_config": {"3": {"head_dim": 64}}}, "'per_layer_config' changes more"),
         ({"per_layer_config": {n: {"sliding_window": 4} for n in "13"}}, "'per_layer_config'"),
         ({"global_head_dim": 1024}, "1024 channels"),
-        ({"model_type": "gemma4_assistant"}, "'gemma4_assistant' is not supported"),
+        ({"model_type": "gemma4_assistant"}, "'backbone_hidden_size' is missing"),
     ],
 )
 def test_variants_are_refused_by_name(changes, cause, tmp_path):

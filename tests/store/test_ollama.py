@@ -59,6 +59,13 @@ def test_ollama_models_that_cannot_run_as_they_are(store):
     assert "is missing; run `ollama pull lost:latest`" in error("lost")
 
 
+def test_a_draft_layer_is_found(store, tiny_file):
+    store.add("smol:latest", store.manifest(model=tiny_file().read_bytes(), draft=b"head"))
+    assert locate("smol").draft.read_bytes() == b"head"
+    with pytest.warns(UserWarning, match="a drafter is left out"):
+        assert atomic.load("smol").drafting.path is None
+
+
 def test_ollama_settings(store, tmp_path):
     parameters = {"temperature": 0, "top_k": 20, "top_p": 0.5, "min_p": 0.1, "seed": 0}
     parameters |= {"repeat_penalty": 1.5, "repeat_last_n": -1, "stop": ["<a>", "\n"]}
@@ -71,7 +78,7 @@ def test_ollama_settings(store, tmp_path):
     def found(parameters, **layers):
         layers["params"] = json.dumps(parameters).encode()
         store.add("smol:latest", store.manifest(model=data, license=b"MIT", **layers))
-        return locate("smol")[1:-1]
+        return locate("smol")[1:-2]
 
     layers = {"system": "Kısa\r\n".encode(), "messages": json.dumps(messages).encode()}
     options = parameters | {"max_tokens": 7}

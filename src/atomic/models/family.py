@@ -31,6 +31,7 @@ class Family(NamedTuple):
     reference_packages: tuple[str, ...] = ("torch", "transformers")
 
     write_encoder: Callable[[EncoderPlan], None] | None = None  # to embed or to rerank
+    is_draft_head: bool = False  # it runs only beside its model
 
     # For `atomic quantize`.
     can_rotate: bool = False  # only matrices, and the norms before them, read the residual stream

@@ -16,6 +16,7 @@ FAMILIES = {
     "falcon_h1": ["falcon-h1"],
     "gemma3": ["gemma3"],
     "gemma4": ["gemma4"],
+    "gemma4_assistant": ["gemma4-assistant"],
     "gemma_embedding": ["gemma-embedding"],
     "gpt2": ["gpt2"],
     "gpt_oss": ["gpt-oss"],

@@ -11,7 +11,14 @@ from atomic.plan.feed_forward import (
     hidden_units,
 )
 from atomic.plan.grids import grid_address
-from atomic.plan.hidden import given, reveal, reveal_layers
+from atomic.plan.hidden import (
+    embedding_of,
+    given,
+    plan_beside,
+    reveal,
+    reveal_layers,
+    reveal_with_scores,
+)
 from atomic.plan.kv import FAR, KV_TYPES, SINKS, SLIDING, KVHeads, KVOptions
 from atomic.plan.plan import Linear, Normed, Plan, split
 from atomic.plan.recurrence import convolve, glra, recur
@@ -37,15 +44,18 @@ __all__ = [
     "add_experts",
     "add_feed_forward",
     "convolve",
+    "embedding_of",
     "frequencies_of",
     "given",
     "glra",
     "grid_address",
     "hidden_units",
     "lora",
+    "plan_beside",
     "recur",
     "reveal",
     "reveal_layers",
+    "reveal_with_scores",
     "rope_of",
     "round_up",
     "split",

@@ -20,6 +20,7 @@ class Arena:
     def __init__(self, file: GGUF, pack: bool) -> None:
         self._pack = pack
         self.file = file
+        self.host: Arena | None = None  # a model's, whose memory and buffers a draft head shares
         self.rows = native.MAX_ROWS  # that a buffer has
         self.size = _ALIGNMENT  # offset 0 means "none"
         self.constants: list[tuple[int, NDArray[np.float32]]] = []
@@ -29,12 +30,16 @@ class Arena:
         self._used: set[str] = set()
 
     def _claim(self, size: int) -> int:
+        if self.host:
+            return self.host._claim(size)
         offset = self.size
         self.size += round_up(size, _ALIGNMENT)
         return offset
 
     def workspace(self, role: str, size: int) -> int:
         """Memory that the steps with this role share, from layer to layer."""
+        if self.host:
+            return self.host.workspace(role, size)
         if (role, size) not in self._reserved:
             self._reserved[role, size] = self._claim(size)
         return self._reserved[role, size]

@@ -112,15 +112,20 @@ _workers = WeakValueDictionary[tuple[int, int], Workers]()  # by process and cou
 
 
 class Engine:
-    def __init__(self, plan: Plan, workers: Workers, context: int | None) -> None:
-        self.plan = plan
+    def __init__(
+        self, plan: Plan, workers: Workers, context: int | None, host: "Engine | None" = None
+    ) -> None:
+        """`host` runs the model that a draft head's plan is beside."""
+        self.plan, self._host = plan, host
         self.workers = workers
         self.threads = threads = workers.count
         self.context = context
         self.longest = min(context or _LONGEST_SEQUENCE, _LONGEST_SEQUENCE)
         self.isa = _kernels.choose()
         self._scratch = plan.arena.workspace("threads", threads * native.SCRATCH_BYTES)
-        self.arena = platform.allocate(plan.arena.size, huge=True)
+        self.arena: NDArray[np.uint8] = (
+            host.arena if host else platform.allocate(plan.arena.size, huge=True)
+        )
         for offset, values in plan.arena.constants:
             self.arena[offset : offset + values.nbytes] = values.view(np.uint8)
         self._runner: native.Runner | None = self.runner_of(plan.steps)
@@ -136,7 +141,8 @@ class Engine:
     def runner_of(self, steps: list[Step]) -> native.Runner:
         """Steps that work in this engine's memory."""
         pool, file = self.workers.pool, self.plan.file
-        maps = [part.data for part in (file, *file.parts)]
+        hosts = (self._host.plan.file, *self._host.plan.file.parts) if self._host else ()
+        maps = [part.data for part in (file, *file.parts, *hosts)]
         structs = [(step.kind, step.for_binding()) for step in steps]
         return native.Runner(self.isa.table, pool, structs, maps, self.arena, self._scratch)
 

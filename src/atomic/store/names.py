@@ -35,6 +35,7 @@ class Located(NamedTuple):
     context: int | None = None
     lacks_template: bool = False  # Ollama has a template for it, and the GGUF has none
     adapters: tuple[Path, ...] = ()
+    draft: Path | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -53,7 +54,7 @@ def from_ollama(manifest: ollama.Manifest) -> Located:
             if context:  # Ollama stops at the trained length too
                 context = min(context, file.count(f"{file.architecture}.context_length", context))
     settings = system, messages, options, context, lacks_template
-    return Located(path, manifest.name, *settings, manifest.adapters())
+    return Located(path, manifest.name, *settings, manifest.adapters(), manifest.draft())
 
 
 def _unknown(name: str, known: dict[str, ollama.Manifest]) -> ModelError:

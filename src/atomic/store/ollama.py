@@ -106,6 +106,10 @@ class Manifest(NamedTuple):
         with self._parsing():
             return tuple(blob for kind, blob in self._layers() if kind == "adapter" and blob.stat())
 
+    def draft(self) -> Path | None:
+        with self._parsing():
+            return dict(self._layers()).get("draft")
+
     def _refusal(self, what: str) -> ModelError:
         return ModelError(
             f"{self.name} has {what}, which Atomic cannot apply; "
