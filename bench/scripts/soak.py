@@ -123,7 +123,7 @@ def _drop(served: Served, case: Case, random: Random) -> None:
     if not case.body.get("stream"):
         with served.sent(case.path, case.body):
             return time.sleep(random.random() / 20)
-    longer = {key: 512 for key in case.body if key.endswith(("tokens", "predict"))}
+    longer: Json = {key: 512 for key in case.body if key.endswith(("tokens", "predict"))}
     longer |= {key: {"num_predict": 512} for key in case.body if key == "options"}
     with served.request(case.path, case.body | longer) as response:
         if response.status != 200 or not response.read1():
