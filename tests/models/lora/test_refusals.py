@@ -50,6 +50,7 @@ def test_an_adapter_for_another_model(tiny_file, tmp_path, shapes, reason):
         ({"r": 8}, "does not have rank 8"),
         ({"lora_alpha": "big"}, "'lora_alpha' is 'big'"),
         ({"lora_alpha": float("nan")}, "NaN or infinity"),
+        ({"alpha_pattern": {"up_proj": None}}, "'up_proj' is missing"),
         ({"alpha_pattern": {"(": 1}}, "'(' is not a regular expression"),
         ({"extra": {"x.lora_A.weight": ONES}}, "'x.lora_B.weight' is missing"),
         ({"extra": {"model.norm.weight": ONES[0]}}, "whole tensor 'model.norm.weight'"),

@@ -90,9 +90,9 @@ def _term(
     config: Config, name: str, factors: list[Stored], is_table: bool, scale: float
 ) -> LowRank:
     where, key = _setting(config, "rank_pattern", "r", name)
-    rank = where.count(key, 8)
+    rank = where.count(key, 8 if where is config else None)
     where, key = _setting(config, "alpha_pattern", "lora_alpha", name)
-    scale *= where.get(key, float, 8.0)
+    scale *= where.get(key, float, 8.0 if where is config else None)
     scale /= math.sqrt(rank) if config.get("use_rslora", bool, False) else rank
     if any(len(factor.shape) != 2 for factor in factors):
         raise config.error(
