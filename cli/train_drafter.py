@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 import time
 
@@ -34,6 +35,8 @@ def main(arguments: argparse.Namespace) -> None:
             raise InputError(f"{flag} does not apply to a drafter; leave it out")
     if arguments.encoding and not arguments.data:
         raise InputError("--encoding has no file to decode; add --data FILE")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("a drafter trains in one process; run the command without torchrun")
     require_torch("training")
     from atomic.train.drafter import run
 
@@ -60,5 +63,7 @@ def main(arguments: argparse.Namespace) -> None:
         f"trained for {result.steps:,} steps on {result.tokens:,} tokens, {result.seconds:,.0f} s"
     )
     terminal.say(f"wrote {result.path}: {terminal.megabytes(result.path.stat().st_size)}")
+    if result.kept:
+        terminal.say(f"the model now finds it without a flag, as {result.kept}")
     gains = ", ".join(f"{ratio:.2f}x with {name}" for name, ratio in result.gains.items())
     terminal.say(f"decoding on new questions, against --no-speculate: {gains}")

@@ -10,6 +10,7 @@ import time
 from array import array
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -21,7 +22,7 @@ from atomic._kernels import native
 from atomic.errors import Notice
 from atomic.generation import Request
 from atomic.runtime import Sequence
-from atomic.train.drafter import network, prompts, run, shards
+from atomic.train.drafter import gain, network, prompts, run, shards
 from atomic.train.folder import load_state
 from support import families
 from support.commands import command, output, refusal
@@ -37,13 +38,23 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache/atomic/drafters"
 
 
-def train(model, folder, seconds=0.5, **more):
-    settings = run.Settings(seconds, 60, 0, "f32", 1)
+def train(model, folder, seconds=0.5, save_every=60, interrupt=lambda _: False, **more):
+    """Its clock moves only with the steps, so a slow machine trains the same drafter."""
+    settings, now = run.Settings(seconds, save_every, 0, "f32", 1), 0
+
+    def report(line, _share):
+        nonlocal now
+        now += 0.003 if line.startswith("writing") else 0.03
+        if interrupt(line):
+            raise KeyboardInterrupt
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "time", SimpleNamespace(monotonic=lambda: now))
+        patch.setattr(gain, "_REPLY_TOKENS", 8)
         patch.setattr(network, "WIDTH", 64)
         patch.setattr(network, "UNITS", 64)
         patch.setattr(network, "SHORTLIST", 100)
-        return run.train(model, folder, settings, lambda *_: None, **more)
+        return run.train(model, folder, settings, report, **more)
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +166,8 @@ def test_version_1_drafts_and_goes_on_with_more_time(tmp_path):
     before = load_state(folder)
     result = train(model, folder, before.seconds + 1)
     assert result.tokens >= before.tokens and result.seconds > before.seconds
+    fresh = network.statistics(shards.paths_in(folder))["hidden deviation"]
+    assert load_state(folder).tensors["hidden deviation"].equal(fresh)
     assert load_state(folder).tensors["matrix.down"].shape == before.tensors["matrix.down"].shape
     with pytest.raises(atomic.InputError, match="a run with another model"):
         train(atomic.model.BUNDLED, folder)
@@ -167,22 +180,85 @@ def test_version_1_drafts_and_goes_on_with_more_time(tmp_path):
         train(model, folder)
 
 
+def test_an_interrupted_run_keeps_its_replies_and_its_budget(tmp_path):
+    model, folder = FIXTURES / "atomic-v1.gguf", tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        train(model, folder, 60, 0, lambda line: "| 0 tokens" not in line)
+    assert 0 < load_state(folder).tokens < shards.TOKENS
+    budget = load_state(folder).seconds + 0.5
+    shutil.copy(shards.paths_in(folder)[0], folder / "replies-00001 copy.safetensors")
+    with pytest.raises(KeyboardInterrupt):
+        train(model, folder, budget, 0, lambda line: "step 3" in line)
+    assert load_state(folder).step == 2
+    result = train(model, folder, budget)
+    assert result.steps > 2 and result.seconds == pytest.approx(budget, abs=0.1)
+    assert result.tokens == load_state(folder).tokens
+
+    written = result.path.read_bytes()
+    (data := tmp_path / "late.txt").write_text("a")
+    with pytest.warns(Notice, match="--data plays no further part"):
+        assert train(model, folder, 0.1, data=[data]).path.read_bytes() == written
+
+
+def test_replies_of_another_run_are_refused(talking_file, trained, tmp_path):
+    shutil.copy(shards.paths_in(trained.parent)[0], tmp_path / "replies-00009.safetensors")
+    with pytest.raises(atomic.InputError, match="holds replies of no run"):
+        train(talking_file, tmp_path)
+    shutil.copytree(FIXTURES / "drafter-v1", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(atomic.InputError, match=r"00009\.safetensors holds another model's"):
+        train(FIXTURES / "atomic-v1.gguf", tmp_path)
+
+
+def test_replies_go_on_when_the_drafter_is_written_over(
+    talking_file, trained, tmp_path, every_draft
+):
+    model = atomic.load(talking_file, threads=1, draft=shutil.copy(trained, tmp_path / "d.gguf"))
+    expected = [end.tokens for end in ends(model, QUESTIONS, temperature=0)]
+    (tmp_path / "d.gguf").write_bytes(trained.read_bytes() + bytes(32))
+    with pytest.warns(Notice, match="the drafter is left out"):
+        assert [end.tokens for end in ends(model, QUESTIONS, temperature=0)] == expected
+
+
+def test_the_shortest_reply_gives_deviations(tmp_path):
+    hidden, likeliest = np.eye(3, dtype=np.float32), np.zeros((3, 16), np.int32)
+    shards.write(tmp_path, [shards.Reply(likeliest[0], hidden, likeliest, likeliest)])
+    found = network.statistics(shards.paths_in(tmp_path))["hidden deviation"]
+    assert found.numpy() == pytest.approx(hidden.std(0))
+
+
+def test_a_short_context_and_no_template(tmp_path):
+    def model(context):
+        path = tmp_path / f"{context}.gguf"
+        return families.write_talking(path, "qwen3", "", max_position_embeddings=context)
+
+    with pytest.warns(Notice, match="no chat template"):
+        assert train(model(16), tmp_path / "a", 0.1).tokens
+        with pytest.raises(atomic.InputError, match="4 tokens holds no question"):
+            train(model(4), tmp_path / "b")
+
+
 def test_prompts_as_people_save_them(tmp_path):
     model, read = atomic.load(), []
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
     contents = {
         "a.txt": b"One and two?\nWhy?\n",
+        "array.txt": b'[{"prompt": "One and two?"}, {"question": "Why?"}]',
         "b.TXT": "\ufeffOne and two? \r\n\r\nWhy?".encode("utf-16-le"),
         "c.jsonl": f'{{"Prompt": "One and two?"}}\r\n\r\n{json.dumps({"messages": chat})}'.encode(),
     }
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
         read.append(prompts.read_prompts(model, [tmp_path / name], None))
-    assert len(read[0]) == 2 and read[0] == read[1] == read[2]
-    for content, problem in (("\n", "is empty"), ('{"a": 1}', "line 1: give it 'prompt'")):
-        (tmp_path / "d").write_text(content)
+    assert len(read[0]) == 2 and read[0] == read[1] == read[2] == read[3]
+    for name, content, problem in (
+        ("d", "\n", "is empty"),
+        ("d", '{"a": 1}', "line 1: give it 'prompt'"),
+        ("d", "a\n" + "1 " * 5000, "line 2: the prompt has more than 4,096 tokens"),
+        ("d.csv", "prompt,answer", "is a table"),
+    ):
+        (tmp_path / name).write_text(content)
         with pytest.raises(atomic.InputError, match=problem):
-            prompts.read_prompts(model, [tmp_path / "d"], None)
+            prompts.read_prompts(model, [tmp_path / name], None)
 
     train(atomic.model.BUNDLED, tmp_path / "out", data=[tmp_path / "a.txt"])
     texts = np.concatenate([shards.read(p)["text"] for p in shards.paths_in(tmp_path / "out")])
@@ -192,6 +268,7 @@ def test_prompts_as_people_save_them(tmp_path):
 def test_flags_for_models_are_refused(tmp_path):
     flags = "train", "--draft-for", atomic.model.BUNDLED, "-o", tmp_path
     assert "--steps does not apply" in refusal(*flags, "--steps", 3)
+    assert "without torchrun" in refusal(*flags, env={"WORLD_SIZE": "2"})
 
 
 @pytest.mark.slow
@@ -212,3 +289,18 @@ def test_a_killed_run_resumes_and_learns(tmp_path):
             next(drafter.drafts(array("i", reply.text[:-2].tolist())))[0] == reply.text[-2]
         )
     assert np.mean(right) > 0.5
+
+
+@pytest.mark.slow
+def test_a_rotated_model_gets_a_drafter(tmp_path):
+    path = FIXTURES / "rotated-v1.gguf"
+    kept = train(path, tmp_path / "out", 0.2).kept
+    assert atomic.load(path, threads=1).drafting.path == kept is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", families.CONFIGS)
+def test_every_family_gets_a_drafter(name, tmp_path):
+    path = families.write_talking(tmp_path / "m.gguf", name)
+    kept = train(path, tmp_path / "out", 0.05).kept
+    assert atomic.load(path, threads=1).drafting.path == kept is not None

@@ -1,5 +1,6 @@
 """Draft tokens from a drafter that was trained on the model's own hidden states."""
 
+import warnings
 from array import array
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atomic._kernels import native
-from atomic.errors import ModelError
+from atomic.errors import ModelError, Notice
 from atomic.generation.drafters import Drafter, level_of
 from atomic.models import drafter
 from atomic.runtime import Engine, Feed, Sequence
@@ -16,6 +17,7 @@ from atomic.store.gguf import GGUF
 LEAST_LIKENESS = 0.7
 
 _KEY = f"{drafter.ARCHITECTURE}."
+_MOST_PROBE_TOKENS = 64  # each load runs them
 _TEXT_TOKENS = native.COPY_WINDOW + 8  # with those that its first tokens follow
 
 
@@ -51,6 +53,7 @@ class TrainedHead:
         probe = file.integers(plan.key("probe_tokens"))
         in_range = all(len(t) and 0 <= t.min() <= t.max() < vocabulary for t in (shortlist, probe))
         plan.require(in_range and plan.vocabulary == vocabulary, "tokens")
+        plan.require(len(probe) <= _MOST_PROBE_TOKENS, "probe tokens")
         self._probe = array("i", probe[: model.longest].tolist())
         self._expected = plan.arena.values("probe", len(probe), hidden_width)[: model.longest]
         self._scale, self._bias = (
@@ -58,7 +61,9 @@ class TrainedHead:
         )
         rows = plan.arena.matrix("unlisted.weight", vocabulary, self.width, looked_up=True)
         plan.require(file.tensor(rows.name).type.name == "Q8_0" and self._scale.all(), "types")
-        self.mean = -self._bias / self._scale
+        with np.errstate(all="ignore"):
+            self.mean = -self._bias / self._scale
+        plan.require(np.isfinite(self.mean).all(), "means and deviations")
         self._unlisted_bias = float(plan.arena.values("unlisted.bias", 1)[0])
         self._shortlist, self._places = (
             shortlist.astype(np.int32),
@@ -68,7 +73,9 @@ class TrainedHead:
         self._classes = np.zeros(vocabulary, np.uint8)  # scratch, under the GIL
         plan.refuse_unused()
         self.engine = Engine(plan, model.workers, None)
+        self.is_lost = False  # its file has been written over
 
+    @np.errstate(all="ignore")  # a damaged file gives NaN, which is like no model
     def likeness(self) -> float:
         """Correlates the model's states over a few tokens with those of the drafter's own model.
 
@@ -101,12 +108,17 @@ class TrainedDrafter(Drafter):
         self._first[0, self._head.width :], self._end = hidden[-1], end
 
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
-        if self._end != len(history) - 1:  # tokens were written for the model
+        if self._head.is_lost or self._end != len(history) - 1:  # or tokens were forced on it
             return
         head, text, given = self._head, history[-_TEXT_TOKENS:], self._first
         del self._sequence.tokens[:]
         while True:
-            head.engine.run([Feed(self._sequence, text[-1:], 0, self._out, given)])
+            try:
+                head.engine.run([Feed(self._sequence, text[-1:], 0, self._out, given)])
+            except ModelError as error:  # no reply depends on a draft
+                head.is_lost = True
+                warnings.warn(f"the drafter is left out: {error}", Notice, stacklevel=2)
+                return
             token, chance = head.choose(text, self._out[0])
             if token < 0:
                 return

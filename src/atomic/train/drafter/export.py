@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -12,16 +12,23 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atomic.generation.trained_drafter import hidden_states
 from atomic.models import drafter
 from atomic.plan import round_up
-from atomic.runtime import Engine
 from atomic.store import files
 from atomic.train.drafter.network import EPSILON, Network
 from atomic.train.drafter.tables import Table
 from atomic.train.parameters import Parameters
 
 _ROWS_AT_ONCE = 4096
+
+
+class Target(NamedTuple):
+    """The model that a drafter is for, which it knows by its hidden states over a few tokens."""
+
+    name: str
+    kind: str
+    probe: "array[int]"
+    hidden: NDArray[np.float32]
 
 
 def _quantized(matrix: Tensor) -> NDArray[np.uint8]:
@@ -35,15 +42,7 @@ def _folded(table: Table, project: Callable[[Tensor], Tensor]) -> NDArray[np.uin
 
 
 @torch.no_grad()
-def export(
-    path: Path,
-    network: Network,
-    parameters: Parameters,
-    model: Engine,
-    name: str,
-    probe: "array[int]",
-) -> None:
-    """`probe` are a few tokens, by whose hidden states the drafter will know its model."""
+def export(path: Path, network: Network, parameters: Parameters, target: Target) -> None:
     scale, bias = 1 / network.deviation, -network.mean / network.deviation
     listed = torch.tensor(network.outputs.rows(network.shortlist))
     gains, gain_biases = network.gains(parameters)
@@ -68,18 +67,18 @@ def export(
         "output_norm.weight": torch.ones(width),
         "output.bias": torch.cat([network.biases(parameters, network.shortlist), gain_biases]),
         "unlisted.bias": parameters["logit.tokens"][-1:],
-        "probe": torch.tensor(hidden_states(model, probe)) * scale + bias,
+        "probe": torch.tensor(target.hidden) * scale + bias,
     }
     keys: dict[str, Any] = {
         "format_version": drafter.FORMAT_VERSION,
-        "target.name": name.encode(errors="replace").decode(),
-        "target.kind": drafter.kind_of(model.plan),
+        "target.name": target.name.encode(errors="replace").decode(),
+        "target.kind": target.kind,
         "block_count": 1,
         "embedding_length": width,
         "feed_forward_length": units,
         "attention.layer_norm_rms_epsilon": EPSILON,
         "shortlist": network.shortlist.tolist(),
-        "probe_tokens": probe.tolist(),
+        "probe_tokens": target.probe.tolist(),
     }
     with files.replacing(path) as temporary:
         writer = gguf.GGUFWriter(temporary, drafter.ARCHITECTURE)

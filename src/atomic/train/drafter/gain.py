@@ -16,8 +16,8 @@ _SAMPLINGS: dict[str, dict[str, float]] = {
 
 
 def measure(model: Model, prompts: Sequence["array[int]"], seconds: float) -> dict[str, float]:
-    """Returns the ratio of decoding speeds for each kind of sampling, after about so long."""
-    spent, deadline = Counter[tuple[str, bool]](), time.monotonic() + seconds
+    """Returns the ratio of decoding speeds for each kind of sampling, within about so long."""
+    spent, started = Counter[tuple[str, bool]](), time.monotonic()
     for seed, prompt in enumerate(prompts):
         for name, options in _SAMPLINGS.items():
             options = options | {"seed": seed, "max_tokens": _REPLY_TOKENS}
@@ -27,6 +27,6 @@ def measure(model: Model, prompts: Sequence["array[int]"], seconds: float) -> di
                 reply_of(events)  # raises a failure
                 assert isinstance(end, End)
                 spent[name, speculate] += round(1e6 * end.usage.decode_seconds) + 1
-        if time.monotonic() > deadline:
+        if (time.monotonic() - started) * (seed + 2) / (seed + 1) > seconds:  # with one more
             break
     return {name: spent[name, False] / spent[name, True] for name in _SAMPLINGS}

@@ -29,7 +29,8 @@ _IMPOSSIBLE = -1e4
 def statistics(paths: Sequence[Path]) -> dict[str, Tensor]:
     """Returns the mean and the deviation of each channel of the model's hidden states."""
     read = [shards.read(path) for path in paths[:: max(1, len(paths) // 3)]]
-    hidden = np.concatenate([each["hidden"][::4] * each["step"] + each["low"] for each in read])
+    stride = 4 if sum(len(each["hidden"]) for each in read) >= shards.TOKENS else 1
+    hidden = np.concatenate([s["hidden"][::stride] * s["step"] + s["low"] for s in read])
     deviation = hidden.std(0)
     deviation = np.maximum(deviation, 1e-3 * deviation.mean() + 1e-20)
     return {

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from atomic.errors import AtomicError, InputError
+from atomic.errors import AtomicError, ContextError, InputError
 from atomic.generation import Request, shared_start
 from atomic.model import Model
 from atomic.store import files
@@ -20,6 +20,9 @@ OPENINGS = (
     *("Write a short", "Give me", "Tell me about", "Can you", "Compare", "Suggest", "I want to"),
     *("Is it", "Should I", "Help me"),
 )
+
+# One longer prompt could take the whole budget of time or of memory.
+_LONGEST_PROMPT = 4096
 
 
 class Frame(NamedTuple):
@@ -45,10 +48,10 @@ def frames_of(model: Model) -> list[Frame]:
 
 
 def _conversations(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    if (suffix := path.suffix.lower()) in (".csv", ".tsv"):
+        raise InputError(f"{path} is a table; save its prompts as JSONL, or one on each line")
     text = files.read_text(path, encoding, math.inf)
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not re.match(
-        r'\s*\{\s*"', text
-    ):
+    if suffix not in (".json", ".jsonl", ".ndjson") and not re.match(r'[\s[]*\{\s*"', text):
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
                 yield f"{path}, line {number}", [{"role": "user", "content": line.strip()}]
@@ -57,10 +60,12 @@ def _conversations(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]
         keys = [key for key in ("messages", "prompt", "question", "text") if key in record.fields]
         if not keys:
             raise record.error("give it 'prompt', 'question', 'text' or 'messages'")
+        messages = record.fields[keys[0]]
         if keys[0] != "messages":
-            yield record.place, [{"role": "user", "content": record.text(keys[0])}]
-            continue
-        match messages := record.fields["messages"]:
+            messages = [{"role": "user", "content": record.text(keys[0])}]
+        if record.fields.get("system") and isinstance(messages, list):
+            messages = [{"role": "system", "content": record.text("system")}, *messages]
+        match messages:
             case [*earlier, {"role": "assistant"}]:  # the model writes its own
                 messages = earlier
         yield record.place, messages
@@ -69,12 +74,18 @@ def _conversations(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]
 def read_prompts(model: Model, paths: Sequence[Path], encoding: str | None) -> list["array[int]"]:
     """Reads a prompt from each line of text or JSONL, through the chat template."""
     prompts: list[array[int]] = []
+    most = min(_LONGEST_PROMPT, model.engine.longest - 2)
     for path in paths:
         before = len(prompts)
         for place, messages in _conversations(path, encoding):
             try:
                 prompts.append(_ids(model, messages))
-                model.engine.check_fit(len(prompts[-1]) + 2, "the prompt")
+                if len(prompts[-1]) > most:
+                    raise ContextError
+            except ContextError:
+                raise InputError(
+                    f"{place}: the prompt has more than {most:,} tokens; shorten or remove it"
+                ) from None
             except AtomicError as error:
                 raise InputError(f"{place}: {error}") from None
         if len(prompts) == before:

@@ -11,16 +11,18 @@ from typing import NamedTuple
 
 import torch
 
+from atomic import platform
 from atomic.errors import AtomicError, InputError, Notice
+from atomic.generation.trained_drafter import hidden_states
 from atomic.model import Model, Name, load
-from atomic.models import drafter
+from atomic.models import drafter, lora
 from atomic.plan import KVOptions, reveal_layers
 from atomic.runtime import Engine, Workers, plan_that_fits
 from atomic.store import drafters, files
 from atomic.store.gguf import GGUF
 from atomic.train import machine
 from atomic.train.drafter import gain, shards
-from atomic.train.drafter.export import export
+from atomic.train.drafter.export import Target, export
 from atomic.train.drafter.network import Network, statistics
 from atomic.train.drafter.prompts import read_prompts
 from atomic.train.drafter.writing import Reply, Writer
@@ -34,6 +36,7 @@ _LEARNING_RATE, _WARM_UP_STEPS, _DECAY_SHARE = 0.003, 10, 0.7
 _LEARNING_WORK = 180e6
 _MOST_BYTES = 10e9  # of replies; nor more than half of the disk's free space
 _PROBE_TOKENS = 8
+_PATIENCE = 1000  # passes, in which a model must write a reply
 _QUESTIONS = 12  # at most, to measure on
 
 
@@ -47,6 +50,7 @@ class Settings(NamedTuple):
 
 class Result(NamedTuple):
     path: Path
+    kept: Path | None  # the copy that `load` finds
     tokens: int  # that the model wrote
     steps: int
     seconds: float
@@ -71,19 +75,24 @@ class _Run:
     def now(self) -> float:
         return time.monotonic() - self._origin
 
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time to save."""
+        return time.monotonic() - self._saved > self.settings.checkpoint_seconds
+
     def save(self) -> None:
         self.state, self._saved = self.state._replace(seconds=self.now), time.monotonic()
         save_state(self.folder, self.state)
 
-    def write(self, writer: Writer, share: float, report: Report) -> None:
-        """Goes on until the writing has had its `share` of the budget."""
+    def write(self, writer: Writer, share: float, report: Report) -> bool:
+        """Goes on until the writing has had its `share` of the budget. Says if any was left."""
         paths, replies = shards.paths_in(self.folder), list[Reply]()
         size = sum(path.stat().st_size for path in paths)
         room = min(_MOST_BYTES, (shutil.disk_usage(self.folder).free + size) / 2) - size
         origin = self.now - float(self.clock[0])
         end = min(origin + share * self.end, self.now + share * (self.end - self.now))
         if paths and (room <= 0 or end < self.now + self.measuring_seconds):
-            return
+            return False
 
         def store(replies: list[Reply]) -> None:
             nonlocal room
@@ -95,18 +104,18 @@ class _Run:
 
         for steps in range(1 << 62):
             replies += writer.step()
-            if _tokens(replies) >= shards.TOKENS:
+            if _tokens(replies) >= shards.TOKENS or (replies and self.is_due):
                 store(replies)
                 replies, paths = [], shards.paths_in(self.folder)
             written = self.state.tokens + _tokens(replies)
             report(f"writing | {written:,} tokens of replies", self.now / self.settings.seconds)
-            if self.now >= end or room <= 0:
-                if paths or replies or writer.unfinished():
-                    break
-                if steps > 1000:
-                    raise InputError("this model writes no replies; use a chat model")
+            if steps == _PATIENCE and not (paths or replies or writer.unfinished()):
+                raise InputError("this model writes no replies; use a chat model")
+            if (self.now >= end or room <= 0) and (paths or replies or writer.unfinished()):
+                break
         if replies := replies + writer.unfinished():
             store(replies)
+        return True
 
     def learn(
         self, network: Network, dtype: torch.dtype, report: Report
@@ -144,7 +153,7 @@ class _Run:
                 optimizer.step(named, _LEARNING_RATE * rate, step, pool)
                 self.state = self.state._replace(step=step)
                 report(f"learning | step {step:,} | loss {loss:.3f}", self.now / settings.seconds)
-                if time.monotonic() - self._saved > settings.checkpoint_seconds:
+                if self.is_due:
                     self.save()
         self.save()
         return parameters
@@ -172,8 +181,22 @@ def _revealing(name: Name, threads: int) -> Model:
         plain.engine.plan.require_task("generate")
         origin, tokenizer, context = plain.origin, plain.tokenizer, plain.engine.context
     plan = plan_that_fits(GGUF(origin.path), True, KVOptions())
+    template = lora.apply(plan, [(p, 1.0) for p in origin.adapters]) if origin.adapters else None
     reveal_layers(plan, drafter.depths_of(plan))
-    return Model(Engine(plan, Workers(threads), context), tokenizer, origin, 0, None, None, 1)
+    return Model(Engine(plan, Workers(threads), context), tokenizer, origin, 0, None, template, 1)
+
+
+def _state_in(folder: Path, identity: dict[str, object]) -> State:
+    if not (state := load_state(folder)):
+        if shards.paths_in(folder):
+            raise InputError(f"{folder} holds replies of no run; name another folder with -o")
+        return State(identity, {}, 0, 0, 0, {})
+    if state.identity != identity:
+        raise InputError(
+            f"{folder} holds a run with another model or seed; "
+            "repeat that run's command to resume it, or name another folder with -o"
+        )
+    return state
 
 
 def train(
@@ -188,43 +211,48 @@ def train(
     started = time.monotonic()
     dtype = machine.activations_type(settings.precision)
     with _revealing(name, settings.threads) as model:
-        plan = model.engine.plan
+        plan, file = model.engine.plan, GGUF(model.origin.path)  # which outlasts the model
         prompts = read_prompts(model, data, encoding)
-        questions = Writer(model, prompts[:0], "questions").questions(_QUESTIONS)
         identity = {"model": plan.digest, "seed": settings.seed}
         title = plan.file.get("general.name", str, "") or plan.file.path.stem
         with claimed(folder):
-            state = load_state(folder) or State(identity, {}, 0, 0, 0, {})
-            if state.identity != identity:
-                raise InputError(
-                    f"{folder} holds a run with another model or seed; "
-                    "repeat that run's command to resume it, or name another folder with -o"
-                )
+            state = _state_in(folder, identity)
+            shards.check(shards.paths_in(folder), plan.hidden_width, plan.vocabulary)
+            questions = Writer(model, [], "questions").questions(_QUESTIONS)
             run = _Run(folder, state, settings, started)
             run.save()
             learning_work = _LEARNING_WORK * dtype.itemsize / 2
             share = min(0.9, max(0.5, plan.token_work / (plan.token_work + learning_work)))
             seed = f"{settings.seed} {state.seconds}"
-            run.write(Writer(model, prompts, seed), share, report)
+            wrote = run.write(Writer(model, prompts, seed), share, report)
+            if data and not wrote:
+                warning = "the model has written its replies, so --data plays no further part"
+                warnings.warn(warning, Notice, stacklevel=2)
 
             paths = shards.paths_in(folder)
-            if "hidden mean" not in state.tensors:
-                state.tensors.update(statistics(paths))
-            network = Network(plan.file, paths, state.tensors, dtype)
-            parameters = run.learn(network, dtype, report)
             probe = array("i", shards.read(paths[0])["text"][-_PROBE_TOKENS:].tolist())
-            export(folder / GGUF_NAME, network, parameters, model.engine, title, probe)
-            kept = drafters.path_for(drafter.kind_of(plan), f"{title}-{plan.digest[:8]}")
+            target = Target(title, drafter.kind_of(plan), probe, hidden_states(model.engine, probe))
+            kept = drafters.path_for(target.kind, f"{title}-{plan.digest[:8]}")
+            model.close()  # the learning needs its memory
+            platform.return_freed_memory()
+            # Those of a short trial are too rough to keep.
+            if "hidden mean" not in state.tensors or (wrote and state.tokens < shards.TOKENS):
+                state.tensors.update(statistics(paths))
+            network = Network(file, paths, state.tensors, dtype)
+            parameters = run.learn(network, dtype, report)
+            export(folder / GGUF_NAME, network, parameters, target)
             tokens = network.tokens
             del network
-    _keep(folder / GGUF_NAME, kept)
+            file.close()
+            platform.return_freed_memory()
+            copy = _keep(folder / GGUF_NAME, kept)
     report("measuring", 1)
     with load(name, threads=settings.threads, cache_bytes=0, draft=folder / GGUF_NAME) as model:
         gains = gain.measure(model, questions, run.measuring_seconds)
-    return Result(folder / GGUF_NAME, tokens, run.state.step, run.now, gains)
+    return Result(folder / GGUF_NAME, copy, tokens, run.state.step, run.now, gains)
 
 
-def _keep(path: Path, copy: Path) -> None:
+def _keep(path: Path, copy: Path) -> Path | None:
     """Puts a copy where `load` finds it."""
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -233,3 +261,5 @@ def _keep(path: Path, copy: Path) -> None:
     except (OSError, AtomicError) as error:
         warning = f"the drafter needs -md {path}, since the cache takes no copy: {error}"
         warnings.warn(warning, Notice, stacklevel=2)
+        return None
+    return copy

@@ -24,7 +24,7 @@ Shard = dict[str, NDArray[Any]]
 
 
 def paths_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("replies-*.safetensors"))
+    return sorted(folder.glob(f"replies-{'[0-9]' * 5}.safetensors"))
 
 
 def _checksum(shard: Shard) -> str:
@@ -35,13 +35,13 @@ def _checksum(shard: Shard) -> str:
 
 
 def write(folder: Path, replies: Sequence[Reply]) -> None:
-    hidden = np.concatenate([reply.hidden for reply in replies])
-    low = hidden.min(0)
-    step = (hidden.max(0) - low) / 255 + 1e-20
+    low = np.min([reply.hidden.min(0) for reply in replies], 0)
+    step = (np.max([reply.hidden.max(0) for reply in replies], 0) - low) / 255 + 1e-20
+    codes = (np.rint((reply.hidden - low) / step).astype(np.uint8) for reply in replies)
     shard: Shard = {
         "text": np.concatenate([reply.text for reply in replies]),
         "lengths": np.array([(len(reply.text), len(reply.hidden)) for reply in replies], np.int32),
-        "hidden": np.rint((hidden - low) / step).astype(np.uint8),
+        "hidden": np.concatenate(list(codes)),
         "low": low,
         "step": step,
         "likeliest": np.concatenate([reply.likeliest for reply in replies]),
@@ -67,6 +67,15 @@ def read(path: Path) -> Shard:
     raise InputError(f"{path} has format version {version}, newer than this release; upgrade it")
 
 
+def check(paths: Sequence[Path], hidden_width: int, vocabulary: int) -> None:
+    """Refuses a file that is damaged, or that a model of another shape wrote."""
+    for path in paths:
+        shard = read(path)
+        highest = max(shard["text"].max(), shard["likeliest"].max())
+        if len(shard["low"]) != hidden_width or highest >= vocabulary:
+            raise InputError(f"{path} holds another model's replies; remove it")
+
+
 def reply_of(shard: Shard, index: int) -> Reply:
     length, count = shard["lengths"][index]
     text, row = shard["lengths"][:index].sum(0)
@@ -81,7 +90,7 @@ def reply_of(shard: Shard, index: int) -> Reply:
 
 def shuffled(paths: Sequence[Path], random: Random) -> Iterator[Reply]:
     """Yields every reply once, and then again in another order, for ever."""
-    together = max(1, _SHUFFLED_BYTES // paths[0].stat().st_size)
+    together = max(1, _SHUFFLED_BYTES // max(path.stat().st_size for path in paths))
     while True:
         order = random.sample(paths, len(paths))
         for start in range(0, len(order), together):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atomic._kernels import native
+from atomic.errors import InputError
 from atomic.generation import Sampler, SamplingParams, shared_start
 from atomic.model import Model
 from atomic.runtime import Feed, Sequence
@@ -16,9 +17,10 @@ from atomic.train.drafter.prompts import OPENINGS, Frame, frames_of
 LIKELIEST = 16  # of the model's tokens are kept for each position
 
 _REPLY_TOKENS, _QUESTION_TOKENS = 256, 48
+_LEAST_REPLY = 3  # tokens, to learn a second draft token from
 _FREE_TOKENS = 8  # at the start of a question, drawn from nearly all tokens, for variety
 _MOST_REPLIES = 60
-_MEMORY_BYTES, _LEAST_BYTES = 3e9, 5e8  # for the model and the replies under way; for those alone
+_MEMORY_BYTES, _LEAST_BYTES = 2.8e9, 5e8  # for the model and the replies under way; for those alone
 _LOWEST_LOGIT = -7  # below the largest
 
 
@@ -53,6 +55,14 @@ class Writer:
     def __init__(self, model: Model, prompts: list["array[int]"], seed: str) -> None:
         self._engine, self._tokenizer = engine, tokenizer = model.engine, model.tokenizer
         self._prompts, self._random, self._frames = prompts, Random(seed), frames_of(model)
+        room = engine.longest - max(len(f.before) + len(f.after) for f in self._frames)
+        openings = (array("i", tokenizer.continuation(opening)) for opening in OPENINGS)
+        self._openings = [ids for ids in openings if len(ids) + _LEAST_REPLY + 1 <= room]
+        if not self._openings:
+            raise InputError(
+                f"a context of {engine.longest:,} tokens holds no question with its reply; "
+                "use a model with a longer one"
+            )
         self._start = Sequence(engine.plan)
         engine.run([Feed(self._start, self._frames[0].before, 0)])
         self._texts: list[_Text] = []
@@ -69,8 +79,7 @@ class Writer:
             tokens = self._random.choice(self._prompts)[:]
         else:
             frame = self._random.choice(self._frames)
-            opening = self._tokenizer.continuation(self._random.choice(OPENINGS))
-            tokens = frame.before + array("i", opening)
+            tokens = frame.before + self._random.choice(self._openings)
         text = _Text(
             self._start.branch(shared_start(self._start.tokens, tokens[:-1])), tokens, frame
         )
@@ -92,7 +101,8 @@ class Writer:
                 length >= _FREE_TOKENS and piece.endswith(b".") and self._random.random() < 0.7
             )
             room = self._engine.longest - len(text.tokens) - len(frame.after)
-            ended = piece.endswith(b"?") or is_whole or length >= min(_QUESTION_TOKENS, room)
+            is_long = length >= min(_QUESTION_TOKENS, room - _LEAST_REPLY)
+            ended = piece.endswith(b"?") or is_whole or is_long
         if ended:
             text.tokens += frame.after or array("i", self._tokenizer.continuation("\n"))
             text.frame = None
@@ -129,10 +139,10 @@ class Writer:
             elif self._answer(text, logits, states[0]):
                 ended.append(text)
         self._texts = [text for text in texts if text not in ended]
-        return [text.reply() for text in ended if len(text.rows) > 2]
+        return [text.reply() for text in ended if len(text.rows) >= _LEAST_REPLY]
 
     def unfinished(self) -> list[Reply]:
-        return [text.reply() for text in self._texts if len(text.rows) > 2]
+        return [text.reply() for text in self._texts if len(text.rows) >= _LEAST_REPLY]
 
     def questions(self, count: int) -> list["array[int]"]:
         """Returns so many prompts, with no replies."""
