@@ -1,5 +1,6 @@
 """The drafter in PyTorch, and its loss. models/drafter.py runs the same network."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -82,7 +83,7 @@ class Network:
         generator = torch.Generator().manual_seed(seed)
 
         def matrix(rows: int, columns: int, size: float) -> Tensor:
-            return torch.randn(rows, columns, generator=generator) * (size / columns**0.5)
+            return torch.randn(rows, columns, generator=generator) * (size / math.sqrt(columns))
 
         return {
             "matrix.from_model": matrix(WIDTH, len(self.mean), 0.7),
