@@ -24,7 +24,7 @@ def _entry(
 
 def _entries() -> Iterator[dict[str, Any]]:
     from atomic.model import BUNDLED
-    from atomic.store import catalog, disk
+    from atomic.store import catalog, disk, drafters
 
     if BUNDLED.is_file():
         status = BUNDLED.stat()
@@ -32,6 +32,9 @@ def _entries() -> Iterator[dict[str, Any]]:
     models = catalog.local_models()
     for model, on_disk in zip(models, disk.bytes_of(models), strict=True):
         yield _entry(model.name, model.source, model.size, on_disk, model.path, model.modified)
+    for name, path in drafters.by_name().items():
+        status = path.stat()
+        yield _entry(name, "drafter", status.st_size, status.st_size, path, status.st_mtime)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ import atomic
 from atomic import model as model_module
 from atomic.cli import pull, remove
 from atomic.cli.listing import main
+from atomic.store import drafters
 from atomic.store.catalog import local_models
 from atomic.store.names import locate
 from support import adapters
@@ -158,6 +159,18 @@ def test_an_unfinished_download_is_shown_and_removed(hub, do, tmp_path, capsys):
     with pytest.raises(atomic.ModelError, match="to remove all the repository's files"):
         do(remove, "Org/Repo:Q8_0")
     assert "frees 3.0 kB" in do(remove, "Org/Repo") and not list(tmp_path.glob("hub/models*"))
+
+
+def test_a_trained_drafter_is_listed_and_removed(hub, do, capsys):
+    paths = [drafters.path_for("llama", name) for name in ("one", "other")]
+    paths[0].parent.mkdir(parents=True)
+    for path in paths:
+        path.write_bytes(bytes(2000))
+    main(Namespace(json=True))
+    listed = json.loads(capsys.readouterr().out)[-2]
+    assert (listed["source"], listed["disk_bytes"]) == ("drafter", 2000) and not local_models()
+    assert "frees 2.0 kB" in do(remove, listed["name"])
+    assert drafters.of_kind("llama") == paths[1:]
 
 
 def test_rm_and_pull_leave_ollamas_store_and_plain_files_alone(hub, store, do, tmp_path):

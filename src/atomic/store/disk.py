@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from atomic.errors import InputError, ModelError, StorageError
-from atomic.store import downloads, hub, names, ollama, tags
+from atomic.store import downloads, drafters, hub, names, ollama, tags
 from atomic.store.catalog import LocalModel
 
 
@@ -57,11 +57,13 @@ def unfinished() -> Iterator[tuple[str, int]]:
 
 class Target(NamedTuple):
     name: str
-    repository: str
+    repository: str  # empty for a drafter
     file: Path | None  # the first part of a model; None for a repository that has no whole one
 
 
 def target_of(name: str) -> Target:
+    if drafter := drafters.by_name().get(name):
+        return Target(name, "", drafter)
     if not os.path.lexists(name) and (manifest := ollama.manifests().get(ollama.key(name))):
         raise InputError(
             f"{manifest.name} is in Ollama's store, which Atomic never changes; "
@@ -88,26 +90,32 @@ def target_of(name: str) -> Target:
     return Target(repository, repository.lower(), None)
 
 
+def _remove_model(target: Target) -> None:
+    listed = hub.open_repository(target.repository).models()
+    models = {parts[0]: (source, parts) for _, source, parts in listed}
+    if target.file in models:
+        source, parts = models.pop(target.file)
+        if source == "converted":
+            for path in (parts[0], parts[0].with_suffix(hub.REVISION)):
+                path.unlink(missing_ok=True)
+        else:
+            files = {downloads.name_in_snapshot(part) for part in parts}
+            downloads.remove(target.repository, lambda _, file: file in files)
+    if not models:
+        downloads.remove(target.repository, lambda *_: True)
+        for folder in _folders(target.repository):
+            shutil.rmtree(folder)
+
+
 def remove(target: Target) -> int:
     """Returns the bytes freed."""
-    before, repository = (
-        _repository_bytes(target.repository),
-        hub.open_repository(target.repository),
-    )
-    models = {parts[0]: (source, parts) for _, source, parts in repository.models()}
     try:
-        if target.file in models:
-            source, parts = models.pop(target.file)
-            if source == "converted":
-                for path in (parts[0], parts[0].with_suffix(hub.REVISION)):
-                    path.unlink(missing_ok=True)
-            else:
-                files = {downloads.name_in_snapshot(part) for part in parts}
-                downloads.remove(target.repository, lambda _, file: file in files)
-        if not models:
-            downloads.remove(target.repository, lambda *_: True)
-            for folder in _folders(target.repository):
-                shutil.rmtree(folder)
+        if target.file and not target.repository:
+            size = _size([target.file])
+            target.file.unlink()
+            return size
+        before = _repository_bytes(target.repository)
+        _remove_model(target)
     except OSError as error:
         where, why = error.filename or target.name, error.strerror or error
         raise StorageError(f"cannot remove {where}: {why}; check who owns or uses it") from None

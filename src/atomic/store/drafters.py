@@ -1,16 +1,15 @@
 """The drafters that were trained on this machine, in our cache: atomic/drafters/KIND-NAME.gguf."""
 
-import os
 import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from atomic.store.files import as_path
+from atomic.store.files import cache_folder
 
 
 def _folder() -> Path:
-    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "atomic" / "drafters"
+    return cache_folder() / "drafters"
 
 
 def _prefix(kind: str) -> str:
@@ -22,6 +21,13 @@ def of_kind(kind: str) -> list[Path]:
     with suppress(OSError):
         return sorted(_folder().glob(f"{_prefix(kind)}*.gguf"))
     return []
+
+
+def by_name() -> dict[str, Path]:
+    """Returns all of them, by their names in `atomic list`."""
+    with suppress(OSError):
+        return {f"drafter:{path.stem}": path for path in sorted(_folder().glob("*.gguf"))}
+    return {}
 
 
 def path_for(kind: str, name: str) -> Path:

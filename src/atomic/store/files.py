@@ -36,6 +36,11 @@ def as_path(path: object) -> Path:
     return Path(os.path.expanduser(os.fsdecode(name)))  # noqa: PTH111 (Path's can raise)
 
 
+def cache_folder() -> Path:
+    """Returns Atomic's own, which may not exist yet."""
+    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "atomic"
+
+
 @contextmanager
 def reading(path: Path, failure: type[AtomicError] = InputError) -> Iterator[BinaryIO]:
     try:

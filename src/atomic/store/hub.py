@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from atomic.errors import InputError, ModelError, Notice, StorageError
 from atomic.store import downloads, tags
-from atomic.store.files import as_path, replacing, same_file
+from atomic.store.files import cache_folder, replacing, same_file
 
 _log = logging.getLogger(__name__)
 
@@ -33,14 +33,10 @@ _TOKENIZER_FILES = ("chat_template.jinja", "tokenizer.json", "tokenizer_config.j
 _ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError)}
 
 
-def _own_cache() -> Path:
-    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "atomic"
-
-
 def own_folders() -> list[tuple[str, Path]]:
     """Lists the name and the folder of each repository in our own cache."""
     with suppress(OSError):
-        return [("/".join(path.parts[-2:]), path) for path in _own_cache().glob("*/*/")]
+        return [("/".join(path.parts[-2:]), path) for path in cache_folder().glob("*/*/")]
     return []
 
 
@@ -86,7 +82,7 @@ class Repository:
 
     def __init__(self, name: str, folders: list[tuple[str, Path]]) -> None:
         self.name = name
-        self._folder = _own_cache() / name
+        self._folder = cache_folder() / name
         self._cached: dict[str, list[Path]] = {}  # a whole model's parts, by the first's name
         self._offered: set[str] = set()
         for other, folder in folders:
@@ -100,7 +96,7 @@ class Repository:
             parts = [folder / part for part in tags.parts(file)]
             if all(part.is_file() for part in parts):
                 self._cached.setdefault(file, parts)
-        if folder.parent.parent == _own_cache():
+        if folder.parent.parent == cache_folder():
             self._folder, name = folder, "/".join(folder.parts[-2:])
             self._offered = tags.ggufs(
                 (folder / "files.txt").read_text("utf-8", "replace").split("\n")
