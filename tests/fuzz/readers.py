@@ -4,11 +4,18 @@ from contextlib import contextmanager
 import atomic
 from atomic.errors import Notice
 from fuzz.checkpoints import Checkpoints
+from fuzz.drafters import Drafters
 from fuzz.edits import Choices
 from fuzz.models import Models, Tokenizers
 from fuzz.sessions import Sessions
 
-READERS = {"gguf": Models, "tokenizer": Tokenizers, "session": Sessions, "checkpoint": Checkpoints}
+READERS = {
+    "gguf": Models,
+    "tokenizer": Tokenizers,
+    "session": Sessions,
+    "checkpoint": Checkpoints,
+    "drafter": Drafters,
+}
 
 
 @contextmanager

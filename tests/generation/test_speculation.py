@@ -168,3 +168,16 @@ def test_sure_ngrams_spare_the_drafter(tiny_file):
     simulation = Simulation(atomic.load(tiny_file()).engine.plan, lambda n: 1 + n / 20, [Counted()])
     assert simulation.run(lambda text: text[-3])[0] > 10
     assert len(calls) < 5
+
+
+def test_a_drafter_that_fails_leaves_the_other_replies_their_drafts(tiny_file):
+    class Broken(drafters.Drafter):
+        def drafts(self, history):
+            raise MemoryError
+
+    plan, costs = atomic.load(tiny_file()).engine.plan, PassCosts()
+    costs.add(2, 1)
+    speculators = [speculation.Speculator(drafter, plan) for drafter in (Broken(), Coin())]
+    offers = [speculator.offer(array("i", [1, 2]), 1, 5) for speculator in speculators]
+    assert [bool(drafts) for drafts in speculation.choose(offers, costs)] == [False, True]
+    assert [type(offer.failure) for offer in offers] == [MemoryError, type(None)]

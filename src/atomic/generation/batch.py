@@ -62,9 +62,10 @@ class Batcher:
         offers = {each: offer for each in generations if (offer := each.offer())}
         try:
             chosen = speculation.choose(list(offers.values()), self._costs)
-        except Exception as error:  # such as a draft model's file that was overwritten
+        except Exception as error:
             failures |= dict.fromkeys(offers, error)
             return {}
+        failures |= {each: offer.failure for each, offer in offers.items() if offer.failure}
         return dict(zip(offers, chosen, strict=True))
 
     def step(self, callers: Mapping[Generation, object]) -> dict[Generation, Exception]:

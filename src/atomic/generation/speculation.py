@@ -60,7 +60,7 @@ class Speculator:
     def __init__(self, drafter: Drafter | None, plan: Plan) -> None:
         self.drafter = drafter
         self._ngrams = _Source(NgramDrafter())
-        self._learnt = drafter and _Source(drafter)
+        self._learnt = _Source(drafter) if drafter else None
         self._is_recurrent = bool(plan.state_floats)
 
     def drafts(
@@ -97,6 +97,7 @@ class Offer:
         self.speculator, self.history, self.rows, self.most = speculator, history, rows, most
         self.tokens: list[int] = []
         self.reach = 1.0  # the chance that all of them are right
+        self.failure: Exception | None = None  # of its drafter
         self._recurrent, self._accepted = recurrent, 0.0
 
     @property
@@ -151,9 +152,13 @@ def choose(offers: Sequence[Offer], costs: PassCosts) -> list[list[int]]:
         heap: list[tuple[float, int, int, float]] = []
 
         def draft_next(index: int) -> None:
-            for token, chance in islice(drafts[index], 1):
-                if (reach := offers[index].reach * chance) > prices.of_next(0) / 2:
-                    heapq.heappush(heap, (-reach, index, token, chance))
+            try:
+                token, chance = next(drafts[index], (0, 0.0))
+            except Exception as error:  # such as a refusal of memory for a draft model
+                offers[index].failure = error
+                return
+            if (reach := offers[index].reach * chance) > prices.of_next(0) / 2:
+                heapq.heappush(heap, (-reach, index, token, chance))
 
         for index in range(len(offers)):
             draft_next(index)
