@@ -13,7 +13,7 @@ import pytest
 
 from atomic.serve.admission import footprint
 from atomic.serve.body import Body, parse
-from atomic.serve.protocols.openai.requests import text_requests
+from atomic.serve.sampling import salt_in
 from support import tiny
 from support.server import ENDLESS, TEXT, Server, error_of, send, upload, wait_until
 
@@ -103,8 +103,7 @@ def test_large_uploads_take_bounded_memory(server, count, unsent):
 
 def test_a_long_cache_salt_is_not_kept():
     salts = ["\ud800" * 10**6 + end for end in "ab"]
-    bodies = [Body({"prompt": "a", "cache_salt": salt}) for salt in salts]
-    one, other = (text_requests(body)[0].owner for body in bodies)
+    one, other = (salt_in(Body({"cache_salt": salt})) for salt in salts)
     assert one != other and len(one) < 100
 
 

@@ -170,6 +170,20 @@ def test_keep_alive_and_nothing_outlives_an_unload(three):
     assert grammar_vocabularies() <= before
 
 
+def test_an_unload_waits_for_an_idle_model_and_not_for_a_busy_one(three):
+    async def run():
+        models, (a, b, _) = Models(three), three
+        await use(models, a)
+        with ExitStack() as held:
+            await models.hold(b, held)
+            await models.unload(b)
+            await models.unload(a)
+            assert loaded(models) == "b"
+        await until(lambda: not b.loaded)
+
+    asyncio.run(run())
+
+
 def test_calls_at_random_keep_their_model_and_the_bound(three):
     async def call(models, random):
         await asyncio.sleep(random.random() / 5)

@@ -264,6 +264,12 @@ class Models:
         served._keep_alive, served._used = seconds, time.time()
         self._set_timer(served)
 
+    async def unload(self, served: Served) -> None:
+        """Returns once an idle model has left. A busy one leaves after its last call."""
+        self.keep(served, 0)
+        if served.loaded and not served._holders:
+            await asyncio.shield(self._tidy_soon(served))
+
     def _release(self, served: Served, call: ExitStack) -> None:
         served._holders.discard(call)
         served._waiters.discard(call)
@@ -297,9 +303,10 @@ class Models:
         self._set_timer(served)
         await self._on_thread(_close, models)
 
-    def _tidy_soon(self, expired: Served | None = None) -> None:
+    def _tidy_soon(self, expired: Served | None = None) -> asyncio.Task[None]:
         self._tidying.add(task := asyncio.create_task(self._tidy(expired)))
         task.add_done_callback(self._tidying.discard)
+        return task
 
     async def _tidy(self, expired: Served | None) -> None:
         async with self._turn:

@@ -7,7 +7,7 @@ import pytest
 import atomic
 from support import tiny
 from support.scripted import CITIES, FLAG, FLAGS, HISTORY, TOOLS
-from support.server import Server, user, wait_until
+from support.server import Server, user
 
 SEEDED = {"seed": 1, "num_predict": 20}
 
@@ -110,7 +110,7 @@ def test_lists_and_descriptions(client, cued, server, scripted_file):
 
 def test_an_empty_request_loads_or_unloads(client):
     assert client.generate("any", keep_alive=0).done_reason == "unload"
-    wait_until(lambda: not client.ps().models)
+    assert not client.ps().models
     client.show("any")
     assert client.chat("any", [], keep_alive="0s").done_reason == "unload"
     assert not client.ps().models

@@ -71,7 +71,7 @@ async def _load(call: Call) -> _Clock:
 async def _load_or_unload(call: Call) -> Json:
     """Answers a request that asks for nothing."""
     if unloading := _keep_alive(call) == 0:
-        call.models.keep(call.served, 0)
+        await call.models.unload(call.served)
     else:
         await _load(call)
     reason = "unload" if unloading else "load"
