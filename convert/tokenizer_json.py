@@ -7,14 +7,18 @@ from pathlib import Path
 from atomic.models import Config, Key
 from atomic.store import files
 from atomic.text import (
+    BYTE_LEVEL,
     DIGIT,
     GPT_2,
     NFC_KEY,
     NUMBER,
     SCHEMES,
+    SIGN,
     SPACE,
     SPLITTINGS,
+    STEPS_KEY,
     WHOLE_WORDS_KEY,
+    splitting_by,
 )
 
 SUPPORTED = "use a model with a tokenizer like that of GPT-2, Llama, Qwen, Gemma or BERT"
@@ -22,6 +26,7 @@ SUPPORTED = "use a model with a tokenizer like that of GPT-2, Llama, Qwen, Gemma
 # The options of a step that change what it does, with their defaults.
 _STEP_OPTIONS: dict[str, dict[str, object]] = {
     "Digits": {"individual_digits": False},
+    "Punctuation": {"behavior": "Isolated"},
     "Split": {"pattern": None, "behavior": None, "invert": False},
     "ByteLevel": {"add_prefix_space": True, "use_regex": True},
     "Prepend": {"prepend": None},
@@ -54,18 +59,20 @@ def described(tokenizer: Config, stage: str) -> list[Step]:
     ]
 
 
-def _patterns(step: Step) -> list[str | None]:
-    """Those of a step of a byte-level pre-tokenizer, with None for a step that has no equal."""
+def _patterns(step: Step) -> list[str]:
+    """Those of a step of a byte-level pre-tokenizer, with "" for a step that has no equal."""
     match step:
         case ("Digits", individual):
             return [DIGIT if individual else NUMBER]
         case ("ByteLevel", False, uses_pattern):
-            return [GPT_2] * bool(uses_pattern)
-        case ("Split", {"Regex": str(pattern)}, "Isolated", False):
+            return [*[GPT_2] * bool(uses_pattern), BYTE_LEVEL]
+        case ("Punctuation", "Isolated" | "Contiguous" as behavior):
+            return [SIGN + "+" * (behavior == "Contiguous")]
+        case ("Split", {"Regex": str(pattern)}, "Isolated", False) if pattern != BYTE_LEVEL:
             return [pattern.replace("\r", r"\r").replace("\n", r"\n")]
         case ("Split", {"Regex": str(pattern)}, "Removed", True) if r"\p{N}]?" in pattern:
             return [pattern]  # such a one matches all of any text, so nothing is removed
-    return [None]
+    return [""]
 
 
 def is_sentence_piece(tokenizer: Config) -> bool:
@@ -87,18 +94,22 @@ def splitting_keys(tokenizer: Config) -> dict[str, Key]:
     nfc = bool(normalizers)
     cuts = described(tokenizer, "pre_tokenizer")
     whole_words = tokenizer.section("model").get("ignore_merges", bool, False)
-    patterns = tuple(pattern for step in cuts for pattern in _patterns(step))
+    patterns = [pattern for step in cuts for pattern in _patterns(step)]
     kinds = [str(step[0]) for step in cuts]
-    spells_last = "ByteLevel" in kinds[-1:] and "ByteLevel" not in kinds[:-1]
     fitting = [
         ((each.whole_words != whole_words, each.nfc != nfc), name)
         for name, each in SPLITTINGS.items()
-        if each.patterns == patterns and spells_last
+        if [*each.patterns, BYTE_LEVEL] == patterns
     ]
     if fitting:
         usual = SPLITTINGS[name := min(fitting, key=itemgetter(0))[1]]
         options = ((NFC_KEY, nfc, usual.nfc), (WHOLE_WORDS_KEY, whole_words, usual.whole_words))
         return {"tokenizer.ggml.pre": name} | {key: own for key, own, was in options if own != was}
+    if splitting_by(patterns):
+        # The name is for llama.cpp, which approximates Falcon's steps and warns of "default".
+        name = "falcon-h1" if "Punctuation" in kinds else "default"
+        keys: dict[str, Key] = {STEPS_KEY: patterns, NFC_KEY: nfc, WHOLE_WORDS_KEY: whole_words}
+        return {"tokenizer.ggml.pre": name, **keys}
     named = " + ".join(kinds) or "none"
     raise tokenizer.error(f"its pre-tokenizer ({named}) is not supported as set up; {SUPPORTED}")
 

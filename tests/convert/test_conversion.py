@@ -180,8 +180,8 @@ def test_several_candidates_are_not_guessed_among(folder):
 
 
 def test_what_the_engine_would_refuse_is_not_written(tmp_path):
-    checkpoints.atomic_folder(tmp_path / "model", replace(checkpoints.SMALL, d_head=300))
-    assert "heads of 300 channels" in refusal(tmp_path / "model")
+    checkpoints.atomic_folder(tmp_path / "model", replace(checkpoints.SMALL, d_head=600))
+    assert "heads of 600 channels" in refusal(tmp_path / "model")
 
 
 @pytest.mark.parametrize("link", [None, os.link, os.symlink])

@@ -72,6 +72,47 @@ def test_byte_level_set_ups(tmp_path, name, nfc, how):
         assert ours.encode(text, special=True) == theirs.encode(text).ids
 
 
+def cased_words():
+    pattern = SPLITTINGS["gpt-4o"].patterns[0].replace("{1,3}", "")
+    return pre.Split(Regex(pattern), "isolated")
+
+
+PLAIN_BYTES = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+CHAINS = {
+    "Falcon 3": [pre.Punctuation("contiguous"), pre.ByteLevel(False), pre.Digits(True)],
+    "digits last": [pre.Punctuation(), cased_words(), PLAIN_BYTES, pre.Digits(True)],
+    "bytes last": [pre.Punctuation("contiguous"), cased_words(), pre.Digits(True), PLAIN_BYTES],
+    "no punctuation": [cased_words(), PLAIN_BYTES, pre.Digits(False)],
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("whole_words", [False, True])
+def test_a_chain_of_known_steps_needs_no_name(tmp_path, chain, whole_words):
+    # Trained on uncut text, it has a merge across every cut. The bytes of "òü" spell "²" and "¼".
+    samples = [*TEXTS, *["però 1234 über 5, (it's) a/b!?"] * 30]
+    theirs = Tokenizer(models.BPE(ignore_merges=whole_words))
+    theirs.pre_tokenizer = PLAIN_BYTES
+    alphabet = pre.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)
+    theirs.train_from_iterator(samples, trainer)
+    theirs.pre_tokenizer = pre.Sequence(CHAINS[chain])
+    theirs.save(str(tmp_path / JSON))
+    ours = converted(tmp_path, SIZE)
+    for text in samples:
+        assert ours.encode(text) == theirs.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    "steps", [["(a+)+b", "ByteLevel"], [r"\p{N}"] * 2, [r"\p{N}"] * 8 + ["ByteLevel"], [1, 2]]
+)
+def test_a_file_brings_no_patterns_of_its_own(tmp_path, steps):
+    byte_level("gpt-2").save(str(tmp_path / JSON))
+    keys = keys_of(tmp_path, SIZE) | {"tokenizer.ggml.pre_steps": steps}
+    with pytest.raises(atomic.ModelError, match="pre_steps"):
+        tokenizer_in(written(tmp_path / "m.gguf", keys))
+
+
 @pytest.mark.parametrize(
     ("alias", "name", "adds_bos"),
     [("lfm2", "llama-bpe", True), ("mpt", "olmo", False), ("refact", "smollm", False)],

@@ -5,7 +5,16 @@ from atomic.text.cache import TokenCache
 from atomic.text.inputs import Encoded, Frame
 from atomic.text.longest_match import LONGEST, PLACED_DIGITS, Matcher, spelled
 from atomic.text.sentence_piece import BYTES, SCHEME_KEY, SCHEMES, SPACE
-from atomic.text.splitting import DIGIT, GPT_2, NUMBER, SPLITTINGS
+from atomic.text.splitting import (
+    BYTE_LEVEL,
+    DIGIT,
+    GPT_2,
+    NUMBER,
+    SIGN,
+    SPLITTINGS,
+    STEPS_KEY,
+    splitting_by,
+)
 from atomic.text.tokenizer import (
     Tokenizer,
     any_of,
@@ -20,6 +29,7 @@ from atomic.text.word_piece import LONGEST_WORD, LOWERCASE_KEY, STRIP_ACCENTS_KE
 
 __all__ = [
     "BYTES",
+    "BYTE_LEVEL",
     "CHARACTER_MAP_KEY",
     "DIGIT",
     "GPT_2",
@@ -32,9 +42,11 @@ __all__ = [
     "PLACED_DIGITS",
     "SCHEMES",
     "SCHEME_KEY",
+    "SIGN",
     "SPACE",
     "SPLITTINGS",
     "SQUEEZE_KEY",
+    "STEPS_KEY",
     "STRIP_ACCENTS_KEY",
     "STRIP_KEY",
     "SUPPRESS_KEY",
@@ -52,6 +64,7 @@ __all__ = [
     "rwkv",
     "spelled",
     "split_at",
+    "splitting_by",
     "tokenizer_of",
     "within_reach",
 ]

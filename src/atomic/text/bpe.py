@@ -11,7 +11,7 @@ import regex
 from atomic.platform.locks import cached
 from atomic.store.gguf import GGUF
 from atomic.text.merging import merged
-from atomic.text.splitting import splitting_of, words_of
+from atomic.text.splitting import compiled, splitting_of, words_of
 from atomic.text.vocabulary import Vocabulary
 from atomic.text.words import WordCache
 
@@ -43,21 +43,26 @@ class BytePairs:
         self._ranks = dict(zip(merges, range(len(merges)), strict=True))  # by "left right"
         # As in `tokenizers`, a byte that has no token is dropped.
         spellings = (_AS_SPELLED.get(byte, byte) for byte in range(256))
-        self._spelling = [code if chr(code) in self._ids else None for code in spellings]
+        self._dropped = dict.fromkeys(code for code in spellings if chr(code) not in self._ids)
 
     @cached
     def _patterns(self) -> "list[regex.Pattern[str]]":
-        return self._splitting.compiled()
+        return compiled(self._splitting.patterns)
+
+    @cached
+    def _late_patterns(self) -> "list[regex.Pattern[str]]":
+        return compiled(self._splitting.late_patterns)
 
     def _encode_word(self, word: str) -> Iterator[int]:
-        data = word.encode().decode("latin-1")
-        if self._whole_words and (whole := data.translate(_AS_SPELLED)) in self._ids:
-            yield self._ids[whole]
-            return
-        for part in merged(data.translate(self._spelling), self._ranks, " "):
-            if part not in self._ids:
-                raise self._file.damaged("its BPE merges do not fit its vocabulary")
-            yield self._ids[part]
+        spelled = word.encode().decode("latin-1").translate(_AS_SPELLED)
+        for piece in words_of(spelled, self._late_patterns):
+            if self._whole_words and piece in self._ids:
+                yield self._ids[piece]
+                continue
+            for part in merged(piece.translate(self._dropped), self._ranks, " "):
+                if part not in self._ids:
+                    raise self._file.damaged("its BPE merges do not fit its vocabulary")
+                yield self._ids[part]
 
     def encode(self, text: str) -> Iterator[int]:
         words = words_of(_composed(text) if self._nfc else text, self._patterns)

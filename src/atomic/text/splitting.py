@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Container, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import regex
@@ -19,7 +19,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 DIGIT, NUMBER, _THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
+SIGN = r"[\p{P}$+<=>^~|`]"
+_PUNCTUATION = f"{SIGN}+"
 
 
 def _by_letters(digits: str, word: str = r"\p{L}+", signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
@@ -66,12 +67,13 @@ class Splitting(NamedTuple):
     whole_words: bool = False  # a piece that is in the vocabulary skips merging
     adds_bos: bool = False
     nfc: bool = False  # accents are composed first. A file's keys overrule these three.
+    late_patterns: tuple[str, ...] = ()  # cut the pieces further, once their bytes are spelled
 
-    def compiled(self) -> "list[regex.Pattern[str]]":
-        patterns = self.patterns
-        for slow, fast in _LINEAR.items():
-            patterns = tuple(pattern.replace(slow, fast) for pattern in patterns)
-        return [regex.compile(f"({pattern})") for pattern in patterns]
+
+def compiled(patterns: Iterable[str]) -> "list[regex.Pattern[str]]":
+    for slow, fast in _LINEAR.items():
+        patterns = [pattern.replace(slow, fast) for pattern in patterns]
+    return [regex.compile(f"({pattern})") for pattern in patterns]
 
 
 def words_of(text: str, patterns: "Iterable[regex.Pattern[str]]") -> Iterator[str]:
@@ -151,6 +153,23 @@ _KNOWN = SPLITTINGS | {
 }
 _KNOWN |= {alias: _KNOWN[name] for name, aliases in _ALIASES.items() for alias in aliases.split()}
 
+# A pre-tokenizer without a name is listed step by step: patterns, and `BYTE_LEVEL` once among them.
+STEPS_KEY, BYTE_LEVEL = "tokenizer.ggml.pre_steps", "ByteLevel"
+_MOST_STEPS = 8
+
+
+def splitting_by(steps: list[str]) -> Splitting | None:
+    """Takes only patterns that are known here, since any other could take very long to match."""
+    known = {SIGN, BYTE_LEVEL, *chain.from_iterable(each.patterns for each in _KNOWN.values())}
+    for digits, breaks in product((DIGIT, NUMBER, _THREE_DIGITS), (r"[\r\n]*", r"[\r\n/]*")):
+        signs = r"[^\s\p{L}\p{N}]+" + breaks
+        known.update(_by_case(digits, ending, signs) for ending in ("", f"{_CONTRACTIONS}?"))
+    if not (1 < len(steps) <= _MOST_STEPS and steps.count(BYTE_LEVEL) == 1 and known >= {*steps}):
+        return None
+    at = steps.index(BYTE_LEVEL)
+    return Splitting(tuple(steps[:at]), late_patterns=tuple(steps[at + 1 :]))
+
+
 # For a file that names none: a token that only one vocabulary has, or else the architecture.
 _BY_TOKEN = {
     "<|start_header_id|>": "llama-bpe",
@@ -168,6 +187,10 @@ _BY_ARCHITECTURE = {
 
 
 def splitting_of(file: GGUF, tokens: Container[str]) -> Splitting:
+    if STEPS_KEY in file.keys:
+        if not (listed := splitting_by(file.get(STEPS_KEY, list))):
+            raise file.error(f"the steps in {STEPS_KEY!r} are not supported; upgrade Atomic")
+        return listed
     name = file.get("tokenizer.ggml.pre", str, "") or "default"
     if name == "default":
         marked = (name for token, name in _BY_TOKEN.items() if token in tokens)
