@@ -311,7 +311,6 @@ def test_a_loop_of_links_among_the_settings_does_no_harm(llama):
     ("changes", "cause"),
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "RoPE scaling 'dynamic'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}}, "mscale = 2 is not"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not"),
         ({"is_causal": False}, "is_causal = False"),
         ({"partial_rotary_factor": 0.5, "rope_parameters": None}, "partial_rotary_factor"),

@@ -38,6 +38,7 @@ def with_scaling_keys(path, **scaling):
         ({"attention_factor": 1.4}, {"yarn_attn_factor": 1.4}),
         ({"attn_factor": 0.8782488562869419}, {"yarn_attn_factor": 0.8782488562869419}),
         ({"mscale": 1.0, "mscale_all_dim": 0.5}, {"yarn_log_multiplier": 0.5}),
+        ({"mscale": 2.0}, {}),
         ({"extrapolation_factor": 1.0}, {"yarn_ext_factor": 1.0}),
     ],
 )
