@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from atomic.convert import fp8
 from atomic.errors import ModelError
 from atomic.models import Config, Stored
 from atomic.models.tensor_files import open_weights
@@ -106,8 +107,9 @@ class Checkpoint:
                 hub_file(self._hub_name, file)
 
     def _download(self, suffixes: tuple[str, ...]) -> None:
+        has_usual = any(name in self._hub_files for name in _USUAL_SAFETENSORS)
         for file in self._hub_files:
-            twice = file.startswith("consolidated") and _USUAL_SAFETENSORS[1] in self._hub_files
+            twice = has_usual and file.startswith("consolidated")
             if file.lower().endswith(suffixes) and not twice:  # Mistral publishes two forms
                 self.folder = hub_file(self._hub_name, file).parent
 
@@ -188,4 +190,6 @@ class Checkpoint:
         tensors = {name: t for path in self.weight_files for name, t in open_weights(path).items()}
         if low_rank := next(filter(re.compile(r"\.lora_[AaBb]\b").search, tensors), None):
             raise _adapter_error(self.folder, f"{low_rank!r:.200}")
-        return tensors
+        settings = self.config.section("quantization_config")
+        is_fp8 = settings.values.get("quant_method") == fp8.METHOD
+        return fp8.dequantized(tensors, settings) if is_fp8 else tensors

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atomic.convert import merging, random_weights, writer
+from atomic.convert import fp8, merging, random_weights, writer
 from atomic.convert.checkpoint import Checkpoint, base_of_adapter
 from atomic.convert.divergence import Divergence
 from atomic.convert.quantize import job
@@ -33,9 +33,9 @@ def family_for(checkpoint: Checkpoint) -> Family:
     by_type = {name: family for family in families for name in family.model_types}
     if (name := config.get("model_type", str, "atomic")) not in by_type:  # ATOMIC's names none
         raise config.error(f"model type {name!r} is not supported; use one of {', '.join(by_type)}")
-    if (quantized := config.section("quantization_config")).values and (
-        quantized.get("quant_method", str, "unknown").upper() != by_type[name].trained_type
-    ):
+    quantized = config.section("quantization_config")
+    method = quantized.get("quant_method", str, "") or "unknown"
+    if quantized.values and method != fp8.METHOD and method.upper() != by_type[name].trained_type:
         raise config.error("this checkpoint is already quantized; convert the original one")
     config.refuse_unless(is_causal=True)
     return next((f for f in families if f.claims and f.claims(config)), by_type[name])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from atomic.convert import fp8
 from atomic.convert.divergence import Divergence
 from atomic.errors import ModelError
 from atomic.model import Model
@@ -55,6 +56,8 @@ def in_transformers(checkpoint: Checkpoint) -> Reference:
     config = AutoConfig.from_pretrained(checkpoint.config.path)
     if quantized := getattr(config, "quantization_config", None):
         quantized["dequantize"] = True
+        if quantized.get("quant_method") == fp8.METHOD:  # the checkpoint gives floats already
+            del config.quantization_config
     given = checkpoint.config.section("text_config").values or checkpoint.config.values
     if "vocab_size" in given:  # an adapter may have added tokens
         config.get_text_config().vocab_size = given["vocab_size"]

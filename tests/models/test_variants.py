@@ -82,7 +82,7 @@ def test_a_checkpoint_that_would_run_wrongly_is_refused(family, key, value, tmp_
         ("nemotron_h", {"hybrid_override_pattern": "M*W"}, "type 'W'"),
         ("nemotron_h", {"hybrid_override_pattern": "M*"}, "does not list every layer"),
         ("gpt-oss", {"layer_types": ["conv", "full_attention"]}, "type 'conv'"),
-        ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ("qwen3moe", MXFP4, "already quantized"),
     ],
 )

@@ -13,7 +13,7 @@ from atomic.errors import ModelError
 from atomic.models.weights.weight_map import Bytes, Floats, Stored
 from atomic.store import files
 
-_FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1"}
 _WRAPPERS = ("model_state_dict", "state_dict", "model")  # where training scripts keep the weights
 
 
@@ -28,12 +28,22 @@ def _read_bytes(path: Path, start: int, entry: dict[str, Any]) -> Bytes:
         return np.frombuffer(file.read(end - first), np.uint8)
 
 
+def _e4m3_values() -> Floats:
+    """By code: a sign, four bits of exponent and three of mantissa, with no infinities."""
+    exponents, mantissas = np.divmod(np.arange(128), 8)
+    values = np.ldexp(mantissas + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
+    values[-1] = np.nan
+    return np.concatenate([values, -values]).astype(np.float32)
+
+
 def _read_safetensor(path: Path, start: int, name: str, entry: dict[str, Any]) -> Floats:
     if entry["dtype"] not in _FLOAT_TYPES:
         raise _not_float(path, name, entry["dtype"])
     values = _read_bytes(path, start, entry).view(_FLOAT_TYPES[entry["dtype"]])
     if entry["dtype"] == "BF16":
         values = (values.astype(np.uint32) << 16).view(np.float32)
+    elif entry["dtype"] == "F8_E4M3":
+        values = _e4m3_values()[values]
     with np.errstate(over="ignore"):  # infinities are reported by name later
         return values.astype(np.float32, copy=False).reshape(entry["shape"])
 

@@ -3,7 +3,8 @@
 from atomic.models.lora.adapter import Adapter
 from atomic.models.lora.fitting import Base, terms_for, warn_of_other_base
 from atomic.models.lora.loading import RESCALED, apply, open_adapters
-from atomic.models.lora.modules import is_table, text_name
+from atomic.models.lora.modules import is_table
+from atomic.models.weights.weight_map import text_name
 
 __all__ = [
     "RESCALED",

@@ -20,7 +20,6 @@ _OUTSIDE_LAYERS = {
     "per_layer_token_embd": r"(.*\.)?embed_tokens_per_layer",
     "per_layer_model_proj": r"(.*\.)?per_layer_model_projection",
 }
-_NESTED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _LAYER = re.compile(r"(?:.*?\.)?(?:layers?|h|blocks)\.(\d{1,9})\.(.+)")
 _MLP = r"(mlp|feed_forward|block_sparse_moe|mixer|ffn)\."
 _FEED_FORWARD = {
@@ -82,11 +81,6 @@ def tensors_of(module: str) -> list[str]:
         return [name for name, pattern in _OUTSIDE_LAYERS.items() if re.fullmatch(pattern, module)]
     names = (name for name, pattern in _IN_LAYERS if re.fullmatch(pattern, layer[2]))
     return [f"blk.{int(layer[1])}.{name}" for name in names]
-
-
-def text_name(name: str) -> str:
-    """Returns a name in a multimodal model as its text model alone would have it."""
-    return _NESTED.sub("", name)
 
 
 def is_table(tensor: str) -> bool:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from atomic.errors import ModelError
 from atomic.models.lora.adapter import Adapter, low_rank
-from atomic.models.lora.modules import text_name
 from atomic.models.tensor_files import open_weights
 from atomic.models.weights.config import Config
-from atomic.models.weights.weight_map import Stored
+from atomic.models.weights.weight_map import NOT_FOR_TEXT, Stored, text_name
 from atomic.plan.lora import LowRank
 from atomic.store import files
 
@@ -26,9 +25,6 @@ _KNOWN = {
 # The others, such as PiSSA, also change the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|(embedding_)[AB])")
-_NOT_FOR_TEXT = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
-)
 _EXPERTS = re.compile(r"(.+\.experts)((?:\.base_layer)*)")
 _EXPERT_STACKS = ("gate_up_proj", "up_proj", "down_proj")  # in the order that PEFT wraps them
 
@@ -138,7 +134,7 @@ def read_peft(folder: Path, scale: float, may_unpickle: bool) -> Adapter:
     tensors = {name.removeprefix("base_model.model."): t for name, t in open_weights(path).items()}
     terms, whole, frozen = {}, dict[str, Stored](), dict[str, Stored]()
     for stored, tensor in tensors.items():
-        if _NOT_FOR_TEXT.match(stored):
+        if NOT_FOR_TEXT.match(stored):
             continue
         if not (found := _FACTOR.fullmatch(stored)):
             kept = frozen if stored.endswith(".base_layer.weight") else whole

@@ -21,10 +21,15 @@ ReadRows = Callable[[int, int], Floats]  # from one row up to another
 
 # Multimodal checkpoints nest the language model beside parts that text does not need.
 _NESTED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_NOT_FOR_TEXT = re.compile(
+NOT_FOR_TEXT = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder"
     r"|multi_modal_projector|mtp)\."
 )
+
+
+def text_name(name: str) -> str:
+    """Returns a name in a multimodal model as its text model alone would have it."""
+    return _NESTED.sub("", name)
 
 
 class Stored(NamedTuple):
@@ -91,7 +96,7 @@ class WeightMap:
     @cached_property
     def tensors(self) -> dict[str, Stored]:
         stored = self.checkpoint.tensors.items()
-        return {_NESTED.sub("", name): t for name, t in stored if not _NOT_FOR_TEXT.match(name)}
+        return {text_name(name): t for name, t in stored if not NOT_FOR_TEXT.match(name)}
 
     def _error(self, problem: str) -> ModelError:
         return ModelError(
