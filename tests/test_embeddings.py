@@ -2,8 +2,10 @@
 
 import functools
 import json
+import os
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -234,19 +236,24 @@ def test_the_rerank_route(server, file_of):
     assert server.post("/v1/rerank", **body | {"model": "bert"}).status_code == 400
 
 
-@pytest.mark.slow
+LANGCHAIN = """
+import json, sys
+from langchain_openai import OpenAIEmbeddings
+
+given = {"base_url": sys.argv[1], "api_key": "none", "check_embedding_ctx_length": False}
+client, texts = OpenAIEmbeddings(model="bert", **given), sys.argv[2:]
+print(json.dumps([*client.embed_documents(texts), client.embed_query(texts[1])]))
+"""
+
+
 @pytest.mark.client
-def test_langchain(server, bert):
-    langchain = pytest.importorskip("langchain_openai")
-    client = langchain.OpenAIEmbeddings(
-        model="bert",
-        base_url=f"{server.url}/v1",
-        api_key="none",
-        check_embedding_ctx_length=False,
-        http_client=server.http,
-    )
-    assert client.embed_documents(TEXTS) == bert.embed(TEXTS).tolist()
-    assert [client.embed_query(TEXTS[1])] == bert.embed(TEXTS[1:2]).tolist()
+def test_langchain(server, bert, tmp_path):
+    install = ["pip", "install", "--no-compile", "--target", tmp_path, "langchain-openai"]
+    subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
+    env = os.environ | {"PYTHONPATH": str(tmp_path), "LANGSMITH_TRACING": "false"}
+    words = sys.executable, "-S", "-c", LANGCHAIN, f"{server.url}/v1", *TEXTS
+    vectors = json.loads(subprocess.check_output(words, env=env))
+    assert vectors == bert.embed([*TEXTS, TEXTS[1]]).tolist()
 
 
 @pytest.mark.peer

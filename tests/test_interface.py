@@ -5,6 +5,7 @@ Programs rely on each line. `python tests/test_interface.py` rewrites the file.
 
 import ast
 import inspect
+import posixpath
 import re
 import tomllib
 from pathlib import Path
@@ -62,7 +63,8 @@ def library_lines():
         for instance in (model, model.session(), model.tokenizer, reply, *parts):
             owner = next(c.__name__ for c in type(instance).__mro__ if c.__name__ in atomic.__all__)
             for name in documented_members(owner) & set(dir(instance)):
-                if inspect.ismethod(member := getattr(instance, name)):
+                is_property = isinstance(getattr(type(instance), name, None), property)
+                if not is_property and inspect.ismethod(member := getattr(instance, name)):
                     yield from function_lines(f"{owner}.{name}", member)
                 else:
                     yield f"{owner}.{name}"
@@ -91,17 +93,26 @@ def command_lines(*words):
         yield from command_lines(*words, name)
 
 
+def documented_routes(page):
+    """From a table whose cells read: `POST /api/chat`, `generate`; `GET /health`."""
+    for method, listed in re.findall(r"`(GET|POST) (/[^;|]*)", page):
+        first, *rest = re.findall(r"`([\w/]+)`", f"`{listed.partition(', which')[0]}")
+        for route in (first, *rest):
+            yield method, posixpath.join(posixpath.dirname(first), route)
+
+
 def server_lines():
-    """A route exists if it answers. A field exists if a wrong value for it gets a 400."""
-    pages = [(ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("server", "tools")]
+    """A route exists if it answers. A field of OpenAI's exists if a wrong value gets a 400."""
+    names = "protocols", "server", "tools"
+    pages = [(ROOT / f"docs/{name}.md").read_text("utf-8") for name in names]
     fields = [word for word in words_in_code(*pages) if re.fullmatch("[a-z_]+", word)]
     valid = {"messages": user("1"), "prompt": "1", "content": "1", "tokens": [1]}
     with Server("--alias", "NAME", "-n", 1) as server:
-        for method, route in set(re.findall(r"`(GET|HEAD|POST) (/[\w/]+)`", pages[0])):
+        for method, route in set(documented_routes(pages[0].partition("\n## ")[0])):
             if server.http.request(method, route).status_code in (404, 405, 501):
                 continue
             yield f"{method} {route}"
-            if method == "POST":
+            if method == "POST" and re.search("completions$|tokenize$|^/generate", route):
                 assert server.http.post(route, json=valid).is_success, route
                 for field in fields:
                     if server.http.post(route, json=valid | {field: [[{}]]}).status_code == 400:

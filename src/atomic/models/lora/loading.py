@@ -86,10 +86,22 @@ def _with_experts_scales(file: GGUF, name: str, term: LowRank) -> LowRank:
     return term._replace(b=term.b * floats_of(scales).reshape(-1, 1, 1))
 
 
+def _is_rescaled(file: GGUF) -> bool:
+    """Calibrated files with no mark show by their norms: those that were rescaled use all the bits
+    of an F32, while the last one still has the few of a 16-bit checkpoint."""
+
+    def short_share(name: str) -> float:
+        return float(np.mean(file.tensors[name].stored()[::4] % 64 == 0))
+
+    norms = [n for n, t in file.tensors.items() if "norm.weight" in n and t.type.name == "F32"]
+    is_short = "output_norm.weight" in norms and short_share("output_norm.weight") > 0.9
+    return RESCALED in file.keys or (is_short and any(short_share(n) < 0.1 for n in norms))
+
+
 def apply(plan: Plan, paths: Iterable[tuple[Path, float]]) -> str | None:
     """Makes the plan run the sum of the adapters. Returns the chat template that they came with."""
     file, found = plan.file, dict[str, list[LowRank]]()
-    if file.is_rotated or RESCALED in file.keys:
+    if file.is_rotated or _is_rescaled(file):
         raise file.error(
             "its channels were rotated or rescaled as it was quantized, so no adapter fits it; "
             f"use a plainly quantized file, or {_MERGE} and quantize that"
