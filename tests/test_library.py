@@ -51,7 +51,7 @@ def test_closing_frees_the_model_while_a_session_lives(tiny_file, tmp_path):
         session.feed([1, 2])
         session.save(tmp_path / "saved")
         next(pieces)
-        engines = model.engine, model.scheduler.shared.drafter.args[0]
+        engines = model.engine, model.drafting.parts[0]
         held = [weakref.ref(part) for e in engines for part in (e.arena, e.plan.file.data)]
     assert [part() for part in held] == [None] * 4
     for use in (

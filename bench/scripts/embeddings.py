@@ -29,7 +29,6 @@ from numpy.typing import NDArray
 
 import atomic
 from atomic import platform
-from atomic.cli import terminal
 
 NAME, ONNX_NAME, LONGEST = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2", 256
 _PART, _SAMPLE = 500, 128  # passages
@@ -180,7 +179,8 @@ def main() -> None:
         cosine = (vectors[name] * vectors["sentence-transformers"]).sum(1, np.float64).min()
         rate, ratio = len(texts) / spent, spent / seconds["Atomic Q8_0"]
         rows.append([name, str(best[name] or ""), f"{rate:.0f}", f"{ratio:.2f}", f"{cosine:.6f}"])
-    return terminal.print_table(rows, right_from=1)
+    for name, *cells in rows:
+        print(f"{name:28}", *(f"{cell:>14}" for cell in cells))
 
 
 if __name__ == "__main__":

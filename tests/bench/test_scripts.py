@@ -90,7 +90,9 @@ def test_a_reply_that_speculation_changed_fails(tiny_file):
 def test_the_share_of_draft_tokens(tmp_path, monkeypatch):
     path = tiny.scripted(tiny.llama(), [10, 65, 66, 10]).write(tmp_path / "m.gguf")
     plain, model = (atomic.load(path, threads=1, cache_bytes=0, speculate=s) for s in (False, True))
-    monkeypatch.setattr("atomic.generation.speculation.choose", lambda *_: [[66, 10]])
+    monkeypatch.setattr(
+        "atomic.generation.speculation.choose", lambda offers, _: [[66, 10] for _ in offers]
+    )
     assert speculation.compare(plain, model, ["a"], 7).accepted_share == 4 / 7
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import atomic
 from atomic.store.gguf import GGUF, TYPES
-from atomic.text import bpe, rwkv
+from atomic.text import rwkv, splitting
 from fuzz.edits import NUMBERS, TEXTS
 from support import families, tiny
 
@@ -157,7 +157,7 @@ class Tokenizers:
         ]
         named = quoted_in(Path(atomic.__file__).parent / "text", r"tokenizer\.ggml\.[a-z_.]+")
         self._words = [name.removeprefix(prefix) for name in named] + ["eot_token_id", "first"]
-        self._words += [*bpe.SPLITTINGS, *(seed["model"] for seed in self._seeds)]
+        self._words += [*splitting.SPLITTINGS, *(seed["model"] for seed in self._seeds)]
 
     def __call__(self, choose):
         seed = {k: copy.copy(v) for k, v in choose.of(self._seeds).items()}

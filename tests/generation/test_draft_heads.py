@@ -229,7 +229,10 @@ def test_a_rotated_and_calibrated_file_keeps_its_head(is_tied, tmp_path):
     request = Request("q8_0", threads=1)._replace(text="self", chunks=2, rotate=True)
     quantize(source, output := tmp_path / "q.gguf", request)
     assert GGUF(output).tensor("blk.2.nextn.eh_proj.weight").type.name == "Q8_0"
-    expected, found = (scores_of(atomic.load(path))[0, 0] for path in (source, output))
+    expected, found = (  # at one position, the rounding of Q8_0 alone ranges from 3% to 9%
+        np.array([scores_of(model, [(0, end)])[0, 0] for end in (20, 30, 40, 50, 60, 69)])
+        for model in map(atomic.load, (source, output))
+    )
     assert np.linalg.norm(found - expected) < 0.08 * np.linalg.norm(expected)
 
 

@@ -300,7 +300,9 @@ def test_a_stop_string_does_not_break_a_required_call(server, stop):
 @pytest.mark.parametrize("route", [CHAT, TEXT])
 def test_choices_share_one_compiled_schema(model, monkeypatch, route):
     compiled, original = [], Grammar.__init__
-    monkeypatch.setattr(Grammar, "__init__", lambda *a: compiled.append(a) or original(*a))
+    monkeypatch.setattr(
+        Grammar, "__init__", lambda *a, **k: compiled.append(a) or original(*a, **k)
+    )
     wanted = {"type": "json_object"}
     body = Body({"messages": user("Hi"), "prompt": "Hi", "n": 4, "response_format": wanted})
     assert model.submit(*BY_URL[route](body, model.tokenizer).requests).count == 4
