@@ -149,7 +149,8 @@ def main() -> None:
     texts, threads = passages(arguments.passages), arguments.threads
     quantized = atomic.load(f"{NAME}:Q8_0", threads=threads)
     if arguments.scaling:
-        return _scaling(quantized, texts)
+        _scaling(quantized, texts)
+        return
     halves = atomic.load(f"{NAME}:F16", threads=threads)
     engines: dict[str, tuple[Embed, list[int]]] = {
         "Atomic Q8_0": (lambda texts, _: quantized.embed(texts), [0]),

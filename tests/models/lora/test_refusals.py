@@ -120,7 +120,7 @@ def test_a_calibrated_file_with_no_mark_takes_no_adapter(tmp_path):
     model = tiny.llama()
     model.tensors = {k: v.astype("f2").astype("f4") for k, v in model.tensors.items()}
     adapter = adapters.write_peft(tmp_path, UP)
-    assert atomic.load(plain := model.write(tmp_path / "a.gguf", "f16"), lora=adapter)
+    atomic.load(plain := model.write(tmp_path / "a.gguf", "f16"), lora=adapter)
     request = Request(mix="q4_0", text="self", chunks=1, threads=1)
     quantize(plain, path := tmp_path / "m.gguf", request, lambda *_: None)
     path.write_bytes(path.read_bytes().replace(b"atomic.rescaled", b"atomic.whatever"))
