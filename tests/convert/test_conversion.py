@@ -13,7 +13,9 @@ from tokenizers import normalizers, pre_tokenizers, processors
 
 import atomic
 from atomic.convert import checkpoint
-from atomic.convert.conversion import convert
+from atomic.convert.conversion import convert, convert_and_quantize
+from atomic.convert.quantize.request import Request
+from atomic.store.gguf import GGUF
 from support import checkpoints
 from support.checkpoints import edit_json
 
@@ -363,3 +365,27 @@ def test_without_a_tokenizer_the_model_takes_ids(llama):
     assert model.session().feed([1]).shape == (509,)
     with pytest.raises(atomic.ModelError, match="no tokenizer"):
         model.generate("a")
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "key"),
+    [
+        ("tokenizer.json", {"normalizes_questions": True}, "atomic.normalizes_questions"),
+        ("generation_config.json", {"decline_below": 0.75}, "general.sampling.decline_below"),
+    ],
+)
+def test_how_a_model_answers_is_kept_under_version_2(folder, name, given, key):
+    output = folder.parent / "out.gguf"
+    (folder / "generation_config.json").write_text("{}")
+    converted(folder)
+    assert GGUF(output).keys["atomic.format_version"] == 1 and key not in GGUF(output).keys
+    edit_json(folder / name, **given)
+    convert_and_quantize(str(folder), output, Request("q4_0"), False, lambda *_: None)
+    keys = GGUF(output).keys
+    assert [keys["atomic.format_version"], keys[key]] == [2, *given.values()]
+
+
+@pytest.mark.parametrize("value", [80, -0.1, "high", float("nan")])
+def test_a_threshold_must_be_a_probability(folder, value):
+    (folder / "generation_config.json").write_text(json.dumps({"decline_below": value}))
+    assert "'decline_below' is" in refusal(folder)

@@ -54,8 +54,8 @@ def test_heads_that_do_not_fit(tmp_path):
 
 def test_unknown_architecture_and_newer_format(tmp_path):
     model = tiny.atomic()
-    model.keys["atomic.format_version"] = 2
-    assert "version 2 is newer" in refusal(model, tmp_path)
+    model.keys["atomic.format_version"] = 3
+    assert "version 3 is newer" in refusal(model, tmp_path)
     model.architecture = "t5"
     assert "architecture 't5'" in refusal(model, tmp_path)
 

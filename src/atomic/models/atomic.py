@@ -10,7 +10,7 @@ from atomic.models.weights.config import Config
 from atomic.models.weights.weight_map import Checkpoint, Key, WeightMap
 from atomic.plan import Linear, Plan, glra
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 BRANCHES = ("q", "k", "v", "decay", "gate")
 
 # The last question alone, on one line: the model was trained on no more.
@@ -114,14 +114,28 @@ def _tokenizer_keys(checkpoint: Checkpoint, list_tokens: ListTokens) -> dict[str
     }
 
 
+def _answering_keys(checkpoint: Checkpoint) -> dict[str, Key]:
+    """Returns the keys of version 2. A reader of version 1 would run without them, and be wrong."""
+    tokenizer = checkpoint.read_json("tokenizer.json", required=False)
+    generation = checkpoint.read_json("generation_config.json", required=False)
+    if not 0 <= (threshold := generation.get("decline_below", float, 0.0)) <= 1:
+        raise generation.error(f"'decline_below' is {threshold}; make it between 0 and 1")
+    keys: dict[str, Key] = {
+        "atomic.normalizes_questions": tokenizer.get("normalizes_questions", bool, False),
+        "general.sampling.decline_below": threshold,
+    }
+    return {key: value for key, value in keys.items() if value}
+
+
 def map_weights(checkpoint: Checkpoint) -> WeightMap:
     config = _config(checkpoint)
     width, inner, hidden = config.d_model, config.n_heads * config.d_head, config.d_ffn
     weights = WeightMap(checkpoint, "atomic")
     weights.padded_columns = True
+    weights.keys |= (answering := _answering_keys(checkpoint))
     weights.model_keys(
         {
-            "format_version": _FORMAT_VERSION,
+            "format_version": _FORMAT_VERSION if answering else 1,
             "block_count": config.n_layers,
             "embedding_length": width,
             "feed_forward_length": hidden,
