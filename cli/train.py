@@ -45,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--out", required=True, metavar="FOLDER", help="a run that it holds is resumed")
     add("--draft-for", metavar="MODEL", help="train a drafter that speeds this model up")
+    add(
+        "--from",
+        dest="start",
+        metavar="MODEL",
+        help="an ATOMIC checkpoint or GGUF file to go on from",
+    )
     add("--recipe", type=str.lower, choices=RECIPES, help="a set of the flags below")
     add("--preset", type=str.lower, choices=PRESETS, help="the model's shape; default: nano")
     add("--vocab-size", type=at_least(512), metavar="N", help="at most; default: the preset's")
@@ -101,6 +107,7 @@ def _settings(arguments: argparse.Namespace) -> TrainingConfig:
         shape = _for_two_bits(shape)
     given = {field.name: getattr(arguments, field.name, None) for field in fields(TrainingConfig)}
     given["shape"] = shape._replace(vocab_size=arguments.vocab_size or shape.vocab_size)
+    given["new_vocabulary"] = bool(arguments.start and arguments.vocab_size)
     if arguments.teacher and arguments.vocab_size:
         raise InputError("a student takes its teacher's vocabulary; leave out --vocab-size")
     if arguments.encoding and not arguments.data:
@@ -157,6 +164,7 @@ def main(arguments: argparse.Namespace) -> None:
             [files.as_path(name) for name in arguments.data or ()],
             None if arguments.teacher is None else files.as_path(arguments.teacher),
             arguments.type or "q8_0",
+            None if arguments.start is None else files.as_path(arguments.start),
         )
     if result:
         loss = result.held_out_loss

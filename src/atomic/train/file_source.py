@@ -89,6 +89,8 @@ class FileSource:
     """Reads and checks every file at once. Samples are drawn with replacement."""
 
     gets_harder = False
+    normalizes_questions = False
+    decline_below = 0.0
 
     def __init__(self, paths: Sequence[Path], context: int, encoding: str | None = None) -> None:
         self._context = context

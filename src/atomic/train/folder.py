@@ -98,6 +98,8 @@ def export(
     context: int,
     greedy: bool,
     type_name: str,
+    normalizes_questions: bool = False,
+    decline_below: float = 0,
 ) -> Path:
     """Writes a checkpoint in UnikAI Lab's layout, and converts it. Returns the GGUF file."""
     training = {
@@ -107,10 +109,15 @@ def export(
         "decay_max": 1 - INITIAL_FORGETTING[1],
         "initializer_range": INITIAL_DEVIATION,
     }
+    generation: dict[str, Any] = {"do_sample": not greedy}
+    if decline_below > 0:
+        generation["decline_below"] = decline_below
+    if normalizes_questions:
+        tokenizer = tokenizer | {"normalizes_questions": True}
     for name, content in (
         ("config.json", asdict(config) | training),
         ("tokenizer.json", tokenizer),
-        ("generation_config.json", {"do_sample": not greedy}),
+        ("generation_config.json", generation),
     ):
         _write(folder / name, (json.dumps(content, indent=1) + "\n").encode())
     tensors = {

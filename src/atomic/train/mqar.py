@@ -35,6 +35,8 @@ class RecallSource:
     identity = "mqar"
     chat_template: str | None = ""
     gets_harder = True
+    normalizes_questions = False
+    decline_below = 0.0
 
     def tokenizer(self, size: int) -> dict[str, Any]:
         if size < (needed := vocabulary.SMALLEST + len(TOKENS)):

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch import distributed
 from atomic import platform
 from atomic.errors import AtomicError, InputError
 from atomic.models.atomic import AtomicConfig
+from atomic.store import files
 from atomic.train import machine, qat
 from atomic.train.file_source import FileSource
 from atomic.train.folder import State, claimed, export, load_state, save_state
@@ -23,6 +25,7 @@ from atomic.train.network import Network
 from atomic.train.parameters import by_checkpoint_name, initial
 from atomic.train.settings import DEFAULT_STEPS, QAT_TYPES, TrainingConfig
 from atomic.train.sources import Source
+from atomic.train.start import Start, read_start
 from atomic.train.task_source import TaskSource
 from atomic.train.teacher import EngineTeacher
 from atomic.train.trainer import Trainer
@@ -95,7 +98,7 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 
 def _identity(
-    settings: TrainingConfig, source: Source, teacher: EngineTeacher | None
+    settings: TrainingConfig, source: Source, teacher: EngineTeacher | None, start: Start | None
 ) -> dict[str, Any]:
     return {
         "shape": list(settings.shape),
@@ -105,13 +108,18 @@ def _identity(
         "context": settings.context,
         "teacher": teacher and [teacher.identity, settings.teacher_weight],
         "--qat": settings.qat,
+        "--from": start and [start.digest, settings.new_vocabulary],
     }
 
 
 def _starting_state(
-    folder: Path, settings: TrainingConfig, source: Source, teacher: EngineTeacher | None
+    folder: Path,
+    settings: TrainingConfig,
+    source: Source,
+    teacher: EngineTeacher | None,
+    start: Start | None,
 ) -> State:
-    identity = _identity(settings, source, teacher)
+    identity = _identity(settings, source, teacher, start)
     if state := load_state(folder):
         if differing := [name for name in identity if identity[name] != state.identity.get(name)]:
             raise InputError(
@@ -119,7 +127,12 @@ def _starting_state(
                 "repeat that run's command to resume it, or name another folder with -o"
             )
         return state._replace(identity=identity)
-    tokenizer = teacher.tokenizer if teacher else source.tokenizer(settings.shape.vocab_size)
+    if teacher:
+        tokenizer = teacher.tokenizer
+    elif start and not settings.new_vocabulary:
+        tokenizer = start.tokenizer
+    else:
+        tokenizer = source.tokenizer(settings.shape.vocab_size)
     if source.chat_template is not None:
         tokenizer = tokenizer | {"chat_template": source.chat_template}
     return State(identity, tokenizer, 0, 0, 0, {}, 0)
@@ -146,6 +159,8 @@ def _optimize(
             state = state._replace(step=trainer.step, seconds=seconds, furthest=trainer.furthest)
             progress = progress_of(settings, trainer.step, seconds)
             outcome = trainer.measure(min(1, progress))
+            if lowest == math.inf and state.identity["--from"]:  # it may be sure, and wrong
+                hopeless += outcome.loss
             lowest = min(lowest, outcome.loss)
             sound = outcome.loss < lowest + spike
             lost = not (outcome.loss < hopeless and math.isfinite(outcome.norm))
@@ -191,9 +206,15 @@ def train(
     data: Sequence[Path] = (),
     teacher_path: Path | None = None,
     type_name: str = "q8_0",
+    start_path: Path | None = None,
 ) -> Result | None:
     """Resumes the run in `folder`, if there is one. Processes after the first return None."""
     dtype = machine.activations_type(settings.precision)
+    if start_path and files.same_file(start_path, folder):
+        raise InputError(f"{folder} is the model to start from; name a new folder with -o")
+    if start := read_start(start_path) if start_path else None:
+        size = (settings if settings.new_vocabulary else start).shape.vocab_size
+        settings = replace(settings, shape=start.shape._replace(vocab_size=size))
     source = _source_for(settings, data)
     with ExitStack() as stack:
         teacher = EngineTeacher(teacher_path, stack) if teacher_path else None
@@ -202,7 +223,7 @@ def train(
         if first := stack.enter_context(_process_group()):
             try:
                 stack.enter_context(claimed(folder))
-                state = _starting_state(folder, settings, source, teacher)
+                state = _starting_state(folder, settings, source, teacher, start)
             except AtomicError as error:
                 state = error
         else:
@@ -210,12 +231,14 @@ def train(
         if isinstance(state := _from_first(state), AtomicError):
             raise state
         assert state is not None
-        if state.identity != _identity(settings, source, teacher):
+        if state.identity != _identity(settings, source, teacher, start):
             raise InputError("this process has other data or flags than the first; match them")
         source.prepare(state.tokenizer)
 
         config = config_for(settings, state.tokenizer)
         parameters = initial(config, state.tokenizer["vocab"], settings.seed)
+        if start:
+            start.copy_into(parameters, config, state.tokenizer["vocab"], settings.seed)
         network = Network(parameters, config, dtype, settings.qat)
         trainer = Trainer(network, source, settings, pool, teacher)
         trainer.restore(state.step, state.furthest, state.tensors)
@@ -234,6 +257,7 @@ def train(
             folder, config, qat.rounded(parameters, settings.qat), state.tokenizer,
             settings.context, source.chat_template is None,
             QAT_TYPES[settings.qat] if settings.qat else type_name,
+            getattr(source, "normalizes_questions", False), getattr(source, "decline_below", 0),
         )  # fmt: skip
         loss = trainer.held_out_loss()
         return Result(model, count, state.step, state.tokens, state.seconds, loss)

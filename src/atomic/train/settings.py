@@ -33,6 +33,7 @@ class TrainingConfig:
     encoding: str | None = None  # of those files
     teacher_weight: float = 0.5
     qat: str | None = None
+    new_vocabulary: bool = False  # in place of the start's
     # A resumed run may change these.
     steps: int | None = None
     seconds: float | None = None

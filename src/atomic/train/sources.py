@@ -16,6 +16,8 @@ class Source(Protocol):
     identity: str  # differs if the data does
     chat_template: str | None  # None is ATOMIC's usual one, for questions with one right answer
     gets_harder: bool  # so that a rising loss is no sign of divergence
+    normalizes_questions: bool  # its questions went through `normalized`, as users' then must
+    decline_below: float  # the confidence under which the model is to decline; 0 is never
 
     def tokenizer(self, size: int) -> dict[str, Any]:
         """The content of a tokenizer.json that suits this data."""
