@@ -2,6 +2,7 @@
 
 # Modules, so that a command imports only those that it needs.
 __all__ = [
+    "answers",
     "comparison",
     "lm_eval",
     "peers",

@@ -1,19 +1,26 @@
-"""Exact answers and valid format on questions, through the engine."""
+"""How many questions a model gets right, declines and gets wrong, through the engine."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
+from atomic.bench import answers
 from atomic.chat import DECLINED
 from atomic.errors import InputError
-from atomic.generation import End, Event, Request, reply_of
+from atomic.generation import End, Event, Failure, Request, reply_of
 from atomic.model import Model
 from atomic.store import files
 from atomic.train.records import records
 from atomic.train.tasks import question_sets
 
 MAX_TOKENS = 1024  # of a reply; one that goes on is wrong
+_IN_FLIGHT = 64  # questions; enough to fill every slot
+
+Outcome = Literal["right", "declined", "wrong"]
+OUTCOMES = get_args(Outcome)
 
 _FORMAT = re.compile(r"((?:\d+\. [^\n]+\n)+)</think>\n<answer>([^\n<>]+)</answer>")
 
@@ -23,12 +30,17 @@ class Question(NamedTuple):
     question: str
     answer: str
 
+    @property
+    def answerable(self) -> bool:
+        return not answers.is_exact(self.answer, DECLINED)
+
 
 class Graded(NamedTuple):
     asked: Question
     output: str
     valid: bool
     exact: bool
+    outcome: Outcome
 
 
 def frozen(name: str) -> list[Question]:
@@ -58,46 +70,75 @@ def is_valid(output: str) -> bool:
     return bool(steps) and all(step.startswith(f"{n}. ") for n, step in enumerate(steps, 1))
 
 
-def is_exact(answer: str, asked: Question) -> bool:
-    """Whether it differs from the right answer in letter case and spacing at most."""
-    return answer.casefold().split() == asked.answer.casefold().split()
+def greedy_replies(
+    model: Model, questions: Sequence[Question], logprobs: int | None = None, **options: Any
+) -> Iterator[tuple[int, list[Event]]]:
+    """Asks them in shared passes. Yields each one's index and events, as its reply ends."""
+    options |= {"max_tokens": MAX_TOKENS, "temperature": 0}
+    events: defaultdict[int, list[Event]] = defaultdict(list)
+    with model.submit() as job:
+        while job.unfinished or job.count < len(questions):
+            for asked in questions[job.count : job.count + _IN_FLIGHT - job.unfinished]:
+                messages = [{"role": "user", "content": asked.question}]
+                job.add(Request(messages=messages, options=options, logprobs=logprobs))
+            for index, event in job.take():
+                if isinstance(event, Failure):
+                    raise event.error
+                events[index].append(event)
+                if isinstance(event, End):
+                    yield index, events.pop(index)
 
 
-def greedy_events(model: Model, asked: Question, logprobs: int | None = None) -> list[Event]:
-    request = Request(
-        messages=[{"role": "user", "content": asked.question}],
-        options={"max_tokens": MAX_TOKENS, "temperature": 0},
-        logprobs=logprobs,
-    )
-    return [event for _, event in model.submit(request)]
+def grade(model: Model, asked: Question, events: Sequence[Event]) -> Graded:
+    answer, end = reply_of(events).text, events[-1]
+    assert isinstance(end, End)
+    output, whole = model.tokenizer.decode(end.tokens), end.cause == "turn"
+    is_right = answers.matches if model.chat_format.sections.answer else answers.concludes
+    outcome: Outcome = "wrong"
+    if answers.is_exact(answer, DECLINED):
+        outcome = "declined"
+    elif whole and asked.answerable and is_right(answer, asked.answer):
+        outcome = "right"
+    exact = answers.is_exact(answer, asked.answer)
+    return Graded(asked, output, whole and is_valid(output), exact, outcome)
 
 
-def grade(model: Model, asked: Question) -> Graded:
-    events = greedy_events(model, asked)
-    answer = reply_of(events).text
-    (end,) = (event for event in events if isinstance(event, End))
-    output = model.tokenizer.decode(end.tokens)
-    return Graded(asked, output, is_valid(output) and end.cause == "turn", is_exact(answer, asked))
+def _share(truths: list[bool]) -> float | None:
+    return fmean(truths) if truths else None
 
 
-def _shares(graded: list[Graded]) -> dict[str, Any]:
+def _outcomes(graded: list[Graded]) -> dict[str, Any]:
+    shares = {name: _share([each.outcome == name for each in graded]) for name in OUTCOMES}
+    return {"questions": len(graded), **shares}
+
+
+def _forms(graded: list[Graded]) -> dict[str, Any]:
     return {
-        "questions": len(graded),
-        "valid_format": fmean(each.valid for each in graded) if graded else None,
-        "exact": fmean(each.exact for each in graded) if graded else None,
+        "valid_format": _share([each.valid for each in graded]),
+        "exact": _share([each.exact for each in graded]),
     }
 
 
 def summary(graded: list[Graded], mistakes: bool) -> dict[str, Any]:
     """Returns the scores. `exact` is of questions with an answer, and `declined` of the others."""
-    kinds = dict.fromkeys(each.asked.kind for each in graded)
-    scores = _shares(graded) | {
-        "exact": _shares([g for g in graded if g.asked.answer != DECLINED])["exact"],
-        "declined": _shares([g for g in graded if g.asked.answer == DECLINED])["exact"],
-        "kinds": {kind: _shares([g for g in graded if g.asked.kind == kind]) for kind in kinds},
+    answerable = [each for each in graded if each.asked.answerable]
+    unanswerable = _outcomes([each for each in graded if not each.asked.answerable])
+    kinds: dict[str, list[Graded]] = {}
+    for each in graded:
+        kinds.setdefault(each.asked.kind, []).append(each)
+    scores = {
+        "questions": len(graded),
+        "answerable": _outcomes(answerable),
+        "unanswerable": unanswerable,
+        "valid_format": _forms(graded)["valid_format"],
+        "exact": _forms(answerable)["exact"],
+        "declined": unanswerable["declined"],
+        "kinds": {kind: _outcomes(some) | _forms(some) for kind, some in kinds.items()},
     }
     if mistakes:
         scores["mistakes"] = [
-            {**g.asked._asdict(), "reply": g.output} for g in graded if not g.exact
+            {**each.asked._asdict(), "reply": each.output, "outcome": each.outcome}
+            for each in graded
+            if each.outcome != ("right" if each.asked.answerable else "declined")
         ]
     return scores

@@ -1,4 +1,4 @@
-"""Exact answers and valid format, on the frozen test questions or on your own."""
+"""Right, declined and wrong answers, on the frozen test questions or on your own."""
 
 import argparse
 from collections import Counter
@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from atomic.bench.reasoning import Question
 
 _SETS = {"numbers": "unseen numbers", "wordings": "unseen wordings", "free": "freely written"}
+_GROUPS = (
+    ("answerable", "questions with an answer", ("right", "declined", "wrong")),
+    ("unanswerable", "questions to decline", ("declined", "wrong")),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--published", action="store_true", help="only the 13 kinds of UnikAI Lab's model")
     add("--limit", type=at_least(1), metavar="N", help="at most so many questions of each kind")
-    add("--mistakes", action="store_true", help="also give each wrong reply")
+    add("--mistakes", action="store_true", help="also give each reply that is not right")
 
 
 def _sets(arguments: argparse.Namespace) -> dict[str, list["Question"]]:
@@ -46,35 +50,53 @@ def _sets(arguments: argparse.Namespace) -> dict[str, list["Question"]]:
     return sets
 
 
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _cell(scores: dict[str, Any] | None) -> str:
+    from atomic.bench.reasoning import OUTCOMES
+
+    if not scores or not scores["questions"]:
+        return "-"
+    return " ".join(f"{scores[outcome]:6.1%}" for outcome in OUTCOMES)
+
+
 def show(summaries: dict[str, dict[str, Any]]) -> None:
-    for summary in summaries.values():
-        for mistake in summary.get("mistakes", []):
-            print(terminal.harmless("{question}\n{reply}\nexpected: {answer}\n".format(**mistake)))
-
-    def row(name: str, shares: list[float | None]) -> list[str]:
-        return [name, *("-" if share is None else f"{share:.1%}" for share in shares)]
-
+    mistake = "{question}\n{reply}\n{outcome}; expected: {answer}\n"
     every = summaries.values()
-    kinds = dict.fromkeys(kind for summary in every for kind in summary["kinds"])
-    rows = [["", *(_SETS.get(name, "yours") for name in summaries)]]
-    rows += [
-        row(k, [s["kinds"].get(k, {}).get("exact") for s in every]) for k in kinds if len(kinds) > 1
-    ]
-    rows.append(["questions", *(f"{summary['questions']:,}" for summary in every)])
-    for key in ("exact", "declined", "valid_format"):
-        rows.append(row(key.replace("_", " "), [summary[key] for summary in every]))
+    for summary in every:
+        for fields in summary.get("mistakes", []):
+            print(terminal.harmless(mistake.format(**fields)))
+
+    names = [_SETS.get(name, "yours") for name in summaries]
+    if len(kinds := dict.fromkeys(kind for summary in every for kind in summary["kinds"])) > 1:
+        rows = [[kind, *(_cell(each["kinds"].get(kind)) for each in every)] for kind in kinds]
+        terminal.print_table([["right, declined, wrong", *names], *rows], right_from=1)
+        print()
+    rows = [["", *names]]
+    for group, title, outcomes in _GROUPS:
+        scores = [summary[group] for summary in every]
+        if any(each["questions"] for each in scores):
+            rows.append([title, *(f"{each['questions']:,}" for each in scores)])
+            rows += [[f"  {key}", *(_percent(each[key]) for each in scores)] for key in outcomes]
+    if any(summary["valid_format"] for summary in every):  # a general model has no such format
+        rows.append(["valid format", *(_percent(summary["valid_format"]) for summary in every)])
     terminal.print_table(rows, right_from=1)
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    from atomic.bench.reasoning import Graded, grade, summary
+    from atomic.bench.reasoning import Graded, grade, greedy_replies, summary
 
     sets = _sets(arguments)
     model = loading.load(arguments.model, arguments)
-    graded = {name: list[Graded]() for name in sets}
-    every = [(name, asked) for name, questions in sets.items() for asked in questions]
+    summaries, done, total = {}, 0, sum(map(len, sets.values()))
     with terminal.progress_bar(terminal.PATIENCE) as progress:
-        for done, (name, asked) in enumerate(every):
-            progress(_SETS.get(name, ""), done, len(every))
-            graded[name].append(grade(model, asked))
-    return {name: summary(each, arguments.mistakes) for name, each in graded.items()}
+        for name, questions in sets.items():
+            graded: dict[int, Graded] = {}
+            for index, events in greedy_replies(model, questions):
+                graded[index] = grade(model, questions[index], events)
+                progress(_SETS.get(name, ""), done := done + 1, total)
+            in_order = [graded[index] for index in range(len(questions))]
+            summaries[name] = summary(in_order, arguments.mistakes)
+    return summaries

@@ -4,7 +4,8 @@ Run as `python -m bench.scripts.confidence`.
 """
 
 import argparse
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from random import Random
 from statistics import fmean
 from typing import NamedTuple
@@ -12,9 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 import atomic
-from atomic.bench.reasoning import Question, frozen, greedy_events, is_exact
-from atomic.chat import reasoning
-from atomic.generation import reply_of
+from atomic.bench.reasoning import Question, frozen, grade, greedy_replies, questions_in
 from atomic.serve.confidence import DEFAULT_THRESHOLD, confidence
 from atomic.train.tasks import generator
 
@@ -27,12 +26,11 @@ class Outcome(NamedTuple):
     confidence: float
 
 
-def outcomes(model: atomic.Model, questions: Iterable[Question]) -> Iterator[Outcome]:
+def outcomes(model: atomic.Model, questions: Sequence[Question]) -> Iterator[Outcome]:
     """Greedy. Any answer to a question that should be declined is wrong."""
-    for asked in questions:
-        events = greedy_events(model, asked, logprobs=0)
-        answer = reply_of(events).text
-        yield Outcome(answer == reasoning.DECLINED, is_exact(answer, asked), confidence(events))
+    for index, events in greedy_replies(model, questions, logprobs=0):
+        outcome = grade(model, questions[index], events).outcome
+        yield Outcome(outcome == "declined", outcome == "right", confidence(events))
 
 
 def auroc(right: list[float], wrong: list[float]) -> float:
@@ -71,10 +69,15 @@ def main() -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a GGUF file; default: the bundled model")
     add("-t", "--threads", type=int)
+    add("-f", "--file", type=Path, help="JSONL of questions and answers, in place of the sets")
     add("--limit", type=int, help="questions from each set")
     add("--validation", action="store_true", help="on these alone may a threshold be chosen")
     arguments = parser.parse_args()
     model = atomic.load(arguments.model, threads=arguments.threads)
+    if arguments.file:
+        questions = questions_in(arguments.file)[: arguments.limit]
+        _report(arguments.file.name, list(outcomes(model, questions)))
+        return
     if arguments.validation:
         _report("validation", list(outcomes(model, _validation(arguments.limit or 4000))))
         return

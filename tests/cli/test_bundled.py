@@ -82,6 +82,9 @@ def test_a_users_questions_are_graded_by_kind(tmp_path):
         {"question": TRAIN, "answer": "180  KM", "kind": "speed"},
         {"question": TRAIN, "answer": "180", "kind": "speed"},
         {"question": "What is 2 + 3?", "answer": 5},
+        {"question": "What is 2 + 3?", "answer": 6, "kind": "sums"},
+        {"question": "Who wrote Hamlet?", "answer": "Shakespeare", "kind": "books"},
+        {"question": "Who wrote Hamlet?", "answer": "I cannot answer that", "kind": "books"},
     ]
     path = tmp_path / "questions.json"
     path.write_bytes(json.dumps(rows).encode("utf-16"))
@@ -89,9 +92,14 @@ def test_a_users_questions_are_graded_by_kind(tmp_path):
     assert {kind: each["exact"] for kind, each in result["kinds"].items()} == {
         "speed": 0.5,
         "other": 1,
+        "sums": 0,
+        "books": 0.5,
     }
-    assert [mistake["answer"] for mistake in result["mistakes"]] == ["180"]
-    assert "66.7%" in output("eval", "reasoning", "-f", path)
+    assert result["answerable"] == {"questions": 5, "right": 0.6, "declined": 0.2, "wrong": 0.2}
+    assert result["unanswerable"] == {"questions": 1, "right": 0, "declined": 1, "wrong": 0}
+    mistakes = [(mistake["answer"], mistake["outcome"]) for mistake in result["mistakes"]]
+    assert mistakes == [("6", "wrong"), ("Shakespeare", "declined")]
+    assert "60.0%" in output("eval", "reasoning", "-f", path)
     path.write_text('\n{"question": "a"}')
     assert "line 2" in refusal("eval", "reasoning", "-f", path)
 
