@@ -24,22 +24,36 @@ _IN_GROUPS = r"(?<![\d.]|\d[{0}])[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+(?![{0}]?\d)"
 _BY_COMMAS = regex.compile(_IN_GROUPS.format(",'"))
 _BY_SPACES = regex.compile(_IN_GROUPS.format("\u00a0\u2009\u202f"))
 _LOOSE_SPACE = regex.compile(r" (?=[,.?!;:](?: |$)|%(?!\d)|'s\b)|(?<=(?<!\d ?)[$€£]) (?=\d)")
+_MISPLACED_SPACE = regex.compile(r" ([,.?!])(?=\p{L})")
 _TIGHT_SENTENCE = regex.compile(r"(?<=\p{L}{2}[.,?!]|\d[.,?!](?=\p{L}))(?=[\p{L}\d])")
 _BARE_POINT = regex.compile(r"(?<![\w.])(?=\.\d)")
+# No script needs so many on one letter, and sorting them takes quadratic time.
+_EXCESS_MARKS = regex.compile(r"[\p{M}\uff9e\uff9f]{30}\K[\p{M}\uff9e\uff9f]+")
+_MOST_PASSES = 4
 
 
 def _without_separators(number: regex.Match[str]) -> str:
     return regex.sub(r"\D", "", number[0])
 
 
-def normalized(question: str) -> str:
-    """Returns it on one line, in lower case, with plain digits and no closing punctuation."""
-    text = regex.sub(r"\p{Cf}", "", unicodedata.normalize("NFC", question))
+def _respelt(question: str) -> str:
+    text = _EXCESS_MARKS.sub("", regex.sub(r"\p{Cf}", "", question))
+    text = unicodedata.normalize("NFC", text).replace("i\u0307", "i")  # as `lower` leaves İ
     if " " in text:  # otherwise the other spaces part words, and numbers too
         text = _BY_SPACES.sub(_without_separators, text)
     text = _MIXED_FRACTION.sub(" ", _POWER.sub(r"^\g<0>", text)).translate(_LOOKALIKES)
     text = unicodedata.normalize("NFKC", text).casefold().translate(_LOOKALIKES)
     text = regex.sub(r"[\d--0-9]", lambda digit: str(int(digit[0])), text, flags=regex.V1)
     text = _BY_COMMAS.sub(_without_separators, " ".join(text.split()))
+    text = _MISPLACED_SPACE.sub(r"\1 ", text)
     text = _TIGHT_SENTENCE.sub(" ", _BARE_POINT.sub("0", _LOOSE_SPACE.sub("", text)))
     return regex.sub(r"(?r)(?:[ .?]|(?<![\d)])!)+$", "", text) or text
+
+
+def normalized(question: str) -> str:
+    """Returns it on one line, in lower case, with plain digits and no closing punctuation."""
+    for _ in range(_MOST_PASSES):  # one change can call for another, as the end of "a ;?" does
+        question, before = _respelt(question), question
+        if question == before:
+            break
+    return question
