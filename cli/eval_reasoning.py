@@ -4,7 +4,7 @@ import argparse
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from atomic.cli import loading, terminal
+from atomic.cli import loading, sampling, terminal
 from atomic.cli.loading import at_least
 from atomic.errors import InputError
 from atomic.store import files
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--published", action="store_true", help="only the 13 kinds of UnikAI Lab's model")
     add("--limit", type=at_least(1), metavar="N", help="at most so many questions of each kind")
+    sampling.add_option(add, "decline_below")
     add("--mistakes", action="store_true", help="also give each reply that is not right")
 
 
@@ -94,7 +95,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     with terminal.progress_bar(terminal.PATIENCE) as progress:
         for name, questions in sets.items():
             graded: dict[int, Graded] = {}
-            for index, events in greedy_replies(model, questions):
+            for index, events in greedy_replies(
+                model, questions, decline_below=arguments.decline_below
+            ):
                 graded[index] = grade(model, questions[index], events)
                 progress(_SETS.get(name, ""), done := done + 1, total)
             in_order = [graded[index] for index in range(len(questions))]

@@ -1,6 +1,7 @@
 """The flags that say how to generate, made from the table of options."""
 
 import argparse
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -27,16 +28,24 @@ def _parse(name: str, text: str) -> Any:
         raise argparse.ArgumentTypeError(str(error).removeprefix(f"{name} ")) from None
 
 
+def add_option(add: Callable[..., object], name: str) -> None:
+    option = OPTIONS[name]
+    how: dict[str, Any] = (
+        {"action": "append"} if option.kind is list else {"type": partial(_parse, name)}
+    )
+    default = ""
+    if option.default not in (None, ()):
+        of_file = "the file's, or " * bool(option.gguf)
+        default = f"; default: {of_file}{option.default:g}"
+    metavar = _METAVARS[option.kind]
+    add(*option.flags, dest=name, metavar=metavar, help=option.help + default, **how)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("generation").add_argument
     for name, option in OPTIONS.items():
         if option.flags:
-            how: dict[str, Any] = (
-                {"action": "append"} if option.kind is list else {"type": partial(_parse, name)}
-            )
-            default = "" if option.default in (None, ()) else f"; default: {option.default:g}"
-            metavar = _METAVARS[option.kind]
-            add(*option.flags, dest=name, metavar=metavar, help=option.help + default, **how)
+            add_option(add, name)
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:

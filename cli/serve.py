@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from atomic import platform
-from atomic.cli import loading, terminal
+from atomic.cli import loading, sampling, terminal
 from atomic.cli.loading import at_least
 from atomic.errors import AtomicError, InputError, needs_extra
 
@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-queue", type=at_least(0), default=128, metavar="N", help="waiting requests: 128")
     tokens = "most tokens in a reply: 32768; -1 is no limit"
     add("-n", "--n-predict", type=at_least(-1), default=32768, metavar="N", help=tokens)
+    sampling.add_option(add, "decline_below")
     add("--api-key", metavar="KEY,...", help=f"guards all but /health; default: ${_KEY}")
     add("--allowed-hosts", type=_items, default=[], metavar="NAME,...", help="for the Host header")
     add("--cors-origins", type=_items, default=[], metavar="URL,...", help="pages that may call")
@@ -61,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--escalate-below",
         type=loading.number("a number from 0 to 1", lambda value: 0 <= value <= 1),
         metavar="P",
-        help="unsure means a token less likely than this; 0 escalates only what is declined",
+        help="the confidence that counts as unsure; default: that of --decline-below, or else 0.8",
     )
 
 
@@ -165,7 +166,6 @@ def _larger(arguments: argparse.Namespace) -> "Served | Remote | None":
 
 
 def _models(arguments: argparse.Namespace) -> "Models":
-    from atomic.serve.confidence import DEFAULT_THRESHOLD
     from atomic.serve.disk_cache import CacheFolder
     from atomic.serve.models import Models, Served, key_of
     from atomic.store.files import as_path
@@ -189,7 +189,8 @@ def _models(arguments: argparse.Namespace) -> "Models":
         (arguments.max_memory or math.inf) * 2**20,
         None if arguments.n_predict == -1 else arguments.n_predict,
         _larger(arguments),
-        DEFAULT_THRESHOLD if arguments.escalate_below is None else arguments.escalate_below,
+        arguments.escalate_below,
+        arguments.decline_below,
     )
     for served in (*named, models.larger):
         if isinstance(served, Served):  # a file that cannot run is refused now

@@ -1,4 +1,4 @@
-"""How well escalation's confidence tells the bundled model's right answers from its wrong ones.
+"""How well the confidence tells the bundled model's right answers from its wrong ones.
 
 Run as `python -m bench.scripts.confidence`.
 """
@@ -14,7 +14,8 @@ import numpy as np
 
 import atomic
 from atomic.bench.reasoning import Question, frozen, grade, greedy_replies, questions_in
-from atomic.serve.confidence import DEFAULT_THRESHOLD, confidence
+from atomic.generation import End
+from atomic.serve.confidence import DEFAULT_THRESHOLD
 from atomic.train.tasks import generator
 
 _THRESHOLDS = sorted({0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, DEFAULT_THRESHOLD})
@@ -28,9 +29,10 @@ class Outcome(NamedTuple):
 
 def outcomes(model: atomic.Model, questions: Sequence[Question]) -> Iterator[Outcome]:
     """Greedy. Any answer to a question that should be declined is wrong."""
-    for index, events in greedy_replies(model, questions, logprobs=0):
+    for index, events in greedy_replies(model, questions, logprobs=0, decline_below=0):
         outcome = grade(model, questions[index], events).outcome
-        yield Outcome(outcome == "declined", outcome == "right", confidence(events))
+        (confidence,) = (event.confidence or 0 for event in events if isinstance(event, End))
+        yield Outcome(outcome == "declined", outcome == "right", confidence)
 
 
 def auroc(right: list[float], wrong: list[float]) -> float:
@@ -44,13 +46,13 @@ def _report(name: str, found: list[Outcome]) -> None:
     area = f"{auroc(right, wrong):.3f}" if right and wrong else "-"
     print(f"{name}: {len(found):,} questions, {len(found) - len(answered):,} declined, ", end="")
     print(f"{len(right):,} right, {len(wrong):,} wrong; AUROC {area}")
-    print("  threshold  escalated  accuracy of the rest  wrong caught  right lost")
+    print("  threshold   declined  accuracy of the rest  wrong caught  right lost")
     for threshold in _THRESHOLDS:
         kept = [each.right for each in answered if each.confidence >= threshold]
         shares = (kept, [c < threshold for c in wrong], [c < threshold for c in right])
         accuracy, caught, lost = (f"{fmean(each):.1%}" if each else "-" for each in shares)
-        escalated = 1 - len(kept) / len(found)
-        print(f"  {threshold:9.2f}  {escalated:9.1%}  {accuracy:>20}  {caught:>12}  {lost:>10}")
+        declined = 1 - len(kept) / len(found)
+        print(f"  {threshold:9.2f}  {declined:9.1%}  {accuracy:>20}  {caught:>12}  {lost:>10}")
 
 
 def _validation(count: int) -> list[Question]:

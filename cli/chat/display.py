@@ -30,10 +30,9 @@ if TYPE_CHECKING:
 
 Piece = Reasoning | Text
 
-_GENERAL_MODEL = (
-    "note: this model knows only school arithmetic, lists and logic. For a general one, run "
-    "`atomic run HuggingFaceTB/SmolLM2-135M-Instruct`"
-)
+_NARROW = "this model knows only school arithmetic, lists and logic"
+_UNSURE = "this model was not sure of its answer"
+_GENERAL_MODEL = "For a general one, run `atomic run HuggingFaceTB/SmolLM2-135M-Instruct`"
 
 
 class _Plain:
@@ -160,7 +159,7 @@ class Display:
     tagged: bool = False  # the model puts a short answer between tags
     context_full: str = NOTES["context"]  # what to say when that ends a reply
     latest: End | None = None
-    unanswered: bool = False  # the latest reply ended in its scratchpad, or right after it
+    unanswered: bool = False  # the latest reply ended before it had an answer to give
     drawing_seconds: float = 0  # of the latest reply
 
     def _stream(self, job: Job, shown: list[Piece]) -> End:
@@ -189,16 +188,21 @@ class Display:
         end = self.latest = _run(job, shown.append) if self.as_json else self._stream(job, shown)
         reply = reply_of(shown)
         cut = end.finish_reason == "length" and end.usage.reasoning_tokens > 0 and not reply.text
-        self.unanswered = cut or end.cause == "no_answer"
+        dropped = bool(end.withheld) and end.cause != "turn"  # since a limit cut it short
+        self.unanswered = cut or dropped or end.cause == "no_answer"
         if self.as_json:
             print(_as_json(reply, end))
-        if self.tagged and reply.text == DECLINED:
-            terminal.say(_GENERAL_MODEL)
+        if self.tagged and reply.text == DECLINED and not dropped:
+            terminal.say(f"note: {_UNSURE if end.withheld else _NARROW}. {_GENERAL_MODEL}")
+        elif end.withheld and not dropped:
+            terminal.say(f"note: {_UNSURE}; --decline-below 0 shows it")
         if end.cause == "context":
             terminal.say(f"note: {self.context_full}")
         elif end.cause == "no_answer":
             terminal.say(f"error: {NOTES[end.cause]}")
         elif cut:
             terminal.say("error: the reply ended in the scratchpad, with no answer; raise -n")
+        elif dropped:
+            terminal.say("error: the reply was cut off before the end of its answer; raise -n")
         if end.usage.completion_tokens and not self.as_json:
             terminal.say(_summary(end.usage), terminal.DIM)

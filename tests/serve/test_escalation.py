@@ -89,7 +89,9 @@ def test_only_what_is_escalated_leaves_and_never_the_clients_key(recorded):
     server.chat(DECLINE, logit_bias={"5": 1})
     server.complete(DECLINE)
     assert upstream.seen == []
-    response = server.client.chat.completions.create(model="small", messages=user(DECLINE))
+    response = server.client.chat.completions.create(
+        model="small", messages=user(DECLINE), extra_body={"decline_below": 0.5}
+    )
     assert response.model == f"127.0.0.1:{upstream.server_port}"
     ((path, headers, body),) = upstream.seen
     assert (path, body) == (CHAT, {"model": "big", "messages": user(DECLINE)})

@@ -2,7 +2,8 @@
 
 from atomic.chat.preparation import Preparer
 from atomic.chat.questions import normalized
-from atomic.chat.reasoning import DECLINED, sections_of
+from atomic.chat.reasoning import sections_of
 from atomic.chat.template import ChatFormat
+from atomic.generation import DECLINED
 
 __all__ = ["DECLINED", "ChatFormat", "Preparer", "normalized", "sections_of"]

@@ -77,6 +77,10 @@ class Preparer:
 
     def params(self, request: Request) -> SamplingParams:
         params = SamplingParams(self._defaults, **request.options)
+        if request.messages is None and request.prompt is not None:
+            if request.options.get("decline_below"):
+                raise InputError("decline_below is for chats; leave it out for a plain prompt")
+            params.decline_below = 0.0
         if params.think is None:
             params.think = _variables(request).get("enable_thinking")
         rows = self._shared.engine.plan.vocabulary
@@ -176,7 +180,12 @@ class Preparer:
                 return TextStream(tokenizer, params.stop, spoken | tags)
             hidden = prompt.needs_scratchpad and (params.think is False or params.think_budget == 0)
             reader = parser() if parser else None
-            return ChatStream(tokenizer, params.stop, spoken, prompt, reader, not hidden)
+            # A capital would break a grammar, or stand in the middle of an answer that was begun.
+            free = params.json_schema is None and not (
+                params.grammar or request.continue_final_message
+            )
+            capital = free and self.chat_format.normalizes
+            return ChatStream(tokenizer, params.stop, spoken, prompt, reader, not hidden, capital)
 
         tasks = []
         for offset in range(request.n):

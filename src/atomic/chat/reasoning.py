@@ -17,8 +17,6 @@ HARMONY_SECTIONS = Sections(Tags("<|channel|>analysis<|message|>", "<|end|>"))
 _ANSWER_TAGS = (Tags("<answer>", "</answer>"),)
 ALL_TAGS = [tag for tags in (*_REASONING_TAGS, *_ANSWER_TAGS) for tag in tags]
 
-DECLINED = "I cannot answer that"  # what models trained on the built-in tasks answer beyond them
-
 
 def label_of(sections: Sections) -> str:
     """Returns what follows the scratchpad's opening tag, and is no part of its text."""

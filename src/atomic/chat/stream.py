@@ -27,6 +27,7 @@ class ChatStream(TextStream):
         prompt: Prompt,
         parser: "Parser | None",
         shows_reasoning: bool,
+        capitalizes: bool = False,
     ) -> None:
         super().__init__(tokenizer, stops, spoken)
         special = tokenizer.vocabulary.special
@@ -35,16 +36,36 @@ class ChatStream(TextStream):
         self._marks = {special[tag]: mark for tag, mark in marks.items()}
         self._spellings = {ord(mark): tag for tag, mark in marks.items()}
         marked = (tags and Tags(*(marks.get(t, t) for t in tags)) for tags in prompt.sections)
+        self._sections = Sections(*marked)
         self._splitter = Splitter(
-            Sections(*marked), bool(prompt.thinking), prompt.spaced, label_of(prompt.sections)
+            self._sections, bool(prompt.thinking), prompt.spaced, label_of(prompt.sections)
         )
         self._parser, self._shows_reasoning = parser, shows_reasoning
-        self._said = False
+        self._said, self._capital_due = False, capitalizes
+        self._written: list[str] | None = [] if prompt.needs_scratchpad else None  # with marks
         self.thinking = self._splitter.thinking
 
     @property
     def answered(self) -> bool:
         return self._said or not self._splitter.has_thought
+
+    @property
+    def well_formed(self) -> bool:
+        """A model that needs its scratchpad follows it with one answer in tags, and no more."""
+        reasoning, answer = self._sections
+        if self._written is None or not (reasoning and answer):
+            return self.answered
+        rest = "".join(self._written).partition(reasoning.closing)[2].strip()
+        inside = rest.removeprefix(answer.opening).removesuffix(answer.closing)
+        enclosed = rest.startswith(answer.opening) and (
+            self.stopped or rest.endswith(answer.closing)
+        )
+        return self._said and enclosed and not any(tag in inside for tag in (*reasoning, *answer))
+
+    def answer_events(self, text: str, last: bool = False) -> list[Event]:
+        if text and self._capital_due:
+            text, self._capital_due = text[0].title() + text[1:], False
+        return super().answer_events(text, last)
 
     def is_markup(self, token: int) -> bool:
         dropped = self._splitter.fresh and self.tokenizer.bytes_of(token).isspace()
@@ -67,6 +88,8 @@ class ChatStream(TextStream):
 
     def events_of(self, text: str, last: bool) -> list[Event]:
         events: list[Event] = []
+        if self._written is not None:
+            self._written.append(text)
         for piece in [*self._splitter.push(text), *(self._splitter.finish() if last else ())]:
             text = piece.text.translate(self._spellings)
             if isinstance(piece, Reasoning):

@@ -16,6 +16,7 @@ from atomic.chat.messages import (
     marker,
     markers_in,
 )
+from atomic.chat.questions import normalized
 from atomic.chat.reasoning import HARMONY_SECTIONS, opens_scratchpad, sections_of
 from atomic.errors import AtomicError, InputError, Notice
 from atomic.generation import Messages, Prompt, Sections
@@ -82,6 +83,7 @@ class ChatFormat:
         self._spaced = tokenizer.prefix.at_start or isinstance(tokenizer.method, rwkv.World)
         self.sections = sections_of(self.source, tokenizer)
         self.is_harmony = self.sections is HARMONY_SECTIONS
+        self.normalizes = file.get("atomic.normalizes_questions", bool, False)
         self._probes: dict[tuple[str, str], bool] = {}
         if not self.source:
             warning = f"{file.path} has no chat template, so the text is continued plainly"
@@ -167,10 +169,20 @@ class ChatFormat:
             ids = (chain([0], self.tokenizer.encode_lazily(text.strip())) for text in texts)
             within_reach(chain.from_iterable(ids), self.longest)
 
+    def _as_read(self, messages: list[Message]) -> list[Message]:
+        """Returns checked messages, with the user's in the spelling that the model has learnt."""
+        if not self.normalizes:
+            return messages
+        return [
+            each | {"content": normalized(each["content"])} if each["role"] == "user" else each
+            for each in messages
+        ]
+
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """Returns the template's text, in which the messages' control tokens are broken up."""
         checked = checked_messages(messages)
         self._refuse_if_far_too_long(checked)
+        checked = self._as_read(checked)  # before defusing, as it may come to spell a control token
         checked = [self._defused(each, f"messages[{n}]") for n, each in enumerate(checked)]
         self._defuse_fragments(checked)
         variables = {name: self._defused(value, name) for name, value in variables.items()}
@@ -204,7 +216,7 @@ class ChatFormat:
         text = self.render(messages, {"add_generation_prompt": not go_on}).replace(_BREAK, "")
         if not go_on:
             return text
-        said: str = checked_messages(messages[-1:])[0]["content"].lstrip()
+        said: str = self._as_read(checked_messages(messages[-1:]))[0]["content"].lstrip()
         if (start := text.rfind(said.rstrip())) < 0:
             _refuse("it changes the last one, so that cannot be continued")
         return text[:start] + (said if text.startswith(said, start) else said.rstrip())
@@ -221,5 +233,5 @@ class ChatFormat:
         # A grammar of Harmony's covers one message, so it must not look for tags.
         sections = Sections() if self.is_harmony else self.sections
         thinking = opens_scratchpad(text, sections)
-        tails = _tails(text.replace(_BREAK, ""), checked_messages(messages))
+        tails = _tails(text.replace(_BREAK, ""), self._as_read(checked_messages(messages)))
         return Prompt(tokenizer.vocabulary.with_bos(ids), thinking, self._spaced, tails, sections)

@@ -1,5 +1,6 @@
 """From a request to its events: sampling, grammars, speculation and the scheduler."""
 
+from atomic.generation.declining import DECLINED
 from atomic.generation.drafting import Drafting
 from atomic.generation.embedding import Encoder, Results
 from atomic.generation.events import (
@@ -26,6 +27,7 @@ from atomic.generation.stops import undecided_from
 from atomic.generation.stream import TextStream
 
 __all__ = [
+    "DECLINED",
     "DEFAULT_CACHE_BYTES",
     "DEFAULT_SLOTS",
     "MOST_LOGPROBS",

@@ -6,6 +6,7 @@ from typing import Literal
 
 Cause = Literal["turn", "stop", "max_tokens", "context", "no_answer", "cancelled"]
 FinishReason = Literal["stop", "length", "tool_calls"]
+Withheld = Literal["unsure", "unfinished"]
 
 
 @dataclass
@@ -78,6 +79,8 @@ class End:
     usage: Usage
     tokens: list[int]  # of the reply, without the one that ended the turn
     stop_string: str = ""  # that ended it
+    confidence: float | None = None  # measured for `decline_below` and for `logprobs`
+    withheld: Withheld | None = None  # why a decline stands in for the answer that `tokens` spell
 
 
 @dataclass(slots=True)

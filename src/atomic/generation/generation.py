@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from atomic.generation.declining import Gate, confidence
 from atomic.generation.drafters import Drafter
 from atomic.generation.events import Cause, End, Event, FinishReason, Logprob, Progress, Usage
 from atomic.generation.params import SamplingParams
@@ -70,6 +71,10 @@ class Generation:
         if task.prompt.needs_scratchpad and not self._budget:
             self._budget = None  # its stream leaves the scratchpad out instead
         self._was_closed = False  # the scratchpad, by force
+        threshold = task.params.decline_below
+        self._gate = Gate(threshold) if threshold and task.params.max_tokens != 0 else None
+        self._scored = bool(self._gate) or task.logprobs is not None
+        self._logprobs: list[float] = []  # of the tokens that were drawn, if it is scored
 
         self.prefilling = True
         self.end: End | None = None
@@ -202,7 +207,7 @@ class Generation:
     def _draw(self, logits: NDArray[np.float32]) -> None:
         thinking = self._stream.thinking
         constraint = None if thinking else self._constraint
-        logprobs = None if self._task.logprobs is None else log_probabilities(logits)
+        logprobs = log_probabilities(logits) if self._scored else None
         if constraint:
             constraint.restrict(logits)
         token = self._sampler.choose(logits, self._history, self.usage.prompt_tokens)
@@ -210,7 +215,9 @@ class Generation:
             if constraint:
                 constraint.accept(token)
             if logprobs is not None:
-                self.events.append(self._logprob(logprobs, token))
+                self._logprobs.append(logprobs.item(token))
+                if self._task.logprobs is not None:
+                    self._emit([self._logprob(logprobs, token)])
             if thinking and self._constraint and (cut := self._up_to_closing(token)):
                 self._write(cut)
             else:
@@ -222,12 +229,15 @@ class Generation:
             self.usage.completion_tokens += 1
             self._finish("turn")
 
+    def _emit(self, events: list[Event]) -> None:
+        self.events += self._gate.push(events) if self._gate else events
+
     def _append(self, token: int) -> None:
         usage = self.usage
         usage.completion_tokens += 1
         usage.reasoning_tokens += self._stream.thinking
         self._history.append(token)
-        self.events += self._stream.push(token)
+        self._emit(self._stream.push(token))
         if self._stream.stopped:
             self._finish("stop")
         elif usage.completion_tokens == self._params.max_tokens:
@@ -237,9 +247,12 @@ class Generation:
         if len(self._history) > self._shared.engine.longest:
             del self._history[-1]  # it is never fed
 
+    @property
+    def _budget_spent(self) -> bool:
+        return self._budget is not None and self.usage.reasoning_tokens >= self._budget
+
     def _enforce_budget(self) -> None:
-        spent = self._budget is not None and self.usage.reasoning_tokens >= self._budget
-        if spent and self._stream.thinking and not self.end:
+        if self._budget_spent and self._stream.thinking and not self.end:
             self._close_scratchpad()
 
     def _close_scratchpad(self) -> None:
@@ -276,15 +289,32 @@ class Generation:
 
     def _finish(self, cause: Cause) -> None:
         stream = self._stream
-        self.events += stream.finish(cut_short=cause != "turn")
+        self._emit(stream.finish(cut_short=cause != "turn"))
         if cause == "turn" and not stream.answered:
             cause = "no_answer"
         reason: FinishReason = "stop" if cause in ("turn", "stop") else "length"
         if reason == "stop" and stream.called:
             reason = "tool_calls"
         tokens = self._history[self.usage.prompt_tokens :].tolist()
-        self.end = End(cause, reason, self.usage, tokens, stream.stop_string)
-        self.events.append(self.end)
+        end = End(cause, reason, self.usage, tokens, stream.stop_string)
+        if self._scored:
+            end.confidence = confidence(self._logprobs)
+            if self._gate:
+                whole = reason != "length" and stream.well_formed
+                answer, end.withheld = self._gate.finish(end.confidence, whole)
+                self.events += answer
+        if end.withheld:
+            self._end_in_decline(end)
+        self.end = end
+        self.events.append(end)
+
+    def _end_in_decline(self, end: End) -> None:
+        """A decline is a whole turn, unless the caller's own limit has cut the reply short."""
+        if end.cause == "stop" or (end.cause == "no_answer" and not self._budget_spent):
+            end.cause, end.stop_string = "turn", ""
+        # "stop" would promise a text that fits the schema.
+        fits = self._params.json_schema is None and not self._params.grammar
+        end.finish_reason = "stop" if end.cause == "turn" and fits else "length"
 
     def share(self) -> None:
         """Lets other generations start from this one's sequence."""

@@ -19,7 +19,7 @@ class Option(NamedTuple):
     help: str = ""
     flags: tuple[str, ...] = ()
     fields: tuple[str, ...] = ()  # its names over HTTP, the strongest first; by default, its own
-    gguf: str = ""  # llama.cpp's key for a file's default, after `general.sampling.`
+    gguf: str = ""  # the key for a file's default, after `general.sampling.`
     minus_one: Any = -1  # what other engines mean by -1 in a flag or a field
 
 
@@ -105,6 +105,9 @@ class Options(TypedDict, total=False):
     think_budget: Annotated[int | None, _whole(
         None, -1, "most tokens in the scratchpad; -1 is no limit", "--think-budget",
         fields=("thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"))]
+    decline_below: Annotated[float | None, _real(
+        0.0, 0, 1, "decline an answer with less confidence than this; 0 is off", "--decline-below",
+        gguf="decline_below")]
     json_schema: Annotated[Mapping[str, Any] | type | None, Option(dict, None, _schema)]
     grammar: Annotated[str | None, Option(str, None, _gbnf)]
 # fmt: on

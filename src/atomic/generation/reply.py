@@ -120,7 +120,7 @@ class Assembler:
         self.whole, self._events = reply_of(self._events), []
         if end.cause in NOTES:
             warnings.warn(NOTES[end.cause], Notice, stacklevel=4)
-        if end.cause == "turn" and not self.whole.tool_calls:
+        if end.cause == "turn" and not (self.whole.tool_calls or end.withheld):
             self.whole = replace(self.whole, _schema=self._schema)
 
     def push(self, event: Event) -> Reply | None:

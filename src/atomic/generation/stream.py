@@ -33,6 +33,11 @@ class TextStream:
         """False while a scratchpad is all that there has been."""
         return True
 
+    @property
+    def well_formed(self) -> bool:
+        """Whether the text so far is an answer, in the form that the model has learnt."""
+        return self.answered
+
     def is_markup(self, token: int) -> bool:
         """Whether it would now be a tag, or white space that is dropped beside one."""
         return False

@@ -135,11 +135,13 @@ class Models:
         most_bytes: float = math.inf,
         token_limit: int | None = None,
         larger: "Served | Remote | None" = None,
-        threshold: float = 0,
+        escalate_below: float | None = None,
+        decline_below: float | None = None,
     ) -> None:
         self.token_limit = token_limit  # of a reply
         self.larger = larger  # answers the chats that the served model is in doubt about
-        self.threshold = threshold  # of that doubt
+        self.escalate_below = escalate_below  # the threshold of that doubt
+        self.decline_below = decline_below  # for chats, in place of each file's
         self.on_end: Callable[[End], None] = lambda _: None
         self.on_load: Callable[[], None] = lambda: None
         self._named, self._scan, self._most_bytes = named, scan, most_bytes

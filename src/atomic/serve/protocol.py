@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from atomic.generation import End, Event, Failure, Job, Logprob, Reply, Request, reply_of
 from atomic.serve.body import Body, Json, encoded
-from atomic.serve.confidence import doubt
+from atomic.serve.confidence import DEFAULT_THRESHOLD, doubt
 from atomic.serve.failures import Refusal, error_body, naming
 from atomic.serve.models import Models, Served
 from atomic.serve.sampling import salt_in
@@ -55,6 +55,10 @@ async def _without_text(steps: AsyncIterator[Step]) -> AsyncIterator[Step]:
         ]
 
 
+def _declining_below(threshold: float | None, request: Request) -> Request:
+    return replace(request, options={**request.options, "decline_below": threshold})
+
+
 async def _replayed(step: Step) -> AsyncIterator[Step]:
     yield step
 
@@ -88,6 +92,11 @@ class Call:
         """Calls `work` on a thread. For whatever takes longer with a longer body."""
         return await self._queue.run(self._place, partial(work, *arguments))
 
+    def _with_servers_threshold(self, request: Request) -> Request:
+        if request.messages is None or request.options.get("decline_below") is not None:
+            return request
+        return _declining_below(self.models.decline_below, request)
+
     async def _start(self, served: Served, *requests: Request, streamed: bool) -> Replies:
         limit = self.models.token_limit
         if entries := sum(r.n * (r.logprobs + 1) for r in requests if r.logprobs is not None):
@@ -96,6 +105,8 @@ class Call:
         own = [
             replace(r, owner=f"{self.owner}/{r.owner or salt}", token_limit=limit) for r in requests
         ]
+        if served is not self.models.larger:
+            own = list(map(self._with_servers_threshold, own))
         job = await self.run(partial(served.model.submit, *own, streamed=streamed))
         job.backlog = math.inf  # a pause would give its slots away; a stalled reader is dropped
         return Replies(served.name, _steps(self._jobs.enter_context(job), served))
@@ -106,8 +117,18 @@ class Call:
 
     async def _unless_in_doubt(self, request: Request) -> Replies | None:
         """Waits for the whole replies, since a stream cannot be taken back."""
-        threshold, unasked = self.models.threshold, request.logprobs is None
-        scored = replace(request, logprobs=0) if unasked and threshold else request
+        models, unasked = self.models, request.logprobs is None
+        declines = self.served.model.preparer.params(
+            self._with_servers_threshold(request)
+        ).decline_below
+        given = request.options.get("decline_below"), models.escalate_below, models.decline_below
+        threshold = next(
+            (each for each in given if each is not None), declines or DEFAULT_THRESHOLD
+        )
+        if declines:
+            scored = _declining_below(threshold, request)
+        else:
+            scored = replace(request, logprobs=0) if unasked and threshold else request
         replies = await self._start(self.served, scored, streamed=False)
         events = await replies.all()
         for number in range(request.n):
@@ -123,7 +144,8 @@ class Call:
         if isinstance(larger := self.models.larger, Served) and self._may_escalate(*requests):
             if replies := await self._unless_in_doubt(*requests):
                 return replies
-            served = larger
+            # A threshold suits one model, so the larger keeps its own.
+            served, requests = larger, (_declining_below(None, requests[0]),)
         return await self._start(served, *requests, streamed=streamed)
 
     async def generate_or_relay(self, *requests: Request, streamed: bool) -> "Replies | Remote":

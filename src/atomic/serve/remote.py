@@ -74,6 +74,7 @@ class Remote:
         return event if named else event | {"model": self._address}
 
     async def _items(self, body: Json, small: str, private: bool) -> AsyncGenerator[Json, None]:
+        body = {name: value for name, value in body.items() if name != "decline_below"}  # was ours
         content = json.dumps(body | {"model": self._model or body.get("model") or small})
         try:
             async with self._client.stream("POST", self._url, content=content) as response:
