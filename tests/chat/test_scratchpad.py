@@ -106,7 +106,7 @@ def test_the_bundled_model_is_right_without_showing_its_scratchpad(bundled, off)
 
 def test_the_bundled_model_does_not_guess_when_its_budget_is_spent(bundled):
     with pytest.warns(UserWarning, match="no answer"):
-        reply = bundled.chat([user("What is 347 times 26?")], think_budget=9)
+        reply = bundled.chat([user("What is 347 times 26?")], think_budget=9, decline_below=0)
     assert (reply.text, reply.finish_reason) == ("", "length")
 
 
