@@ -17,6 +17,7 @@ from atomic.train.tasks.grammar import Split, _lines, grammar_for
 from atomic.train.tasks.word_problems import FORMULAS
 
 NUMBER = r"\d+(?:\.\d+)?"
+LOGIC = ("comparison", "modus_ponens", "modus_tollens", "syllogism")
 
 
 def examples(kind, count=150, **splits):
@@ -30,12 +31,15 @@ def value_of(expression):
 
 
 @pytest.mark.parametrize(
-    "kind", [*(k for k in FORMULAS if k in generator.KINDS), "expression", "average", "list_sum"]
+    "kind",
+    [*(k for k in FORMULAS if k in generator.KINDS), "expression", "average", "list_sum", "story"],
 )
 def test_the_answer_is_the_value_of_the_first_step(kind):
     for example in examples(kind):
         expression = re.search(r"[(\d].*(?=\.$)", example.steps[0])[0]
         exact, given = value_of(expression), Fraction(re.search(f"-?{NUMBER}", example.answer)[0])
+        if example.steps[-1].startswith(("Rounded", "What is left over")):
+            continue  # test_stories.py has these
         if left := re.search(r"remainder (\d+)", example.answer):
             assert given + Fraction(int(left[1]), int(expression.split()[-1])) == exact
         elif "..." in example.answer:
@@ -73,6 +77,23 @@ def test_list_answers(kind, solve):
         items = re.findall(r"[a-g]= (\d+)", example.steps[0])
         assert re.search(r"\D.*".join(items), example.question)
         assert example.answer == str(solve(list(map(int, items))))
+
+
+def test_a_turkish_scratchpad_has_no_english():
+    english = set(
+        re.findall(
+            r"[a-z]{2,}",
+            " ".join(
+                step.lower()
+                for kind in generator.KINDS
+                if kind not in ("turkish", "greeting", "unrelated", "out_of_range", *LOGIC)
+                for example in examples(kind, 20)
+                for step in example.steps
+            ),
+        )
+    )
+    for example in examples("turkish", 300):
+        assert not english & set(re.findall(r"\w+", " ".join(example.steps).lower())), example
 
 
 def test_a_progression_goes_on_as_it_began():
@@ -122,7 +143,7 @@ def test_the_classical_syllogisms(minor, major, claim, verdict):
     assert logic.verdict_on((minor, major), claim, False) == verdict
 
 
-@pytest.mark.parametrize("kind", ["comparison", "modus_ponens", "modus_tollens", "syllogism"])
+@pytest.mark.parametrize("kind", LOGIC)
 def test_verdicts_are_balanced(kind):
     counts = Counter(e.answer for e in examples(kind, 500) if e.answer in logic.VERDICTS)
     assert all(0.25 < counts[verdict] / counts.total() < 0.42 for verdict in logic.VERDICTS)

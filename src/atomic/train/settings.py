@@ -46,7 +46,7 @@ DEFAULT_STEPS = 2000
 
 RECIPES: dict[str, dict[str, Any]] = {
     "bundled": {
-        "shape": Shape(2048, 128, 6, 2, 64, 320),
+        "shape": Shape(4096, 128, 6, 2, 64, 320),
         "steps": 21_000,
         "batch_tokens": 6144,
     },

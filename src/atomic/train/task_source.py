@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from random import Random
 from typing import Any
 
+from atomic.chat import normalized
 from atomic.train import vocabulary
 from atomic.train.sources import Sample, Turn, reasoning_turn, sample_of
 from atomic.train.tasks import generator
@@ -11,31 +12,23 @@ from atomic.train.tasks.word_problems import FORMULAS
 
 # How often each kind is drawn; those not named have weight 1.
 _WEIGHTS = {
-    **dict.fromkeys(generator.PUBLISHED_KINDS, 3),
-    **dict.fromkeys(["add", "subtract", "multiply", "divide", "out_of_range"], 3),
-    **dict.fromkeys(["comparison", "syllogism", "budget", "discount", "expression"], 4.5),
-    **dict.fromkeys(["gain_loss", "price_extra"], 7),
-    **dict.fromkeys(["reverse", "count_even", "minimum", "progression"], 2),
-    "unrelated": 7,
+    **dict.fromkeys(generator.PUBLISHED_KINDS, 2),
+    **dict.fromkeys(["add", "subtract", "multiply", "out_of_range", "drill"], 2.5),
+    **dict.fromkeys(["comparison", "syllogism", "divide", "expression", "progression"], 4),
+    **dict.fromkeys(["gain_loss", "price_extra", "budget", "discount"], 3),
+    "greeting": 0.7,
+    "unrelated": 9,
+    "turkish": 19,
+    "story": 125,
 }
-# From this share of the budget on, the kinds that are slowest to learn get more examples.
-_LATE = 0.5
-_LATE_WEIGHTS = {
-    **dict.fromkeys(["divide", "progression", "comparison"], 6),
-    **dict.fromkeys(["two_purchases", "change", "share_rest", "average", "speed"], 2.4),
-    **dict.fromkeys(["list_sum", "duration"], 1.8),
-    **dict.fromkeys(["count_even", "count_odd"], 0.7),
-    "syllogism": 3.5,
-    "discount": 3.5,
-    "distance": 2.2,
-    "unrelated": 5,
-    "drill": 10,
-}
-_EVERY_KIND = {kind: _WEIGHTS.get(kind, 1.2) for kind in generator.KINDS}
-_PUBLISHED = {kind: _WEIGHTS[kind] for kind in generator.PUBLISHED_KINDS}
+# Up to this share of the budget the scratchpads come first; after it, reading does.
+_LATE = 0.15
+_EVERY_KIND = {kind: _WEIGHTS.get(kind, 1) for kind in [*generator.KINDS, "drill"]}
+_PUBLISHED = dict.fromkeys(generator.PUBLISHED_KINDS, 3.0)
+_PUBLISHED |= {"gain_loss": 7, "price_extra": 7, "syllogism": 4.5, "budget": 4.5, "discount": 4.5}
 _PUBLISHED |= {"progression": 4.5, "comparison": 6, "count_even": 1, "minimum": 1.5}
 _MIXES = {
-    "reasoning": (_EVERY_KIND, _EVERY_KIND | _LATE_WEIGHTS),
+    "reasoning": (_EVERY_KIND | {"story": 60, "turkish": 12}, _EVERY_KIND),
     "published": (_PUBLISHED, _PUBLISHED),
 }
 
@@ -48,25 +41,33 @@ _PHRASES = (
     *(f" {letter}=" for letter in "abcdefg"),
     *(" With the point,", ": move the point", " Each step is", "1. The terms are"),
     *(" Known:", ", asked:", " The rule has", " not A", " not B"),
-    *("1. Distance is", " speed times", "1. Take the", " percentage off:"),
+    *("1. Hesapla:", ", yani", " (ödünç),", " how many", " how much"),
     *(" Backwards,", " In short,"),
     *("1. This is not a", " kind of", " that I learnt", "1. I only work", " of up to four"),
     *("I cannot answer", "Cannot tell", "Yes", "No"),
 )
-_FOR_TOKENIZER = 12_000  # examples
+_FOR_TOKENIZER = 40_000  # examples
 
 # The share of word problems that end after their first step, which says what to work out. Reading
 # is harder to learn than the arithmetic that all kinds share, and this way it gets more examples.
-_PLAN_ONLY = 0.5
+_PLAN_ONLY = dict.fromkeys(FORMULAS, 0.35) | {"story": 0.75, "turkish": 0.45}
 
 
 def _turn(example: generator.Example) -> Turn:
-    return reasoning_turn(example.question, example.steps, example.answer)
+    return reasoning_turn(normalized(example.question), example.steps, example.answer)
+
+
+def _ends_at_plan(example: generator.Example, random: Random) -> bool:
+    planned = example.steps[0].startswith(("Work out", "Hesapla"))
+    rounds = example.steps[-1].startswith(("Rounded", "What is left", "Yukarı", "Aşağı", "Artan"))
+    return planned and not rounds and random.random() < _PLAN_ONLY.get(example.kind, 0)
 
 
 class TaskSource:
     chat_template: str | None = None
     gets_harder = False
+    normalizes_questions = True
+    decline_below = 0.8
 
     def __init__(self, name: str) -> None:
         self.identity = name
@@ -85,7 +86,7 @@ class TaskSource:
         while True:
             example = generator.mixed_example(mix, random, "validation" if held_out else "train")
             prompt, reply = _turn(example)
-            if example.kind in FORMULAS and not held_out and random.random() < _PLAN_ONLY:
+            if not held_out and _ends_at_plan(example, random):
                 ids, scored = sample_of([(prompt, reply.partition("\n")[0] + "\n2.")], self._encode)
                 yield Sample(ids[:-1], scored[:-1])
             else:

@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 LARGEST_DIVISOR = 12  # also ten times one of these, or 100
 CENT = Decimal("0.01")
+_DIVISORS = f"I only divide by 1 to {LARGEST_DIVISOR} and by tens"
 
 
 class OutOfRangeError(Exception):
@@ -37,9 +38,12 @@ def _aligned(a: Decimal, b: Decimal) -> tuple[Decimal, Decimal]:
 class Working:
     """Collects the steps of one calculation."""
 
-    def __init__(self, remainders: bool = False, negatives: bool = False) -> None:
+    def __init__(
+        self, remainders: bool = False, negatives: bool = False, rounding: str = ""
+    ) -> None:
         self.remainders = remainders  # a division stops at the point, and reports what is left
         self.negatives = negatives  # the last subtraction may go below zero
+        self.rounding = rounding  # "up", "down" or "rest": what is asked of a division not exact
         self.steps: list[str] = []
         self.suffix = ""  # of the answer, after a division that is not exact
 
@@ -100,7 +104,7 @@ class Working:
             a, b, remainders = plain(a / 10), b // 10, False
             task += f" is {a} ÷ {b}"
         if not 1 <= b <= LARGEST_DIVISOR or places(b):
-            raise OutOfRangeError(f"I only divide by 1 to {LARGEST_DIVISOR} and by tens")
+            raise OutOfRangeError(_DIVISORS)
         columns, quotient, left = [], "", 0
         digits = f"{a:f}" + ("" if remainders else ("" if places(a) else ".") + "00"[places(a) :])
         for index, digit in enumerate(digits):
@@ -126,11 +130,25 @@ class Working:
         return x
 
     def evaluate(self, expression: str) -> Decimal:
-        """Of numbers, + - × ÷ and one level of brackets."""
-        if bracket := re.search(r"\((.*?)\)", expression):
+        """Of numbers, + - × ÷ and brackets."""
+        while bracket := re.search(r"\(([^()]*)\)", expression):
             inner = self._flat(bracket[1].split(), last=False)
             expression = f"{expression[: bracket.start()]}{inner}{expression[bracket.end() :]}"
-        return self._flat(expression.split(), last=True)
+        result = self._flat(expression.split(), last=True)
+        return self._rounded(result) if self.rounding else result
+
+    def _rounded(self, quotient: Decimal) -> Decimal:
+        left, self.suffix = self.suffix.removeprefix(" remainder "), ""
+        if self.rounding == "rest":
+            if places(quotient):
+                raise OutOfRangeError(_DIVISORS)
+            self.steps.append(f"What is left over, {left or 0}")
+            return Decimal(left or 0)
+        if not left and quotient == int(quotient):
+            return quotient
+        whole = int(quotient) + (self.rounding == "up")
+        self.steps.append(f"Rounded {self.rounding}, {whole}")
+        return Decimal(whole)
 
     def _flat(self, words: list[str], last: bool) -> Decimal:
         values, signs = [Decimal(word) for word in words[::2]], words[1::2]

@@ -7,11 +7,12 @@ from functools import partial
 from random import Random
 from typing import NamedTuple
 
-from atomic.chat import DECLINED
-from atomic.train.tasks import lists, logic, question_sets, typing_habits
+from atomic.chat import DECLINED, normalized
+from atomic.train.tasks import lists, logic, question_sets, turkish, typing_habits
 from atomic.train.tasks.cast import SLOT, Cast
 from atomic.train.tasks.grammar import Split, grammar_for
-from atomic.train.tasks.problem import QUOTE_END, QUOTE_START, Problem
+from atomic.train.tasks.problem import NOT_LEARNT, QUOTE_END, QUOTE_START, Language, Problem
+from atomic.train.tasks.story_problems import story_problem, unanswerable
 from atomic.train.tasks.word_problems import FORMULAS, bare_expression, drill, word_problem
 
 _LIST_RULES = {
@@ -25,6 +26,13 @@ _LIST_RULES = {
     "average": ["average"],
 }
 _WORDED = [rule for rule in FORMULAS if rule.startswith("worded")]
+_GENERAL_MODEL = "atomic-run HuggingFaceTB/SmolLM2-135M-Instruct"
+INTRODUCTIONS = {
+    "en": "I am a tiny model for short arithmetic and logic problems. "
+    f"For anything else, run a general model: {_GENERAL_MODEL}",
+    "tr": "Kısa aritmetik problemleri çözen küçük bir modelim. "
+    f"Başka konular için genel bir model çalıştırın: {_GENERAL_MODEL}",
+}
 
 
 def _expression(cast: Cast, in_range: bool = True) -> Problem:
@@ -37,26 +45,44 @@ def _on_list(cast: Cast, in_range: bool = True, *, kind: str) -> Problem:
     return lists.list_problem(cast, cast.random.choice(_LIST_RULES[kind]), in_range)
 
 
+def _in_turkish(cast: Cast, in_range: bool = True) -> Problem:
+    if (how := cast.random.random()) < 0.7:
+        return story_problem(cast, in_range, language="tr")
+    if how < 0.88:
+        return bare_expression(cast, in_range, "tr")
+    return lists.list_problem(cast, cast.random.choice(list(_LIST_RULES)), in_range, "tr")
+
+
 _NUMERIC: dict[str, Callable[..., Problem]] = {
     **{kind: partial(word_problem, rule=kind) for kind in FORMULAS if kind not in _WORDED},
     **{kind: partial(_on_list, kind=kind) for kind in _LIST_RULES},
     "expression": _expression,
+    "story": partial(story_problem, language="en"),
+    "turkish": _in_turkish,
 }
 
 
 def _out_of_range(cast: Cast) -> Problem:
-    kinds = [*_NUMERIC, *["expression"] * 8, *["divide", "multiply", "progression"] * 2]
+    kinds = [*_NUMERIC, *["expression", "story"] * 8, *["divide", "multiply", "progression"] * 2]
     while not (problem := _NUMERIC[cast.random.choice(kinds)](cast, in_range=False)).declined:
         pass
     return problem
 
 
 def _unrelated(cast: Cast) -> Problem:
+    if (how := cast.random.random()) < 0.42:
+        return unanswerable(cast, "tr" if how < 0.1 else "en")
     wording = cast.expand("unrelated")
     text = cast.fill(wording, list=lists.written(cast.random, lists.draw_list(cast.random)))
-    return Problem(
-        wording, text, ["This is not a kind of question that I learnt"], DECLINED, (text,)
-    )
+    return Problem(wording, text, [NOT_LEARNT], DECLINED, (text,))
+
+
+def _greeting(cast: Cast) -> Problem:
+    language: Language = "tr" if cast.random.random() < 0.3 else "en"
+    rules = ["tr_greeting"] if language == "tr" else ["greeting", "greeting", "u_assistant"]
+    text = cast.fill(cast.expand(cast.random.choice(rules)))
+    any_split = (cast.random.random(),)
+    return Problem(text, text, ["This asks who I am"], INTRODUCTIONS[language], any_split, language)
 
 
 KINDS: dict[str, Callable[[Cast], Problem]] = {
@@ -67,6 +93,7 @@ KINDS: dict[str, Callable[[Cast], Problem]] = {
     "syllogism": logic.syllogism,
     "out_of_range": _out_of_range,
     "unrelated": _unrelated,
+    "greeting": _greeting,
 }
 # "drill" is a kind for training alone.
 DECLINED_KINDS = ("out_of_range", "unrelated")
@@ -80,7 +107,7 @@ PUBLISHED_KINDS = (
 
 class Example(NamedTuple):
     kind: str
-    question: str
+    question: str  # as typed; the steps quote it as normalized
     steps: list[str]
     answer: str
     wording: str  # a digest of the question with its numbers, names and nouns left out
@@ -106,13 +133,18 @@ def example(
         problem = drill(cast) if kind == "drill" else KINDS[kind](cast)
         if split_of(problem.given) == numbers and problem.declined == (kind in DECLINED_KINDS):
             break
-    text = typing_habits.typed(problem.text, cast, damage=numbers == "train")
-    quotes = re.findall(f"{QUOTE_START}(.*?){QUOTE_END}", text)
+    text = typing_habits.typed(problem.text, cast, numbers == "train", problem.language)
+    quotes = list(map(normalized, re.findall(f"{QUOTE_START}(.*?){QUOTE_END}", text)))
+    steps, answer = [step.format(*quotes) + "." for step in problem.steps], problem.answer
+    if problem.language == "tr":
+        steps = list(map(turkish.translated, steps))
+        if kind != "greeting":
+            answer = turkish.with_decimal_comma(turkish.translated(answer))
     return Example(
         kind,
         text.replace(QUOTE_START, "").replace(QUOTE_END, ""),
-        [step.format(*quotes) + "." for step in problem.steps],
-        problem.answer.format(*quotes),
+        steps,
+        answer.format(*quotes),
         _digest(problem.wording),
     )
 

@@ -19,7 +19,7 @@ from functools import cache
 from importlib import resources
 from itertools import accumulate
 from random import Random
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Split = Literal["train", "validation", "test"]
 
@@ -78,16 +78,27 @@ def _lines(split: Split) -> Iterator[tuple[str, float, str]]:
                 index += 1
 
 
+def lines_of(rule: str) -> list[str]:
+    """Those of every split."""
+    return [line for split in get_args(Split) for its, _, line in _lines(split) if its == rule]
+
+
+@cache
+def _phrase(line: str) -> _Phrase:
+    try:
+        (phrase,) = _parse(iter(_LEXEME.findall(line)))
+    except ValueError as error:
+        raise ValueError(f"{error} in: {line}") from None
+    return phrase
+
+
 class Grammar:
     def __init__(self, split: Split) -> None:
+        self.split = split
         self.rules: dict[str, list[_Phrase]] = {}
         weights: dict[str, list[float]] = {}
         for rule, weight, line in _lines(split):
-            try:
-                (phrase,) = _parse(iter(_LEXEME.findall(line)))
-            except ValueError as error:
-                raise ValueError(f"rule {rule} has {error}: {line}") from None
-            self.rules.setdefault(rule, []).append(phrase)
+            self.rules.setdefault(rule, []).append(_phrase(line))
             weights.setdefault(rule, []).append(weight)
         self._bounds = {rule: list(accumulate(each)) for rule, each in weights.items()}
 
@@ -108,6 +119,9 @@ class Grammar:
     def expand(self, rule: str, random: Random) -> str:
         (phrase,) = random.choices(self.rules[rule], cum_weights=self._bounds[rule])
         return self._text(phrase, random)
+
+    def expand_line(self, line: str, random: Random) -> str:
+        return self._text(_phrase(line), random)
 
 
 grammar_for = cache(Grammar)

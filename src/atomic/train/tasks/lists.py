@@ -1,5 +1,6 @@
 """Questions on lists of numbers. The scratchpad letters the items, so as to keep its place."""
 
+import re
 from decimal import Decimal
 from itertools import accumulate
 from random import Random
@@ -8,7 +9,7 @@ from atomic.chat import DECLINED
 from atomic.train.tasks import numbers
 from atomic.train.tasks.arithmetic import Working
 from atomic.train.tasks.cast import Cast
-from atomic.train.tasks.problem import Problem
+from atomic.train.tasks.problem import Language, Problem
 from atomic.train.tasks.word_problems import TOO_LARGE, solve
 
 LONGEST = 7
@@ -102,12 +103,14 @@ def _solve(rule: str, items: list[int]) -> tuple[list[str], str]:
         return [f"Count the {rule[6:]} ones: {', '.join(notes)}"], str(sum(hits))
     total = " + ".join(map(str, items))
     if rule == "list_sum":
-        return solve("Work out", total, Working())
-    return solve("Average is sum over count:", f"({total}) ÷ {len(items)}", Working())
+        return solve(total, Working())
+    return solve(f"({total}) ÷ {len(items)}", Working())
 
 
-def list_problem(cast: Cast, rule: str, in_range: bool = True) -> Problem:
-    random, wording = cast.random, cast.expand(rule)
+def list_problem(
+    cast: Cast, rule: str, in_range: bool = True, language: Language = "en"
+) -> Problem:
+    random, wording = cast.random, cast.expand(f"tr_{rule}" if language == "tr" else rule)
     if rule == "progression":
         items = _draw_progression(random) if in_range else _draw_irregular(random)
     else:
@@ -118,13 +121,14 @@ def list_problem(cast: Cast, rule: str, in_range: bool = True) -> Problem:
         if not in_range:
             items[random.randrange(len(items))] = int(numbers.too_large(random))
     rule = _OF_TWO.get(rule, rule)
+    listed = written(random, items, with_and=rule != "progression")
     text = cast.fill(
         wording,
-        list=written(random, items, with_and=rule != "progression"),
+        list=re.sub(",? and", " ve", listed) if language == "tr" else listed,
         n=random.choice([str(len(items)), numbers.in_words(len(items))]),
         even=rule.removeprefix("count_"),
         least=random.choice(_EXTREMES.get(rule, ("",))),
         a=str(items[0]),
         b=str(items[1]),
     )
-    return Problem(wording, text, *_solve(rule, items), tuple(sorted(items)))
+    return Problem(wording, text, *_solve(rule, items), tuple(sorted(items)), language)

@@ -1,9 +1,13 @@
 """Draws numbers, and writes them as people do."""
 
+import re
+from collections.abc import Callable
 from decimal import Decimal
 from random import Random
 
 from atomic.train.tasks.arithmetic import LARGEST_DIVISOR, places
+
+Writer = Callable[[Decimal, re.Match[str]], str]  # of a number, in the place of the one matched
 
 _ONES = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
@@ -52,6 +56,9 @@ def too_large(random: Random) -> Decimal:
 
 
 def in_words(number: int) -> str:
+    """Below a thousand."""
+    if number >= 100:
+        return f"{_ONES[number // 100]} hundred" + f" {in_words(number % 100)}" * (number % 100 > 0)
     tens, ones = divmod(number, 10)
     return _ONES[number] if number < 20 else _TENS[tens - 2] + f"-{_ONES[ones]}" * (ones > 0)
 

@@ -4,7 +4,7 @@ import re
 from random import Random
 
 from atomic.train.tasks.cast import Cast
-from atomic.train.tasks.problem import QUOTE_END, QUOTE_START
+from atomic.train.tasks.problem import QUOTE_END, QUOTE_START, Language
 
 _SENTENCE_START = re.compile(rf"(^|(?<!\.\.)[.?!] )({QUOTE_START}?)([a-z])")
 _ARTICLE = re.compile(rf"\b([Aa]) (?={QUOTE_START}?(?!eu|uni|use|one|and |or |is |than )[aeiou])")
@@ -16,6 +16,7 @@ _NUMBER_WORD = re.compile(
 # Without these a question would have another answer, or none.
 _VITAL = re.compile(
     r"(no|not|none|all|some|every|any|if|even|odd|plus|minus|times|over|divided|multiplied|x|cents"
+    r"|dozen|pair|week|month|year|day|hour|minute|third|quarter|triple|than"
     r"|more|less|fewer|half|twice|double|average|mean|sum|area|perimeter|least|m..imum|\w+e(r|st))"
 )
 
@@ -54,24 +55,24 @@ def _damaged(text: str, cast: Cast, rate: float) -> str:
     return " ".join("".join(parts).split()) or text
 
 
-def typed(text: str, cast: Cast, damage: bool) -> str:
-    random = cast.random
-    if random.random() < 0.12 and "." in text.rstrip("."):
+def typed(text: str, cast: Cast, damage: bool, language: Language) -> str:
+    random, english = cast.random, language == "en"
+    if english and random.random() < 0.08 and "." in text.rstrip("."):
         sentences = _BETWEEN_SENTENCES.split(text)
         sentences.insert(random.randrange(len(sentences)), cast.fill(cast.expand("aside")))
         text = " ".join(sentences)
-    if random.random() < 0.07:
+    if english and random.random() < 0.05:
         text = f"{cast.fill(cast.expand('opening'))} {text}"
-    if random.random() < 0.05:
+    if english and random.random() < 0.04:
         text = f"{text} {cast.fill(cast.expand('closing'))}"
     text = _tidy(text)
-    if damage and random.random() < 0.3:
+    if english and damage and random.random() < 0.3:
         text = _damaged(text, cast, random.choice([0.05, 0.1, 0.15]))
     if random.random() < 0.08:
         text = re.sub(r"\b(Wh|wh|It|it|That|that)(at|o|) is\b(?=\s\S)", r"\1\2's", text)
     casual = random.random() < 0.3
-    if casual and random.random() < 0.35:
-        joint = random.choice([",", ",", "", " and"])
+    if casual and random.random() < 0.4:
+        joint = random.choice([",", ",", "", " and" * english])
         text = re.sub(r"(?<=[^.])\.(?= \D)", joint, text)
     if casual and random.random() < 0.3:
         text = text.replace("'", "")

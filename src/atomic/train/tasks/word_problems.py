@@ -5,50 +5,41 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from atomic.chat import DECLINED
-from atomic.train.tasks import numbers
+from atomic.train.tasks import expressions, numbers, turkish
 from atomic.train.tasks.arithmetic import CENT, OutOfRangeError, Working, places, plain
 from atomic.train.tasks.cast import SLOT, Cast
 from atomic.train.tasks.numbers import Notation
-from atomic.train.tasks.problem import Problem
+from atomic.train.tasks.problem import Language, Problem
 
 TOO_LARGE = "I only work with numbers of up to four digits"
 
-_WORK_OUT = "Work out"
-
-
-class Formula(NamedTuple):
-    """`expression` names slots. Its terms after the first follow the order of the question."""
-
-    expression: str
-    plan: str = _WORK_OUT
-
-
+# They name slots. A wording may lack some terms.
 FORMULAS = {
-    "gain_loss": Formula("start + gain + gain2 - loss - loss2"),
-    "budget": Formula("start - loss - loss2 - loss3"),
-    "add": Formula("a + b + c"),
-    "subtract": Formula("a - b"),
-    "price_extra": Formula("count × each + extra"),
-    "multiply": Formula("count × each"),
-    "divide": Formula("total ÷ count"),
-    "change": Formula("paid - count × each"),
-    "two_purchases": Formula("count × each + count2 × each2"),
-    "share_rest": Formula("(total - kept) ÷ count"),
-    "product_less": Formula("count × each - loss"),
-    "distance": Formula("speed × time", "Distance is speed times time:"),
-    "speed": Formula("distance ÷ time", "Speed is distance over time:"),
-    "duration": Formula("distance ÷ speed", "Time is distance over speed:"),
-    "discount": Formula("price - price × percent ÷ 100", "Take the percentage off:"),
-    "markup": Formula("price + price × percent ÷ 100", "Add the percentage on:"),
-    "percent": Formula("price × percent ÷ 100", "Take the percentage:"),
-    "area": Formula("length × width", "Area is length times width:"),
-    "perimeter": Formula("(length + width) × 2", "Perimeter is twice both sides:"),
-    "worded_add": Formula("a + b"),
-    "worded_subtract": Formula("a - b"),
-    "worded_multiply": Formula("each × count"),
-    "worded_divide": Formula("total ÷ count"),
-    "worded_double": Formula("each × 2"),
-    "worded_half": Formula("total ÷ 2"),
+    "gain_loss": "start + gain + gain2 - loss - loss2",
+    "budget": "start - loss - loss2 - loss3",
+    "add": "a + b + c",
+    "subtract": "a - b",
+    "price_extra": "count × each + extra",
+    "multiply": "count × each",
+    "divide": "total ÷ count",
+    "change": "paid - count × each",
+    "two_purchases": "count × each + count2 × each2",
+    "share_rest": "(total - kept) ÷ count",
+    "product_less": "count × each - loss",
+    "distance": "speed × time",
+    "speed": "distance ÷ time",
+    "duration": "distance ÷ speed",
+    "discount": "price - price × percent ÷ 100",
+    "markup": "price + price × percent ÷ 100",
+    "percent": "price × percent ÷ 100",
+    "area": "length × width",
+    "perimeter": "(length + width) × 2",
+    "worded_add": "a + b",
+    "worded_subtract": "a - b",
+    "worded_multiply": "each × count",
+    "worded_divide": "total ÷ count",
+    "worded_double": "each × 2",
+    "worded_half": "total ÷ 2",
 }
 
 _HOURS, _SECONDS = ("hours", "hours", "hours", "hrs", "h"), ("seconds", "seconds", "s", "sec")
@@ -83,27 +74,15 @@ _SIGNS = {
 
 def _expression_for(rule: str, slots: list[str]) -> str:
     """Leaves out the terms that the wording lacks, and orders the rest as it does."""
-    expression = FORMULAS[rule].expression
-    if rule in ("discount", "markup", "percent", "share_rest") or "÷" in expression:
-        return expression
-
-    def place(term: str) -> int:
-        return min(slots.index(word) for word in term.split() if word in slots)
-
-    if rule == "perimeter":
-        return f"({' + '.join(sorted(['length', 'width'], key=place))}) × 2"
-    terms = []
-    for sign, term in re.findall(r"([+-]) ([^+-]+)", f"+ {expression}"):
-        if (factors := term.strip().split(" × "))[0] in slots:
-            if factors[-1] in slots:
-                factors.sort(key=place)
-            terms.append(f"{sign} {' × '.join(factors)}")
-    fixed = 0 if rule in ("add", "worded_add", "two_purchases") else 1
-    return " ".join(terms[:fixed] + sorted(terms[fixed:], key=place))[2:]
+    terms = expressions.parsed(FORMULAS[rule])
+    return expressions.written(
+        tuple(term for term in terms if next(expressions.operands((term,))) in slots),
+        lambda slot: slots.index(slot) if slot in slots else len(slots),
+    )
 
 
 def _draw(cast: Cast, rule: str, slot: str, cents: bool, tenths: bool) -> Decimal:
-    random, divides = cast.random, "÷ " + slot in FORMULAS[rule].expression
+    random, divides = cast.random, "÷ " + slot in FORMULAS[rule]
     if slot == "percent":
         return Decimal(
             5 * random.randint(1, 16) if random.random() < 0.7 else random.randint(1, 99)
@@ -180,12 +159,12 @@ def _measures(cast: Cast, rule: str, notation: Notation, values: dict[str, Decim
 
 
 def solve(
-    plan: str, expression: str, working: Working, currency: str = "", unit: str = ""
+    expression: str, working: Working, currency: str = "", unit: str = ""
 ) -> tuple[list[str], str]:
     """The steps and the answer."""
     if re.search(r"(?<![.\d])\d{5}", expression):
         return [TOO_LARGE], DECLINED
-    first = f"{plan} {expression}"
+    first = f"Work out {expression}"
     try:
         result = working.evaluate(expression)
     except OutOfRangeError as error:
@@ -209,7 +188,7 @@ def word_problem(cast: Cast, rule: str, in_range: bool = True) -> Problem:
     for attempt in range(100):
         values = {slot: _draw(cast, rule, slot, cents and slot in priced, tenths) for slot in slots}
         if exact:
-            _make_exact(values, expression)
+            _make_exact(values, FORMULAS[rule])
         if not in_range:
             _push_out_of_range(cast, values, expression)
         notation = Notation(random)
@@ -218,7 +197,6 @@ def word_problem(cast: Cast, rule: str, in_range: bool = True) -> Problem:
         unit = _measures(cast, rule, notation, values) or (cast["unit"] if measured else "")
         counted = rule in ("divide", "share_rest") and not priced and not measured
         steps, answer = solve(
-            FORMULAS[rule].plan,
             re.sub(r"[a-z]\w*", lambda slot: str(values[slot[0]]), expression),  # noqa: B023
             Working(remainders=counted, negatives=worded and attempt == 0),
             notation.currency * bool(priced),
@@ -237,13 +215,16 @@ def drill(cast: Cast) -> Problem:
     sign, b = ("÷", b) if random.random() < 0.75 else ("×", random.randint(3, 9))
     if sign == "÷" and random.random() < 0.7:
         a -= a % b
-    steps, answer = solve(_WORK_OUT, f"{a} {sign} {b}", Working())
+    steps, answer = solve(f"{a} {sign} {b}", Working())
     text = f"{a} {'/' if sign == '÷' else '*'} {b}"
     return Problem("drill", text, steps, answer, tuple(sorted([a, b])))
 
 
-def bare_expression(cast: Cast, in_range: bool = True) -> Problem:
-    random, wording = cast.random, cast.expand("expression")
+def bare_expression(cast: Cast, in_range: bool = True, language: Language = "en") -> Problem:
+    random, wording = (
+        cast.random,
+        cast.expand("tr_expression" if language == "tr" else "expression"),
+    )
     while True:
         signs = random.choices("+-×÷", [3, 3, 3, 2], k=random.choice([1, 1, 1, 2]))
         decimals = random.choice([numbers.with_tenths, numbers.with_cents] + [numbers.whole] * 22)
@@ -268,10 +249,14 @@ def bare_expression(cast: Cast, in_range: bool = True) -> Problem:
             return layout.format(*(word for pair in pairs for word in pair))
 
         expression = written(list(map(str, values)), signs)
-        steps, answer = solve(_WORK_OUT, expression, Working(negatives=True))
+        steps, answer = solve(expression, Working(negatives=True))
         if (answer != DECLINED) == in_range:
             break
-    if random.random() < 0.25:
+    if language == "tr" and random.random() < 0.7:
+        wordy = max(values) < 200 and not any(map(places, values)) and random.random() < 0.3
+        words = [turkish.in_words(int(x)) if wordy else str(x) for x in values]
+        typed = written(words, [random.choice(turkish.SIGNS[s]) for s in signs])
+    elif language == "en" and random.random() < 0.25:
         notation = Notation(random)
         typed = written(
             list(map(notation.number, values)), [random.choice(_SIGNS[s]) for s in signs]
@@ -279,4 +264,5 @@ def bare_expression(cast: Cast, in_range: bool = True) -> Problem:
     else:
         typed = expression.replace("×", random.choice("***xx×")).replace("÷", random.choice("///÷"))
         typed = typed.replace(" ", "" if random.random() < 0.4 else " ")
-    return Problem(wording, cast.fill(wording, expr=typed), steps, answer, tuple(sorted(values)))
+    text = cast.fill(wording, expr=turkish.with_decimal_comma(typed) if language == "tr" else typed)
+    return Problem(wording, text, steps, answer, tuple(sorted(values)), language)
