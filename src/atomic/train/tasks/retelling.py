@@ -111,9 +111,10 @@ def _with_other_turkish_things(text: str, cast: Cast) -> str:
     """Suffixes stay as they were, in or out of harmony with the new stem."""
     for noun in dict.fromkeys(re.findall(r"\d (?:tane )?(\w{4,})", text)):
         softens = noun[-1] in "pçtk" and re.search(rf"\b{noun[:-1]}[bcdğg]", text)
-        if noun in _listed("tr_things") and not softens:
-            if (other := cast.fresh("tr_things", 0.15)[0]) not in text:
-                text = re.sub(rf"(?i)\b{noun}", other, text)
+        if softens or noun not in _listed("tr_things"):
+            continue
+        if (other := cast.fresh("tr_things", 0.15)[0]) not in text:
+            text = re.sub(rf"(?i)\b{noun}", other, text)
     return text
 
 
@@ -125,10 +126,13 @@ def _rejoined(text: str, random: Random) -> str:
             question = f"{split[1]}. {split[2]}?"
         elif how < 0.33:
             question = f"{split[2]} if {split[1]}?"
-    elif facts and re.fullmatch(r"(How|What) [^,]+\?", question) and " if " not in question:
-        if how < 0.18 and re.search(r"\d", facts[-1]) and not facts[-1].startswith(("If", "Then")):
-            fact = facts.pop().rstrip(".!")
-            question = f"If {fact}, {question}" if how < 0.13 else f"{question[:-1]} if {fact}?"
+    elif (
+        how < 0.18
+        and re.fullmatch(r"(?!.* if )(How|What) [^,]+\?", question)
+        and re.match(r"(?!If|Then).*\d", "".join(facts[-1:]))
+    ):
+        fact = facts.pop().rstrip(".!")
+        question = f"If {fact}, {question}" if how < 0.13 else f"{question[:-1]} if {fact}?"
     return " ".join([*facts, question])
 
 
