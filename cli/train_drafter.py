@@ -14,6 +14,9 @@ from atomic.store import files
 
 _DEFAULT_SECONDS = 20 * 60
 _FOR_MODELS_ONLY = {
+    "start": "--from",
+    "replay": "--replay",
+    "hold_out": "--hold-out",
     "recipe": "--recipe",
     "preset": "--preset",
     "vocab_size": "--vocab-size",

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -72,6 +73,17 @@ def test_a_terminal_shows_loss_and_speed_on_the_built_in_tasks(tmp_path):
     assert output("run", tmp_path / "model.gguf", "--raw", "-p", "Question: A", "-n", 3)
 
 
+def test_the_bundled_model_is_a_start_and_both_losses_are_shown(tmp_path):
+    rows = [{"question": f"Who has desk {n}?", "answer": "Ada"} for n in range(20)]
+    (tmp_path / "new.json").write_text("\n".join(map(json.dumps, rows)))
+    words = ["--from", "bundled", "--data", "new.json", "--steps", 2, "--batch-tokens", 1]
+    done = run("train", *words, "-o", "bundled", "-t", 1, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"2 of 20 examples \(new.json, line \d+, line \d+\)", done.stderr)
+    assert re.search(r"step 2 \| loss [\d.]+ \| held-out [\d.]+ \|", done.stderr)
+    assert re.search(r"; training loss [\d.]+; held-out loss [\d.]+\n", done.stderr)
+
+
 @pytest.mark.parametrize("preset", ["micro", pytest.param("reasoning", marks=pytest.mark.slow)])
 def test_presets_have_the_published_shapes(tmp_path, flags, preset):
     output(*flags, "-o", tmp_path / "out", "--preset", preset, "--steps", 1, "--batch-tokens", 1)
@@ -90,6 +102,12 @@ def test_presets_have_the_published_shapes(tmp_path, flags, preset):
         (["--encoding", "cp1252"], "add --data"),
         (["--data", "missing.txt"], "does not exist"),
         (["--task", "mqar", "--data", "a"], "not allowed with"),
+        (["--from", "bundled", "--preset", "micro"], "leave out --preset"),
+        (["--from", "bundled", "--draft-for", "a"], "--from does not apply"),
+        (["--from", "bundled", "--replay", "0.5"], "with --from and --data"),
+        (["--from", "a", "--data", "a", "--task", "published", "--replay", "0"], "out --task"),
+        (["--from", "a", "--data", "a", "--replay", "1"], "from 0 to 0.95"),
+        (["--hold-out", "0.1"], "add --data"),
     ],
 )
 def test_bad_flags(tmp_path, words, cause):

@@ -10,7 +10,10 @@ TEXT = (
 )
 
 
-def run(folder, data=TEXT, threads=2, teacher=None, on_step=lambda _: None, notes=None, **settings):
+def run(
+    folder, data=TEXT, threads=2, teacher=None, on_step=lambda _: None, notes=None, start=None,
+    **settings,
+):  # fmt: skip
     """Trains in folder/out on the text of a data file, or on a built-in task if that is None."""
     folder.mkdir(exist_ok=True)
     files = [] if data is None else [folder / "data"]
@@ -19,4 +22,4 @@ def run(folder, data=TEXT, threads=2, teacher=None, on_step=lambda _: None, note
     usual = {"shape": SHAPE, "context": 64, "batch_tokens": 1024, "precision": "f32"}
     listener = Listener(([] if notes is None else notes).append, on_step)
     settings = TrainingConfig(**usual | settings)
-    return train(folder / "out", settings, listener, threads, files, teacher, "f32")
+    return train(folder / "out", settings, listener, threads, files, teacher, "f32", start)

@@ -110,7 +110,7 @@ def test_someone_elses_checkpoint_and_a_busy_folder_are_left_alone(tmp_path):
         (lambda data: data[:-100], "damaged"),
         (lambda data: b"", "damaged"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "damaged"),
-        (lambda data: data.replace(b'"format_version":"1"', b'"format_version":"9"'), "newer"),
+        (lambda data: data.replace(b'"format_version":"2"', b'"format_version":"9"'), "newer"),
     ],
 )
 def test_a_damaged_state_is_refused(tmp_path, damage, cause):

@@ -19,7 +19,7 @@ from atomic.store import files
 from atomic.train.parameters import INITIAL_DEVIATION, INITIAL_FORGETTING, by_checkpoint_name
 
 STATE, GGUF = "training.state", "model.gguf"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class State(NamedTuple):
@@ -32,6 +32,7 @@ class State(NamedTuple):
     seconds: float
     tensors: dict[str, Tensor]  # the parameters, and the optimizer's averages
     furthest: float = 1  # the most progress at any step, which a new budget does not take back
+    lowest_held_out: tuple[float, int] | None = None  # the loss, and its step
 
 
 @contextmanager

@@ -26,7 +26,7 @@ TASKS = ("reasoning", "published", "mqar")
 @dataclass(frozen=True)
 class TrainingConfig:
     shape: Shape = PRESETS["nano"]
-    task: str = "reasoning"  # unless there are data files
+    task: str = "reasoning"  # beside data files, the one to replay
     seed: int = 0
     batch_tokens: int = 4096
     context: int = 512  # the longest sequence taken from data files
@@ -34,6 +34,8 @@ class TrainingConfig:
     teacher_weight: float = 0.5
     qat: str | None = None
     new_vocabulary: bool = False  # in place of the start's
+    hold_out: float | None = None  # the share of the data files; None goes by their size
+    replay: float | None = None  # the task's share of the tokens; None goes by the start
     # A resumed run may change these.
     steps: int | None = None
     seconds: float | None = None
@@ -43,6 +45,11 @@ class TrainingConfig:
 
 
 DEFAULT_STEPS = 2000
+
+# The defaults of a run that teaches a trained model the examples in data files.
+FINE_TUNING: dict[str, Any] = {"learning_rate": 1e-3, "batch_tokens": 2048}
+FINE_TUNING_EPOCHS, FEWEST_FINE_TUNING_STEPS = 10, 100
+DEFAULT_REPLAY = 0.5
 
 RECIPES: dict[str, dict[str, Any]] = {
     "bundled": {

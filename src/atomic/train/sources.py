@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from random import Random
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from atomic.train.vocabulary import Encoder
 
@@ -29,6 +29,16 @@ class Source(Protocol):
         """Any number of them, from `random` alone. Called from several threads."""
 
 
+class Conventions(NamedTuple):
+    """How a trained model is asked and answers, which new examples have to follow."""
+
+    chat_template: str  # empty if it only continues text
+    form: Literal["question", "chat"] | None  # of the template's prompts, if training writes such
+    greedy: bool
+    normalizes_questions: bool
+    decline_below: float
+
+
 Turn = tuple[str, str]  # text to read, then a reply to learn, which <eos> ends
 
 
@@ -36,6 +46,10 @@ def reasoning_turn(question: str, steps: Iterable[str], answer: str) -> Turn:
     one_line = " ".join(filter(None, map(str.strip, question.splitlines())))
     scratchpad = "".join(f"{number}. {step}\n" for number, step in enumerate(steps, 1))
     return f"Question: {one_line}\n<think>\n", f"{scratchpad}</think>\n<answer>{answer}</answer>"
+
+
+def chat_prompt(question: str) -> str:
+    return f"User:\n{question.strip()}\nAssistant:\n"
 
 
 def sample_of(turns: Iterable[Turn], encode: Encoder) -> Sample:

@@ -6,7 +6,7 @@ import math
 import string
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +16,17 @@ from torch.nn.functional import normalize
 
 from atomic._kernels import native
 from atomic.convert.conversion import convert
-from atomic.errors import InputError
+from atomic.errors import AtomicError, InputError
 from atomic.model import Model, load
 from atomic.models.atomic import BRANCHES, AtomicConfig
 from atomic.store import files
 from atomic.store.gguf import GGUF
 from atomic.text import PLACED_DIGITS, Kind, Matcher
+from atomic.train.folder import GGUF as GGUF_NAME
+from atomic.train.folder import STATE
 from atomic.train.parameters import Parameters, by_checkpoint_name
 from atomic.train.settings import Shape
+from atomic.train.sources import Conventions, chat_prompt, reasoning_turn
 from atomic.train.vocabulary import CONTROL
 
 _TABLE = "model.embeddings.weight"
@@ -81,6 +84,8 @@ class Start(NamedTuple):
     tokenizer: dict[str, Any]
     tensors: dict[str, Tensor]  # by a checkpoint's names; a matrix's rows may be padded
     digest: str  # of the tensors and the vocabulary
+    epsilon: float  # of the norms
+    conventions: Conventions
 
     def copy_into(
         self, parameters: Parameters, config: AtomicConfig, tokens: dict[str, int], seed: int
@@ -137,18 +142,67 @@ def _tensors(file: GGUF, layers: int, path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def read_start(path: Path) -> Start:
-    """Reads a checkpoint folder or a GGUF file."""
+def _conventions(model: Model) -> Conventions:
+    file, prompt = model.engine.plan.file, None
+    if template := file.get("tokenizer.chat_template", str, ""):
+        with suppress(AtomicError):
+            prompt = model.chat_format.render([{"role": "user", "content": "a"}], {})
+    asks, chats = prompt == reasoning_turn("a", [], "")[0], prompt == chat_prompt("a")
+    return Conventions(
+        template,
+        "question" if asks else "chat" if chats else None,
+        file.get("general.sampling.temp", float, 1.0) == 0,
+        file.get("atomic.normalizes_questions", bool, False),
+        _as_written(file.get("general.sampling.decline_below", float, 0.0)),
+    )
+
+
+def _as_written(value: float) -> float:
+    """Returns the short decimal that a GGUF file's F32 stands for."""
+    return float(f"{value:.7g}")
+
+
+def _not_atomic(path: Path, kind: str) -> InputError:
+    return InputError(
+        f"{path} is a {kind} model, and only ATOMIC models can be trained; name one with --from"
+    )
+
+
+def _check_place(path: Path, out: Path) -> None:
+    if not path.exists():
+        raise InputError(
+            f"{path} does not exist; give --from a run's folder, a checkpoint, a GGUF file "
+            "or the word bundled"
+        )
+    if any(files.same_file(path, each) for each in (out, out / GGUF_NAME)):
+        raise InputError(f"the run would write over its start, {path}; name a new folder with -o")
+    if not path.is_dir():
+        return
+    if not (path / "config.json").exists():
+        if (path / STATE).exists():
+            raise InputError(
+                f"{path} holds a run that has not ended; repeat that run's command first, "
+                "with --steps 1 to end it where it is"
+            )
+        raise InputError(f"{path} has no config.json; give --from a checkpoint or a GGUF file")
+    kind = "atomic"
+    with suppress(OSError, ValueError, AttributeError):  # converting says what is wrong with it
+        kind = json.loads((path / "config.json").read_bytes()).get("model_type", kind)
+    if kind != "atomic":  # said before converting what may be gigabytes
+        raise _not_atomic(path, kind)
+
+
+def read_start(path: Path, out: Path) -> Start:
+    """Reads a checkpoint folder or a GGUF file, for a run that writes into `out`."""
+    _check_place(path, out)
     with as_gguf(path) as converted, load(converted, threads=1, pack=False) as model:
         file = model.engine.plan.file
         if file.architecture != "atomic" or not (tokenizer := tokenizer_of(model)):
-            raise InputError(
-                f"{path} is a {file.architecture} model, and only ATOMIC models can be trained; "
-                "name one with --from"
-            )
+            raise _not_atomic(path, file.architecture)
         sizes = (file.count(f"atomic.{key}") for key in _SHAPE_KEYS)
         shape = Shape(max(tokenizer["vocab"].values()) + 1, *sizes)
         tensors = _tensors(file, shape.n_layers, path)
+        epsilon, conventions = _as_written(model.engine.plan.epsilon), _conventions(model)
     tile = native.TRAINING_TILE
     if shape.d_head % 16 or (shape.d_model | shape.n_heads * shape.d_head) % tile:
         raise InputError(
@@ -158,4 +212,4 @@ def read_start(path: Path) -> Start:
     digest = hashlib.sha256(json.dumps(tokenizer["vocab"]).encode())
     for tensor in tensors.values():
         digest.update(tensor.numpy().data)
-    return Start(shape, tokenizer, tensors, digest.hexdigest())
+    return Start(shape, tokenizer, tensors, digest.hexdigest(), epsilon, conventions)

@@ -129,15 +129,21 @@ class Trainer:
         rate = self._settings.learning_rate * min(1, warm, (1 - progress) / _COOLING)
         self._optimizer.step(outcome.gradients, rate, self.step, self._pool)
 
-    def held_out_loss(self, shards: int = 16) -> float | None:
-        """None if the source holds nothing out."""
-
-        def run(index: int) -> Tensor:
-            if not (shard := _shard(self.source.samples(Random(f"held out {index}"), 1, True))):
-                return torch.empty(0)
+    def _mean_loss(self, shards: Iterable[list[Sample]]) -> float | None:
+        def run(shard: list[Sample]) -> Tensor:
             logits = self.network.logits(shard)
             return functional.cross_entropy(logits, targets_of(shard), reduction="none")
 
+        losses = list(self._pool.map(run, filter(None, shards)))
+        return torch.cat(losses).mean().item() if losses else None
+
+    def loss_on(self, samples: Iterable[Sample]) -> float | None:
+        """The loss for each scored token, with the weights that `measure` last used."""
+        rest = iter(samples)
+        return self._mean_loss(iter(lambda: _shard(rest), []))
+
+    def held_out_loss(self, shards: int = 16) -> float | None:
+        """None if the source holds nothing out."""
         self.network.arrange()
-        losses = torch.cat(list(self._pool.map(run, range(shards))))
-        return losses.mean().item() if len(losses) else None
+        randoms = (Random(f"held out {index}") for index in range(shards))
+        return self._mean_loss(_shard(self.source.samples(each, 1, True)) for each in randoms)
