@@ -18,11 +18,11 @@ _WEIGHTS = {
     **dict.fromkeys(["gain_loss", "price_extra", "budget", "discount"], 3),
     "greeting": 0.7,
     "unrelated": 9,
-    "turkish": 19,
-    "story": 125,
+    "turkish": 21,
+    "story": 190,
 }
 # Up to this share of the budget the scratchpads come first; after it, reading does.
-_LATE = 0.15
+_LATE = 0.13
 _EVERY_KIND = {kind: _WEIGHTS.get(kind, 1) for kind in [*generator.KINDS, "drill"]}
 _PUBLISHED = dict.fromkeys(generator.PUBLISHED_KINDS, 3.0)
 _PUBLISHED |= {"gain_loss": 7, "price_extra": 7, "syllogism": 4.5, "budget": 4.5, "discount": 4.5}
@@ -50,7 +50,7 @@ _FOR_TOKENIZER = 40_000  # examples
 
 # The share of word problems that end after their first step, which says what to work out. Reading
 # is harder to learn than the arithmetic that all kinds share, and this way it gets more examples.
-_PLAN_ONLY = dict.fromkeys(FORMULAS, 0.35) | {"story": 0.75, "turkish": 0.45}
+_PLAN_ONLY = dict.fromkeys(FORMULAS, 0.35) | {"story": 0.84, "turkish": 0.55}
 
 
 def _turn(example: generator.Example) -> Turn:

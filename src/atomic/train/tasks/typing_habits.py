@@ -57,7 +57,7 @@ def _damaged(text: str, cast: Cast, rate: float) -> str:
 
 def typed(text: str, cast: Cast, damage: bool, language: Language) -> str:
     random, english = cast.random, language == "en"
-    if english and random.random() < 0.08 and "." in text.rstrip("."):
+    if english and random.random() < 0.05 and "." in text.rstrip("."):
         sentences = _BETWEEN_SENTENCES.split(text)
         sentences.insert(random.randrange(len(sentences)), cast.fill(cast.expand("aside")))
         text = " ".join(sentences)
@@ -66,7 +66,7 @@ def typed(text: str, cast: Cast, damage: bool, language: Language) -> str:
     if english and random.random() < 0.04:
         text = f"{text} {cast.fill(cast.expand('closing'))}"
     text = _tidy(text)
-    if english and damage and random.random() < 0.3:
+    if english and damage and random.random() < 0.15:
         text = _damaged(text, cast, random.choice([0.05, 0.1, 0.15]))
     if random.random() < 0.08:
         text = re.sub(r"\b(Wh|wh|It|it|That|that)(at|o|) is\b(?=\s\S)", r"\1\2's", text)
