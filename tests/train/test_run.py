@@ -141,6 +141,21 @@ def test_a_version_1_state_resumes_and_its_gguf_opens(tmp_path):
     ]
 
 
+def test_a_version_2_state_resumes(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    shutil.copy(FIXTURES / "training-v2.state", out / folder.STATE)
+    state = folder.load_state(out)
+    assert (state.step, state.tokens, state.furthest) == (80, 82_280, 79 / 80)
+    assert state.lowest_held_out == pytest.approx([0.2412, 60], abs=1e-4)
+    # With no step to take, the losses are those at which the run ended, on the same split.
+    ended = training.run(tmp_path, steps=80)
+    assert (ended.training_loss, ended.held_out_loss) == pytest.approx((0.1382, 0.2415), abs=1e-3)
+    seen = []
+    resumed = training.run(tmp_path, steps=83, on_step=seen.append)
+    assert [status.step for status in seen] == [81, 82, 83]
+    assert resumed.training_loss == pytest.approx(ended.training_loss, abs=0.02)
+
+
 @pytest.mark.parametrize("form", [pytest.param("folder", marks=pytest.mark.slow), "gguf"])
 def test_a_student_follows_its_teacher_against_the_data(tmp_path, form):
     teacher = training.run(tmp_path / "teacher", steps=60, learning_rate=0.02).model
