@@ -11,7 +11,7 @@ TRAIN = "A train travels at 60 km/h for 3 hours. What is the distance?"
 FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 PIECES = [
     *"abcI120  ,.?!:;%$'-/()\n\u00a0\u202f\u200b\u0301\u0307\u0327²½１٣İıßẞǅﬁᾳ…´＄，",
-    *("000", "123", "for", "'s"),
+    *("000", "123", "for", "'s", "[", "]", "₂"),
 ]
 HABITS = [
     str.upper,
@@ -62,6 +62,13 @@ def test_no_mix_of_habits_changes_the_question():
         ("add 12\u202f000 and 5", "add 12000 and 5"),
         ("add\u00a012\u00a0345", "add 12 345"),
         ("sort 1,2,3 and 10,200,30", "sort 1,2,3 and 10,200,30"),
+        ("sort [300,100,200] or {5,100}", "sort [300,100,200] or {5,100}"),
+        ("max(5,200) + 1,000", "max(5,200) + 1000"),
+        ("the rent (1,200) and [1,200, 3,400]", "the rent (1200) and [1200, 3400]"),
+        ("sort 5,-3,100 and 3,100,-5", "sort 5,-3,100 and 3,100,-5"),
+        ("-1,200-3,400", "-1200-3400"),
+        ("101₂ of H₂O", "101_2 of h2o"),
+        ("1.200 TL at 3:30", "1.200 tl at 3:30"),
         ("2,5 TL", "2,5 tl"),
         ("$ 5 less .5 or 10 %", "$5 less 0.5 or 10%"),
         ("5² + 1½", "5^2 + 1 1/2"),
@@ -78,6 +85,6 @@ def test_spellings(typed, read):
     assert normalized(typed) == read
 
 
-@pytest.mark.parametrize("piece", ["\u0301\u0327", ",123", " .", "!", "²"])
+@pytest.mark.parametrize("piece", ["\u0301\u0327", ",123", " .", "!", "²", "[1,", "a(1"])
 def test_a_long_run_takes_no_quadratic_time(piece):
     assert normalized(f"1{piece * 100_000}x").endswith("x")

@@ -19,9 +19,11 @@ _LOOKALIKES = str.maketrans(
 )
 # NFKC would run these into the digits before them, and make 52 of 5².
 _POWER = regex.compile(r"[²³¹\u2070\u2074-\u2079\u207b]+")
+_SUBSCRIPT = regex.compile(r"(?<=\d)(?=[\u2080-\u2089])")
 _MIXED_FRACTION = regex.compile(r"(?<=\d)(?=[¼½¾\u2150-\u215e])")
-_IN_GROUPS = r"(?<![\d.]|\d[{0}])[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+(?![{0}]?\d)"
-_BY_COMMAS = regex.compile(_IN_GROUPS.format(",'"))
+_IN_GROUPS = r"(?<![\d.]|\d[{0}]-?)[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+(?!(?:[{0}]-?)?\d)"
+_LIST = r"(?:[\[{]|(?<=\p{L})\()-?[\d,]++[\]})]"  # as in [100,200] or max(100,200)
+_BY_COMMAS = regex.compile(_LIST + "(*SKIP)(*FAIL)|" + _IN_GROUPS.format(",'"))
 _BY_SPACES = regex.compile(_IN_GROUPS.format("\u00a0\u2009\u202f"))
 _LOOSE_SPACE = regex.compile(r" (?=[,.?!;:](?: |$)|%(?!\d)|'s\b)|(?<=(?<!\d ?)[$€£]) (?=\d)")
 _MISPLACED_SPACE = regex.compile(r" ([,.?!])(?=\p{L})")
@@ -41,7 +43,8 @@ def _respelt(question: str) -> str:
     text = unicodedata.normalize("NFC", text).replace("i\u0307", "i")  # as `lower` leaves İ
     if " " in text:  # otherwise the other spaces part words, and numbers too
         text = _BY_SPACES.sub(_without_separators, text)
-    text = _MIXED_FRACTION.sub(" ", _POWER.sub(r"^\g<0>", text)).translate(_LOOKALIKES)
+    text = _SUBSCRIPT.sub("_", _POWER.sub(r"^\g<0>", text))
+    text = _MIXED_FRACTION.sub(" ", text).translate(_LOOKALIKES)
     text = unicodedata.normalize("NFKC", text).casefold().translate(_LOOKALIKES)
     text = regex.sub(r"[\d--0-9]", lambda digit: str(int(digit[0])), text, flags=regex.V1)
     text = _BY_COMMAS.sub(_without_separators, " ".join(text.split()))
