@@ -171,6 +171,8 @@ def test_run(file):
     assert "not sure of its answer. For a general one, run `atomic run " in done.stderr
     done = run("run", file, "-p", SURE, "-n", 5)
     assert (done.returncode, done.stdout) == (1, f"{DECLINED}\n") and "raise -n" in done.stderr
+    done = run("run", file, "-p", SURE, "-j", '{"type": "boolean"}')  # 0 would promise JSON
+    assert (done.returncode, done.stdout) == (1, f"{DECLINED}\n") and "raise -n" not in done.stderr
     assert "--decline-below" in refusal("run", file, "-p", SURE, "--decline-below", 2)
 
 
@@ -221,6 +223,10 @@ def test_every_protocol(file):
 
 def test_the_servers_threshold(file):
     with Server(file, "--decline-below", 0.5) as server:
+        # A first token of 0.6 passes, and one of 0.4 does not.
+        choices = server.chat(UNSURE, n=8, temperature=1, seed=0).choices
+        said = {(each.message.reasoning_content, each.message.content) for each in choices}
+        assert said == {("a", "Tom"), ("b", DECLINED)}
         assert server.chat(UNSURE).choices[0].message.content == "Tom"
         stricter = server.chat(UNSURE, extra_body={"decline_below": 0.7})
         assert stricter.choices[0].message.content == DECLINED

@@ -189,7 +189,8 @@ class Display:
         reply = reply_of(shown)
         cut = end.finish_reason == "length" and end.usage.reasoning_tokens > 0 and not reply.text
         dropped = bool(end.withheld) and end.cause != "turn"  # since a limit cut it short
-        self.unanswered = cut or dropped or end.cause == "no_answer"
+        unfit = bool(end.withheld) and end.finish_reason == "length"  # also for a schema or grammar
+        self.unanswered = cut or unfit or end.cause == "no_answer"
         if self.as_json:
             print(_as_json(reply, end))
         if self.tagged and reply.text == DECLINED and not dropped:
