@@ -76,7 +76,8 @@ def test_the_baseline_is_the_llama_of_transformers():
     torch.testing.assert_close(ours.logits([Sample(ids, range(1, 20))]), expected)
 
 
-def test_a_teacher_without_the_tasks_tokens_is_refused(tmp_path):
-    teacher = training.run(tmp_path / "teacher", steps=1).model
-    with pytest.raises(atomic.InputError, match="teacher lacks"):
-        training.run(tmp_path, None, teacher=teacher, task="mqar", steps=1)
+def test_a_teacher_or_start_without_the_tasks_tokens_is_refused(tmp_path):
+    model = training.run(tmp_path / "model", steps=1).model
+    for role in ("teacher", "start"):
+        with pytest.raises(atomic.InputError, match="--teacher or --from lacks"):
+            training.run(tmp_path, None, task="mqar", steps=1, **{role: model})

@@ -46,7 +46,10 @@ class RecallSource:
     def prepare(self, tokenizer: dict[str, Any]) -> None:
         self.ids = vocabulary.Encoder(tokenizer)("".join(TOKENS))
         if len(self.ids) != len(TOKENS):
-            raise InputError("the teacher lacks the recall task's tokens; name one trained on it")
+            raise InputError(
+                "the model of --teacher or --from lacks the recall task's tokens; "
+                "name one trained on it"
+            )
 
     def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
         pairs = min(PAIRS, round(4 * 16 ** (max(0, progress - 0.03) / 0.17)))
