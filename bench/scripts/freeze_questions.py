@@ -13,12 +13,14 @@ from atomic.train.tasks.generator import KINDS, example
 from atomic.train.tasks.grammar import Split
 
 _EACH_KIND = 120
+# The freely written set tests the others.
+_KINDS = [kind for kind in KINDS if kind not in ("story", "turkish", "greeting")]
 _TRAINING_DRAWS = 1000  # of each kind, to find held-out lines that read like training ones
 
 
 def _write(path: Path, wordings: Split, excluded: set[str]) -> None:
     random, lines = Random(path.name), list[str]()
-    for kind in KINDS:
+    for kind in _KINDS:
         questions: dict[str, str] = {}
         while len(questions) < _EACH_KIND:
             if (drawn := example(kind, random, "test", wordings)).wording not in excluded:
@@ -31,6 +33,6 @@ def _write(path: Path, wordings: Split, excluded: set[str]) -> None:
 
 if __name__ == "__main__":
     folder, random = Path(sys.argv[1]), Random(0)
-    trained = {example(kind, random).wording for kind in KINDS for _ in range(_TRAINING_DRAWS)}
+    trained = {example(kind, random).wording for kind in _KINDS for _ in range(_TRAINING_DRAWS)}
     _write(folder / "numbers.jsonl.xz", "train", set())
     _write(folder / "wordings.jsonl.xz", "test", trained)

@@ -70,6 +70,7 @@ def test_no_mix_of_habits_changes_the_question():
         ("101₂ of H₂O", "101_2 of h2o"),
         ("1.200 TL at 3:30", "1.200 tl at 3:30"),
         ("2,5 TL", "2,5 tl"),
+        ("2,125 artı 1 kaç eder?", "2,125 arti 1 kac eder"),
         ("$ 5 less .5 or 10 %", "$5 less 0.5 or 10%"),
         ("5² + 1½", "5^2 + 1 1/2"),
         ("what is 5!", "what is 5!"),

@@ -9,8 +9,11 @@ import sys
 import pytest
 
 import atomic
+from atomic.bench.answers import matches
 from atomic.bench.reasoning import is_valid
+from atomic.chat import DECLINED
 from atomic.model import BUNDLED
+from atomic.train.tasks.generator import INTRODUCTIONS
 from support.commands import Window, output, refusal, run
 
 TRAIN = "A train travels at 60 km/h for 3 hours. What is the distance?"
@@ -66,6 +69,43 @@ def test_it_declines_and_the_cli_points_to_a_general_model(question):
     done = run("run", "-p", question)
     assert (done.returncode, done.stdout) == (0, "I cannot answer that\n")
     assert "SmolLM2" in done.stderr
+
+
+@pytest.fixture(scope="module")
+def ask():
+    with atomic.load(threads=1) as model:
+        yield lambda question: model.chat([{"role": "user", "content": question}]).text
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("My rent is 1200 a month. How much is that for a year?", "14400"),
+        ("I run 5 km a day. How far do I run in two weeks?", "70 km"),
+        ("5 pens cost 15 dollars. What do 8 pens cost?", "$24"),
+        ("A garden is 8 m by 6 m. How long is the fence around it?", "28 m"),
+        ("7 kere 8 kaç eder?", "56"),
+        ("Ayşe'nin 12 elması var. 5 tanesini yedi. Kaç elması kaldı?", "7"),
+        (TRAIN.replace(" ", "\u00a0"), "180 km"),
+        ("WHAT IS １,200 + 34", "1234"),
+    ],
+)
+def test_everyday_questions(ask, question, answer):
+    assert matches(ask(question), answer)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"), [("2,125 artı 1 kaç eder?", "3,125"), ("What is 1 200 + 3?", "1203")]
+)
+def test_an_unusual_separator_gives_no_wrong_answer(ask, question, answer):
+    assert ask(question) in (answer, DECLINED)
+
+
+@pytest.mark.parametrize(
+    ("question", "language"), [("Hi", "en"), ("What can you do?", "en"), ("Merhaba", "tr")]
+)
+def test_a_greeting_gets_an_introduction(ask, question, language):
+    assert ask(question) == INTRODUCTIONS[language]
 
 
 def test_running_and_grading_need_no_torch():

@@ -179,7 +179,7 @@ def test_training_never_draws_a_test_questions_numbers(monkeypatch):
 
     monkeypatch.setitem(generator.KINDS, "subtract", subtract)
     random = Random(0)
-    for split in ["train"] * 2000 + ["test"] * 100:
+    for split in ["train"] * 2000 + ["test"] * 130:
         generator.example("subtract", random, split)
         used[split].add(drawn[-1].given)
     assert len(used["test"]) > 90

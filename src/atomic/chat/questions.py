@@ -24,6 +24,8 @@ _MIXED_FRACTION = regex.compile(r"(?<=\d)(?=[¼½¾\u2150-\u215e])")
 _IN_GROUPS = r"(?<![\d.]|\d[{0}]-?)[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+(?!(?:[{0}]-?)?\d)"
 _LIST = r"(?:[\[{]|(?<=\p{L})\()-?[\d,]++[\]})]"  # as in [100,200] or max(100,200)
 _BY_COMMAS = regex.compile(_LIST + "(*SKIP)(*FAIL)|" + _IN_GROUPS.format(",'"))
+# In Turkish a comma is the decimal point.
+_TURKISH = regex.compile(r"\b(?:kac\w*|nedir|eder|kadar|arti|eksi|kere|carpi|bolu|hesapla\w*)\b")
 _BY_SPACES = regex.compile(_IN_GROUPS.format("\u00a0\u2009\u202f"))
 _LOOSE_SPACE = regex.compile(r" (?=[,.?!;:](?: |$)|%(?!\d)|'s\b)|(?<=(?<!\d ?)[$€£]) (?=\d)")
 _MISPLACED_SPACE = regex.compile(r" ([,.?!])(?=\p{L})")
@@ -47,7 +49,9 @@ def _respelt(question: str) -> str:
     text = _MIXED_FRACTION.sub(" ", text).translate(_LOOKALIKES)
     text = unicodedata.normalize("NFKC", text).casefold().translate(_LOOKALIKES)
     text = regex.sub(r"[\d--0-9]", lambda digit: str(int(digit[0])), text, flags=regex.V1)
-    text = _BY_COMMAS.sub(_without_separators, " ".join(text.split()))
+    text = " ".join(text.split())
+    if not _TURKISH.search(text):
+        text = _BY_COMMAS.sub(_without_separators, text)
     text = _MISPLACED_SPACE.sub(r"\1 ", text)
     text = _TIGHT_SENTENCE.sub(" ", _BARE_POINT.sub("0", _LOOSE_SPACE.sub("", text)))
     return regex.sub(r"(?r)(?:[ .?]|(?<![\d)])!)+$", "", text) or text

@@ -5,7 +5,7 @@ from decimal import Decimal
 from itertools import accumulate
 from random import Random
 
-from atomic.chat import DECLINED
+from atomic.chat import DECLINED, normalized
 from atomic.train.tasks import numbers
 from atomic.train.tasks.arithmetic import Working
 from atomic.train.tasks.cast import Cast
@@ -29,6 +29,8 @@ def draw_list(random: Random, length: int = 0) -> list[int]:
 
 def written(random: Random, items: list[int], with_and: bool = True) -> str:
     separator = random.choices([", ", ",", " ", "; "], [74, 12, 12, 2])[0]
+    if separator == "," and "," not in normalized(",".join(map(str, items))):  # as one number
+        separator = ", "
     if with_and and separator == ", " and random.random() < 0.25:
         return f"{', '.join(map(str, items[:-1]))}{random.choice([' and', ', and'])} {items[-1]}"
     brackets = random.choices(["{}", "[{}]", "({})", "{{{}}}"], [76, 20, 2, 2])[0]

@@ -51,6 +51,10 @@ def with_tenths(random: Random) -> Decimal:
     return Decimal(10 * whole(random, (3, 1)) + random.choice([5, random.randint(1, 9)])).scaleb(-1)
 
 
+def with_thousandths(random: Random) -> Decimal:
+    return Decimal(random.randint(1, 20_000)).scaleb(-3)
+
+
 def too_large(random: Random) -> Decimal:
     return Decimal(whole(random, (0, 0, 0, 0, 8, 4, 2, 1, 1, 0.5, 0.5)))
 

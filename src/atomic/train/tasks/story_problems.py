@@ -149,6 +149,7 @@ def story_problem(cast: Cast, in_range: bool = True, *, language: Language) -> P
 
 def _number_writer(random: Random) -> numbers.Writer:
     wordy = random.choices([0, 0.5, 1], [74, 12, 14])[0]
+    spaced = random.random() < 0.08  # 1 200
 
     def write(x: Decimal, found: re.Match[str]) -> str:
         bare = found.string[: found.start()][-1:] in " ([" and not re.match(
@@ -157,7 +158,7 @@ def _number_writer(random: Random) -> numbers.Writer:
         spoken = x < 100 or (x < 1000 and (x % 100 == 0 or random.random() < 0.2))
         if bare and spoken and not places(x) and random.random() < wordy:
             return numbers.in_words(int(x)).replace("-", random.choice("--- "))
-        return str(x)
+        return f"{x:,}".replace(",", " ") if spaced else str(x)
 
     return write
 

@@ -227,7 +227,8 @@ def bare_expression(cast: Cast, in_range: bool = True, language: Language = "en"
     )
     while True:
         signs = random.choices("+-×÷", [3, 3, 3, 2], k=random.choice([1, 1, 1, 2]))
-        decimals = random.choice([numbers.with_tenths, numbers.with_cents] + [numbers.whole] * 22)
+        fractions = [numbers.with_tenths, numbers.with_cents, numbers.with_thousandths]
+        decimals = random.choice(fractions + [numbers.whole] * (12 if language == "tr" else 30))
         values = [Decimal(decimals(random) if random.random() < 0.98 else 0)]
         for sign in signs:
             draw = {"×": numbers.multiplier, "÷": numbers.divisor}.get(sign, decimals)
@@ -264,5 +265,7 @@ def bare_expression(cast: Cast, in_range: bool = True, language: Language = "en"
     else:
         typed = expression.replace("×", random.choice("***xx×")).replace("÷", random.choice("///÷"))
         typed = typed.replace(" ", "" if random.random() < 0.4 else " ")
+        if random.random() < 0.1:
+            typed = re.sub(r"(?<![\d.])(\d)(\d{3})(?!\d)", r"\1 \2", typed)
     text = cast.fill(wording, expr=turkish.with_decimal_comma(typed) if language == "tr" else typed)
     return Problem(wording, text, steps, answer, tuple(sorted(values)), language)
