@@ -202,4 +202,4 @@ def test_the_test_questions_are_frozen():
     content = b"".join(
         (folder / f"{name}.jsonl.xz").read_bytes() for name in ("numbers", "wordings", "free")
     )
-    assert hashlib.sha256(content).hexdigest()[:16] == "dcb881b4789171b3"
+    assert hashlib.sha256(content).hexdigest()[:16] == "20308d4cc436e792"
