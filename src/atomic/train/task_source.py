@@ -21,15 +21,18 @@ _WEIGHTS = {
     "turkish": 21,
     "story": 190,
 }
-# Up to this share of the budget the scratchpads come first; after it, reading does.
-_LATE = 0.13
 _EVERY_KIND = {kind: _WEIGHTS.get(kind, 1) for kind in [*generator.KINDS, "drill"]}
 _PUBLISHED = dict.fromkeys(generator.PUBLISHED_KINDS, 3.0)
 _PUBLISHED |= {"gain_loss": 7, "price_extra": 7, "syllogism": 4.5, "budget": 4.5, "discount": 4.5}
 _PUBLISHED |= {"progression": 4.5, "comparison": 6, "count_even": 1, "minimum": 1.5}
-_MIXES = {
-    "reasoning": (_EVERY_KIND | {"story": 60, "turkish": 12}, _EVERY_KIND),
-    "published": (_PUBLISHED, _PUBLISHED),
+# From these shares of the budget on. Reading is slowest to learn, and arithmetic must end up exact.
+_MIXES: dict[str, dict[float, dict[str, float]]] = {
+    "reasoning": {
+        0: _EVERY_KIND | {"story": 60, "turkish": 12},
+        0.13: _EVERY_KIND,
+        0.4: _EVERY_KIND | {"story": 135, "turkish": 16, "drill": 14, "expression": 7},
+    },
+    "published": {0: _PUBLISHED},
 }
 
 # The scratchpads' fixed phrases, a token each, so that training spends its time on the rest.
@@ -71,18 +74,19 @@ class TaskSource:
 
     def __init__(self, name: str) -> None:
         self.identity = name
-        self._mix, self._late_mix = _MIXES[name]
+        self._mixes = _MIXES[name]
 
     def tokenizer(self, size: int) -> dict[str, Any]:
         random = Random("tokenizer")
-        drawn = (generator.mixed_example(self._mix, random, "train") for _ in range(_FOR_TOKENIZER))
+        mix = self._mixes[0]
+        drawn = (generator.mixed_example(mix, random, "train") for _ in range(_FOR_TOKENIZER))
         return vocabulary.learn((text for each in drawn for text in _turn(each)), size, _PHRASES)
 
     def prepare(self, tokenizer: dict[str, Any]) -> None:
         self._encode = vocabulary.Encoder(tokenizer)
 
     def samples(self, random: Random, progress: float, held_out: bool) -> Iterator[Sample]:
-        mix = self._late_mix if progress >= _LATE else self._mix
+        mix = self._mixes[max(start for start in self._mixes if start <= progress)]
         while True:
             example = generator.mixed_example(mix, random, "validation" if held_out else "train")
             prompt, reply = _turn(example)

@@ -212,7 +212,7 @@ def drill(cast: Cast) -> Problem:
     """One long division or product, with next to no question: practice of the tables."""
     random = cast.random
     a, b = random.randint(10, 9999), random.randint(2, 12)
-    sign, b = ("÷", b) if random.random() < 0.75 else ("×", random.randint(3, 9))
+    sign, b = ("÷", b) if random.random() < 0.55 else ("×", random.randint(3, 9))
     if sign == "÷" and random.random() < 0.7:
         a -= a % b
     steps, answer = solve(f"{a} {sign} {b}", Working())
