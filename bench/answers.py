@@ -47,9 +47,8 @@ def _same(one: _Number, other: _Number) -> bool:
     if one.value * other.value < 0:
         return False
     short, long = sorted((one, other), key=lambda number: (number.decimals, not number.goes_on))
-    excess: float = (abs(long.value) - abs(short.value)) * 10.0 ** min(
-        short.decimals, 30
-    )  # last digits
+    per_unit: float = 10.0 ** min(short.decimals, 30)
+    excess = (abs(long.value) - abs(short.value)) * per_unit
     if short.goes_on:  # the other may have been rounded up
         return 0 <= excess < 1 + (-1e-6 if long.goes_on else 1e-6)
     is_rounded = short.decimals >= _ROUNDED and long.decimals >= _UNROUNDED

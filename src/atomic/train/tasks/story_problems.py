@@ -24,6 +24,7 @@ _ASKED_UNIT = re.compile(
 )
 _SYMBOLS = {"dollars": "$", "euros": "€"}
 _ATTEMPTS = 12
+_ONE_STEP_PASSED_OVER = 0.55  # or the model learns to end an expression after two numbers
 
 _Values = dict[str, Decimal]
 
@@ -122,7 +123,9 @@ def _decimals(answer: str) -> int:
 
 def story_problem(cast: Cast, in_range: bool = True, *, language: Language) -> Problem:
     random = cast.random
-    story = random.choice(stories(language, cast.grammar.split, answered=True))
+    story = random.choice(choices := stories(language, cast.grammar.split, answered=True))
+    while len([*operands(terms_of(story))]) < 3 and random.random() < _ONE_STEP_PASSED_OVER:
+        story = random.choice(choices)
     text = retelling.retold(cast.grammar.expand_line(story.wording, random), cast, language)
     terms, given, unit = terms_of(story), given_in(text), _unit(story, text)
     decimals = 2 if "." in story.expression or "#100" in story.expression else 0
