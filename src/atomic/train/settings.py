@@ -54,7 +54,7 @@ DEFAULT_REPLAY = 0.5
 RECIPES: dict[str, dict[str, Any]] = {
     "bundled": {
         "shape": Shape(4096, 128, 6, 2, 64, 320),
-        "steps": 11_000,
+        "steps": 12_000,
         "learning_rate": 3e-3,
         "batch_tokens": 6144,
     },

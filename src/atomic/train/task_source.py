@@ -22,6 +22,7 @@ _WEIGHTS = {
     "story": 190,
 }
 _EVERY_KIND = {kind: _WEIGHTS.get(kind, 1) for kind in [*generator.KINDS, "drill"]}
+_FINISH = {"story": 45, "turkish": 8, "unrelated": 5, "drill": 6, "comparison": 6, "progression": 3}
 _PUBLISHED = dict.fromkeys(generator.PUBLISHED_KINDS, 3.0)
 _PUBLISHED |= {"gain_loss": 7, "price_extra": 7, "syllogism": 4.5, "budget": 4.5, "discount": 4.5}
 _PUBLISHED |= {"progression": 4.5, "comparison": 6, "count_even": 1, "minimum": 1.5}
@@ -31,6 +32,7 @@ _MIXES: dict[str, dict[float, dict[str, float]]] = {
         0: _EVERY_KIND | {"story": 60, "turkish": 12},
         0.13: _EVERY_KIND,
         0.4: _EVERY_KIND | {"story": 135, "turkish": 16, "drill": 14, "expression": 7},
+        0.91: _EVERY_KIND | dict.fromkeys(FORMULAS.keys() & generator.KINDS.keys(), 2.5) | _FINISH,
     },
     "published": {0: _PUBLISHED},
 }
@@ -70,7 +72,7 @@ class TaskSource:
     chat_template: str | None = None
     gets_harder = False
     normalizes_questions = True
-    decline_below = 0.8
+    decline_below = 0.85
 
     def __init__(self, name: str) -> None:
         self.identity = name
