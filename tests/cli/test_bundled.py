@@ -111,6 +111,7 @@ def test_a_greeting_gets_an_introduction(ask, question, language):
 def test_running_and_grading_need_no_torch():
     program = "import sys; sys.modules['torch'] = None; import atomic.cli; atomic.cli._main()"
     words = ["eval", "reasoning", "--set", "numbers", "--limit", "4", "--json"]
+    words += ["--decline-below", "0"]
     done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, check=True)
     result = json.loads(done.stdout)["numbers"]
     assert result["questions"] == 4 * len(result["kinds"]) == 136
