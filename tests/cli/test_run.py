@@ -100,9 +100,10 @@ def test_a_reply_with_no_answer_is_said(reasoner, tmp_path):
         assert (done.returncode, done.stdout) == (1, "") and "gave no answer" in done.stderr
     done = run("run", silent, "-p", "q", "--json")
     assert (done.returncode, json.loads(done.stdout)["ending"]) == (1, "no_answer")
-    for said, *limit in [("with no answer", "-n", 2), ("context", "-c", 32)]:
+    for said, *limit in [("cut off", "-n", 2), ("context", "-c", 32)]:
         done = run("run", "-p", "What is 347 times 26?", "--think", "off", "-t", 1, *limit)
-        assert (done.returncode, done.stdout) == (1, "") and said in done.stderr
+        assert (done.returncode, done.stdout) == (1, "I cannot answer that\n")
+        assert said in done.stderr
 
 
 def test_an_encoding_is_named_or_asked_for(tmp_path):

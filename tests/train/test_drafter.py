@@ -262,7 +262,7 @@ def test_prompts_as_people_save_them(tmp_path):
 
     train(atomic.model.BUNDLED, tmp_path / "out", data=[tmp_path / "a.txt"])
     texts = np.concatenate([shards.read(p)["text"] for p in shards.paths_in(tmp_path / "out")])
-    assert "One and two?" in model.tokenizer.decode(texts.tolist())
+    assert "Question: one and two\n" in model.tokenizer.decode(texts.tolist())
 
 
 def test_flags_for_models_are_refused(tmp_path):

@@ -79,13 +79,13 @@ def test_a_new_budget_neither_skips_the_rounding_silently_nor_undoes_it(tmp_path
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(SystemExit):
-        training.run(tmp_path, steps=100, qat="ternary", on_step=stop_early)
-    training.run(tmp_path, steps=3, qat="ternary", notes=(notes := []))
+        training.run(tmp_path, steps=100, qat="ternary", hold_out=0, on_step=stop_early)
+    training.run(tmp_path, steps=3, qat="ternary", hold_out=0, notes=(notes := []))
     assert "before any step on the rounded weights" in notes[-1]
-    training.run(tmp_path, steps=10, qat="ternary", notes=(notes := []))
+    training.run(tmp_path, steps=10, qat="ternary", hold_out=0, notes=(notes := []))
     assert len(notes) == 1
 
     seen = []
     monkeypatch.setattr(network, "rounded", lambda *a: seen.append(a[2]) or qat_module.rounded(*a))
-    training.run(tmp_path, steps=30, qat="ternary")
+    training.run(tmp_path, steps=30, qat="ternary", hold_out=0)
     assert min(seen) >= qat_module.ROUNDED_FROM
