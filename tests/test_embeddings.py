@@ -261,6 +261,10 @@ def test_langchain(server, bert, tmp_path):
 def test_llama_cpp_reads_our_files_alike(file_of, llama_cpp, kind):
     path = file_of(kind, "f32")
     words = ["-m", path, "-p", TEXTS[1], "-t", "1", "--embd-output-format", "array"]
-    done = subprocess.run([llama_cpp("llama-embedding"), *words], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-1500:]
+    command = [llama_cpp("llama-embedding"), *words]
+    for _ in range(5):  # on a busy machine it may exit before it has printed everything
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-1500:]
+        if done.stdout.rstrip().endswith("]]"):
+            break
     assert cosines(json.loads(done.stdout), atomic.load(path).embed(TEXTS[1:2])).min() > 0.9999
