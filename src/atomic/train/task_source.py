@@ -7,7 +7,7 @@ from typing import Any
 from atomic.chat import normalized
 from atomic.train import vocabulary
 from atomic.train.sources import Sample, Turn, reasoning_turn, sample_of
-from atomic.train.tasks import generator
+from atomic.train.tasks import generator, turkish
 from atomic.train.tasks.word_problems import FORMULAS
 
 # How often each kind is drawn; those not named have weight 1.
@@ -56,6 +56,9 @@ _FOR_TOKENIZER = 40_000  # examples
 # The share of word problems that end after their first step, which says what to work out. Reading
 # is harder to learn than the arithmetic that all kinds share, and this way it gets more examples.
 _PLAN_ONLY = dict.fromkeys(FORMULAS, 0.35) | {"story": 0.84, "turkish": 0.55}
+_PLANS = "Work out", turkish.translated("Work out")
+_ROUNDINGS = "Rounded up", "Rounded down", "What is left over"
+_ROUNDINGS_IN_EITHER = (*_ROUNDINGS, *map(turkish.translated, _ROUNDINGS))
 
 
 def _turn(example: generator.Example) -> Turn:
@@ -63,8 +66,8 @@ def _turn(example: generator.Example) -> Turn:
 
 
 def _ends_at_plan(example: generator.Example, random: Random) -> bool:
-    planned = example.steps[0].startswith(("Work out", "Hesapla"))
-    rounds = example.steps[-1].startswith(("Rounded", "What is left", "Yukarı", "Aşağı", "Artan"))
+    planned = example.steps[0].startswith(_PLANS)
+    rounds = example.steps[-1].startswith(_ROUNDINGS_IN_EITHER)
     return planned and not rounds and random.random() < _PLAN_ONLY.get(example.kind, 0)
 
 

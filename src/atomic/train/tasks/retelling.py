@@ -33,7 +33,7 @@ _SENTENCE_END = re.compile(r"(?<!Mr\.)(?<!Ms\.)(?<!Dr\.)(?<!Mrs\.)(?<=[.!?]) +(?
 
 
 class _Stock(NamedTuple):
-    """What the training stories are made of."""
+    """What the English training stories are made of."""
 
     common: frozenset[str]  # words that occur in lower case
     names: list[str]
@@ -43,8 +43,8 @@ class _Stock(NamedTuple):
 
 
 @cache
-def _stock(language: Language) -> _Stock:
-    wordings = [story.wording for story in stories(language, "train", answered=True)]
+def _stock() -> _Stock:
+    wordings = [story.wording for story in stories("en", "train", answered=True)]
     whole = " ".join(wordings)
     common = frozenset(re.findall(r"\b[a-zçğıöşü]+\b", whole))
     names = {name for name in _CAPITALIZED.findall(whole) if _is_name(name, common)}
@@ -70,7 +70,7 @@ def _replaced(text: str, words: dict[str, str]) -> str:
 
 
 def with_other_names(text: str, cast: Cast, language: Language) -> str:
-    random, stock, others = cast.random, _stock(language), dict[str, str]()
+    random, stock, others = cast.random, _stock(), dict[str, str]()
     for name in dict.fromkeys(_CAPITALIZED.findall(text)):
         rules = ["tr_names"] if language == "tr" else ["women", "men"]
         if rule := next((rule for rule in rules if name in _listed(rule)), None):
@@ -101,7 +101,7 @@ def _with_other_things(text: str, cast: Cast) -> str:
             elif random.random() < 0.5:
                 one, many = cast.noun("things", 0.4)
             else:
-                one = _singular(many := random.choice(_stock("en").nouns))
+                one = _singular(many := random.choice(_stock().nouns))
             if one not in text and many not in text and many not in others.values():
                 others |= {_singular(noun): one, noun: many}
     return _replaced(text, others)
@@ -145,7 +145,7 @@ def retold(text: str, cast: Cast, language: Language) -> str:
         return with_other_names(text, cast, language)
     if random.random() < 0.55:
         text = _with_other_things(text, cast)
-    text, stock = _rejoined(text, random), _stock(language)
+    text, stock = _rejoined(text, random), _stock()
     if (how := random.random()) < 0.1:
         text = f"{random.choice(stock.scenes)} {text}"
     elif how < 0.14:
