@@ -122,7 +122,9 @@ def server_lines():
 def package_lines():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     yield from (f"program {name}" for name in WORDS & set(project["scripts"]))
-    yield from (f"extra {name}" for name in WORDS & set(project["optional-dependencies"]))
+    for name in project["optional-dependencies"]:
+        if re.search(rf"`{name}`\s+extra|\.\[{name}\]", "\n".join(PAGES)):
+            yield f"extra {name}"
 
 
 def documented():
