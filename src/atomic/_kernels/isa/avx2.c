@@ -2,6 +2,7 @@
 #include "x86.h"
 BEGIN_TARGET("avx2,fma,f16c")
 #define NARROW_SUMS 1
+#define SHORT_BYTE_DOTS 1
 #include "x86_256.h"
 
 #define TILE_TOKENS 4
@@ -46,12 +47,23 @@ INLINE vi pairs_dot(vi sum, vi pairs, int32_t x) {
 }
 
 // Weights + 128 would saturate the 16-bit pairs, so their signs move onto the activations.
+INLINE vi add_products(vi sum, __m256i magnitudes, __m256i x) {
+    return in_order(_mm256_add_epi32((__m256i)sum, widen(_mm256_maddubs_epi16(magnitudes, x))));
+}
+
+INLINE vi packed_bytes_dot(vi sum, vi weights, const int8_t *x, int quad) {
+    __m256i signed_x = _mm256_sign_epi8((__m256i)vi_set(quad_of(x, quad)), (__m256i)weights);
+    return add_products(sum, _mm256_abs_epi8((__m256i)weights), signed_x);
+}
+
+// vpsignb competes with the multiplications for their two ports, and an exclusive or does not. It
+// gives -x - 1, so the sum is short of the negative weights' magnitudes, whatever the token.
 typedef struct {
-    __m256i magnitudes, signs;
+    __m256i magnitudes, negative;
 } vbytes;
 
 INLINE vbytes bytes_prepare(vi weights) {
-    return (vbytes){_mm256_abs_epi8((__m256i)weights), (__m256i)weights};
+    return (vbytes){_mm256_abs_epi8((__m256i)weights), (__m256i)((vb)weights < 0)};
 }
 
 INLINE vi bytes_start(int32_t offset_128) {
@@ -60,9 +72,16 @@ INLINE vi bytes_start(int32_t offset_128) {
 }
 
 INLINE vi bytes_dot(vi sum, vbytes weights, const int8_t *x, int quad) {
-    __m256i signed_x = _mm256_sign_epi8((__m256i)vi_set(quad_of(x, quad)), weights.signs);
-    __m256i fours = widen(_mm256_maddubs_epi16(weights.magnitudes, signed_x));
-    return in_order(_mm256_add_epi32((__m256i)sum, fours));
+    __m256i complemented = (__m256i)vi_set(quad_of(x, quad)) ^ weights.negative;
+    return add_products(sum, weights.magnitudes, complemented);
+}
+
+INLINE vi bytes_shortfall(const vbytes *weights, int stride) {
+    vs pairs = {0};
+    UNROLLED (q, BLOCK / 4)
+        pairs -=
+            (vs)_mm256_maddubs_epi16(weights[q * stride].magnitudes, weights[q * stride].negative);
+    return (vi)widen((__m256i)pairs);
 }
 
 #include "../loops/table.h"

@@ -20,6 +20,11 @@
 // One whose `codes_dot` sums in 16 bits defines NARROW_SUMS first. A lane then holds two sums, of
 // the first and of the last two weights of each quad. They may wrap, if they end within range.
 //
+// One whose `bytes_dot` falls short by an amount that depends on the weights alone defines
+// SHORT_BYTE_DOTS first, and also supplies:
+//   bytes_shortfall     that amount for a block, whose quads are `stride` apart
+//   packed_bytes_dot    a whole dot, of weights that have not been prepared
+//
 // One that has a faster way than `look_up_each_half` defines `look_up_halves` first, as itself.
 //
 // One that can take two tokens in a dot defines PAIRED_DOTS first, and also supplies:
@@ -99,6 +104,12 @@ static __attribute__((noinline)) void look_up_each_half(const uint16_t *table, v
 
 #ifndef NARROW_SUMS
 #define NARROW_SUMS 0
+#endif
+
+#ifndef SHORT_BYTE_DOTS
+#define SHORT_BYTE_DOTS 0
+#define bytes_shortfall(...) vi_set(0)
+#define packed_bytes_dot(sum, weights, x, quad) bytes_dot(sum, bytes_prepare(weights), x, quad)
 #endif
 
 #ifndef PAIRED_DOTS

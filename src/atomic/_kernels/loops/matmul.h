@@ -13,13 +13,19 @@ enum {
 };
 
 // A staged block is its codes, as unsigned `vi` or as `vbytes`, [QUADS][SIDES]; then its scales,
-// [SIDES]; then likewise its minimums or its second part's scales, if it has any.
+// [SIDES]; then likewise its minimums, its second part's scales or its shortfalls, if it has any.
+INLINE bool falls_short(format_t format) { return SHORT_BYTE_DOTS && !has_unsigned_codes(format); }
+
 INLINE size_t staged_codes_size(format_t format) {
     return QUADS * SIDES * (has_unsigned_codes(format) ? sizeof(vi) : sizeof(vbytes));
 }
 
 INLINE vf *staged_factor(format_t format, const void *block, bool second, int side) {
     return (vf *)((uintptr_t)block + staged_codes_size(format)) + second * SIDES + side;
+}
+
+INLINE vi staged_shortfall(format_t format, const void *block, int side) {
+    return falls_short(format) ? (vi)*staged_factor(format, block, true, side) : vi_set(0);
 }
 
 // One chunk of one panel against the tokens that follow `token`.
@@ -39,7 +45,7 @@ INLINE int tile_tokens(format_t format) {
 INLINE size_t staged_size(format_t format) {
     if (is_float(format)) return PANEL * unit_bytes(F32);
     return staged_codes_size(format) +
-           (parts_of(format) + has_minimum(format)) * SIDES * sizeof(vf);
+           (parts_of(format) + has_minimum(format) + falls_short(format)) * SIDES * sizeof(vf);
 }
 
 INLINE void stage(format_t format, block_t block, void *out) {
@@ -62,6 +68,8 @@ INLINE void stage(format_t format, block_t block, void *out) {
             if (PAIRED_DOTS && q % 2)
                 pair_quads((vi *)out + (q - 1) * SIDES + s, (vi *)out + q * SIDES + s);
         }
+        if (falls_short(format))
+            *staged_factor(format, out, true, s) = (vf)bytes_shortfall((vbytes *)out + s, SIDES);
     }
 }
 
@@ -86,10 +94,8 @@ INLINE vi add_quad(format_t format, bool is_staged, block_t block, int quad, int
         return codes_dot(
             sum, is_staged ? ((const vi *)block.unit)[at] : unpack_codes(format, block, quad, side),
             x->codes, quad);
-    return bytes_dot(sum,
-                     is_staged ? ((const vbytes *)block.unit)[at]
-                               : bytes_prepare(unpack_codes(format, block, quad, side)),
-                     x->codes, quad);
+    if (is_staged) return bytes_dot(sum, ((const vbytes *)block.unit)[at], x->codes, quad);
+    return packed_bytes_dot(sum, unpack_codes(format, block, quad, side), x->codes, quad);
 }
 
 INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block,
@@ -98,7 +104,10 @@ INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block
     vf factor[SIDES];
     const int quads = QUADS / parts_of(format);
     UNROLLED (part, parts_of(format)) {
-        EACH_OUTPUT (t, s) sum[t][s] = offset_of(format, x + t * stride, part);
+        EACH_OUTPUT (t, s) {
+            sum[t][s] = offset_of(format, x + t * stride, part);
+            if (is_staged) sum[t][s] += staged_shortfall(format, block.unit, s);
+        }
         if (PAIRED_DOTS && is_staged) {
             UNROLLED (pair, tokens / 2)
                 UNROLLED (s, SIDES)

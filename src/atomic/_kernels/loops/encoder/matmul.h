@@ -82,7 +82,7 @@ INLINE void run_scaled_tile(int tokens, scaled_tile_t *tile) {
         tile->upcoming += tile->pace;
         prefetch(x, tokens * sizeof *x + CACHE_LINE, tokens * sizeof *x);
         vi sum[TILE_TOKENS][SIDES];
-        EACH_OUTPUT (t, s) sum[t][s] = vi_set(x[t].start);
+        EACH_OUTPUT (t, s) sum[t][s] = vi_set(x[t].start) + staged_shortfall(Q8_0, block, s);
         if (PAIRED_DOTS) {
             UNROLLED (pair, tokens / 2)
                 UNROLLED (s, SIDES)
