@@ -48,5 +48,6 @@ class Drafters:
             plan, drafter = model.engine.plan, model.drafting("")
             history = array("i", range(plan.vocabulary))
             drafter.observe(None, len(history) - 1, np.ones((1, plan.hidden_width), np.float32))
+            drafter.observe_logits(np.linspace(0, 9, plan.vocabulary, dtype=np.float32))
             drafts = islice(drafter.drafts(history), 3)
             assert all(0 <= token < plan.vocabulary for token, _ in drafts)

@@ -21,8 +21,11 @@ import atomic
 from atomic._kernels import native
 from atomic.errors import Notice
 from atomic.generation import Request
+from atomic.generation.candidates import CANDIDATES, LOWEST, candidates
+from atomic.generation.trained_drafter import TrainedDrafter, hidden_states
+from atomic.models.drafter import kind_of
 from atomic.runtime import Sequence
-from atomic.train.drafter import gain, network, prompts, run, shards
+from atomic.train.drafter import export, gain, network, prompts, run, shards
 from atomic.train.folder import load_state
 from support import families
 from support.commands import command, output, refusal
@@ -84,14 +87,26 @@ def test_the_same_seed_gives_the_same_tokens(talking_file, trained, every_draft,
         assert all(end.usage.draft_tokens for end in found if len(end.tokens) > 2)
 
 
-def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch):
+def logits_of(reply, row, vocabulary):
+    logits = np.full(vocabulary, LOWEST - 1, np.float32)
+    np.maximum.at(logits, reply.likeliest[row], reply.logits[row])
+    return logits
+
+
+def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch, tmp_path):
     monkeypatch.setattr(network, "SHORTLIST", 100)
     model, paths = atomic.load(talking_file, draft=trained), shards.paths_in(trained.parent)
     tensors = load_state(trained.parent).tensors
     net = network.Network(model.engine.plan.file, paths, tensors, torch.float32)
+    # So short a run leaves the cues' gains too small to show a fault.
+    tensors["logit.gains"][native.COPY_CLASSES :] = torch.linspace(0.3, -0.15, 2 * native.CUES)
+    engine, probe = model.engine, array("i", [1, 2, 3])
+    target = export.Target("", kind_of(engine.plan), probe, hidden_states(engine, probe))
+    export.export(tmp_path / "d.gguf", net, tensors, target)
+    model = atomic.load(talking_file, draft=tmp_path / "d.gguf")
     reply = max(islice(shards.shuffled(paths, random.Random(0)), 20), key=lambda r: len(r.hidden))
     batch = net.batch([reply])
-    first, second = (scores.softmax(1).numpy() for scores in net.scores(tensors, batch))
+    first, second = (scores.softmax(1).numpy() for scores in net.scores(tensors, batch)[0])
     column_of = {token: column for column, token in enumerate(batch.columns.tolist())}
     monkeypatch.setattr("atomic.generation.trained_drafter.level_of", lambda chance: chance)
     drafter, start = model.drafting(""), len(reply.text) - len(reply.hidden)
@@ -99,6 +114,7 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch)
     for row in range(len(first) - 1):
         history = array("i", reply.text[: start + row + 1].tolist())
         drafter.observe(Sequence(model.engine.plan), start + row, reply.hidden[row : row + 1])
+        drafter.observe_logits(logits_of(reply, row, model.engine.plan.vocabulary))
         drafts = drafter.drafts(history)
         for chances, at in ((first, row), (second, row + 1)):
             token, chance = next(drafts)
@@ -108,24 +124,54 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch)
                 break
 
 
-def test_copy_classes():
+def test_a_drafter_sees_the_logits_of_each_drawn_token(
+    talking_file, trained, every_draft, monkeypatch
+):
+    seen = []
+    monkeypatch.setattr(TrainedDrafter, "observe_logits", lambda _, row: seen.append(row.argmax()))
+    (end,) = ends(atomic.load(talking_file, draft=trained), QUESTIONS[:1], temperature=0)
+    assert end.usage.draft_tokens and len(seen) == end.usage.completion_tokens - 1
+    assert seen == list(end.tokens[: len(seen)])
+
+
+@pytest.mark.parametrize("size", [5, 511, 512, 1300, 50_000])
+@pytest.mark.parametrize("spread", [0, 1, 30])
+def test_candidates_are_the_likeliest_tokens(size, spread):
+    logits = np.random.default_rng(size).normal(0, spread, size).astype(np.float32)
+    logits[::3] = -np.inf
+    best = sorted(range(size), key=lambda token: -logits[token])[:CANDIDATES]
+    best = [token for token in best if logits[token] >= logits.max() + LOWEST]
+    tokens, values = candidates(logits)
+    assert tokens[: len(best)].tolist() == best
+    padding = [LOWEST] * (CANDIDATES - len(best))
+    assert values.tolist() == [*(logits[best] - logits.max()), *padding]
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 30, 1100, 1103])
+def test_what_the_text_says_of_each_token(length):
     rng = random.Random(0)
-    text = [rng.randrange(3) for _ in range(1100)] + [4, 0, 1]
-    for length in (1, 2, 7, 30, 1100, 1103):
-        classes = np.zeros((1, 6), np.uint8)
-        native.copy_classes(np.array(text[:length], np.int32), classes)
-        for token in range(6):
-            matches = [
-                max(
-                    n
-                    for n in range(min(5, at) + 1)
-                    if text[at - n : at] == text[length - n : length]
-                )
-                for at in range(max(0, length - native.COPY_WINDOW), length)
-                if text[at] == token
-            ]
-            repeats = matches and min(4, matches.count(max(matches)))
-            assert classes[0, token] == (4 * max(matches) + repeats if matches else 0)
+    text = ([rng.randrange(3) for _ in range(1100)] + [4, 0, 1])[:length]
+    classes, cues = np.zeros((1, 6), np.uint8), np.zeros((1, native.TEXT_CUES, 6), np.float32)
+    native.mark_mentions(np.array(text, np.int32), slots := np.zeros(6, np.int16), classes, cues)
+    assert not slots.any()
+    places = np.arange(max(0, length - native.COPY_WINDOW), length)
+    same = np.array(
+        [[n <= at and text[at - n] == text[-n] for n in range(1, 6)] for at in places.tolist()]
+    )
+    ages = length - 1 - places
+    followers = same[:, 0] * 0.99**ages
+    for token in range(6):
+        own = np.array(text)[places] == token
+        matches = same[own].cumprod(1).sum(1).tolist()
+        repeats = matches and min(4, matches.count(max(matches)))
+        assert classes[0, token] == (4 * max(matches) + repeats if matches else 0)
+        expected = (
+            1.5 * np.log1p(np.sum(0.92 ** ages[own])),
+            0.5 * np.log1p(own.sum()),
+            0.7 * np.log1p(np.sum((same[own] @ [0, 1, 0.7, 0.5, 0.3]) ** 2)),
+            2 * followers[own].sum() / (followers.sum() + 0.3),
+        )
+        assert cues[0, :, token] == pytest.approx(expected, abs=1e-4)
 
 
 def test_it_is_found_for_any_quantization_and_for_no_other_model(tmp_path, cache):
@@ -157,9 +203,11 @@ def test_it_is_found_for_any_quantization_and_for_no_other_model(tmp_path, cache
 def test_version_1_drafts_and_goes_on_with_more_time(tmp_path):
     model, folder = FIXTURES / "atomic-v1.gguf", tmp_path / "out"
     shutil.copytree(FIXTURES / "drafter-v1", folder)
-    drafter = atomic.load(model, draft=folder / "model.gguf").drafting("")
+    loaded = atomic.load(model, draft=folder / "model.gguf")
+    drafter, vocabulary = loaded.drafting(""), loaded.engine.plan.vocabulary
     reply = shards.reply_of(shards.read(shards.paths_in(folder)[0]), 0)
     drafter.observe(None, len(reply.text) - 1, reply.hidden)
+    drafter.observe_logits(logits_of(reply, -1, vocabulary))
     drafts = [token for token, _ in islice(drafter.drafts(array("i", reply.text.tolist())), 4)]
     assert drafts == json.loads((folder / "drafts.json").read_text())
 
@@ -285,6 +333,7 @@ def test_a_killed_run_resumes_and_learns(tmp_path):
     for reply in islice(shards.shuffled(shards.paths_in(tmp_path / "o"), random.Random(0)), 50):
         drafter = model.drafting("")
         drafter.observe(None, len(reply.text) - 3, reply.hidden[:-2])
+        drafter.observe_logits(logits_of(reply, -3, model.engine.plan.vocabulary))
         right.append(
             next(drafter.drafts(array("i", reply.text[:-2].tolist())))[0] == reply.text[-2]
         )

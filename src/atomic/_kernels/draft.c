@@ -3,16 +3,40 @@
 #include <math.h>
 #include <string.h>
 
-void copy_classes(const int32_t *text, int length, uint8_t *classes) {
-    for (int at = MAX(0, length - COPY_WINDOW); at < length; at++) {
+int find_mentions(const int32_t *text, int length, int16_t *slots, mention_t out[COPY_WINDOW]) {
+    static const float LIKENESS[COPY_LONGEST] = {0, 1, 0.7f, 0.5f, 0.3f};
+    float recency = 1, weight = 1, followers = 0.3f;
+    int count = 0;
+    for (int at = length - 1; at >= MAX(0, length - COPY_WINDOW); at--) {
         int matched = 0;
-        while (matched < MIN(COPY_LONGEST, at) &&
-               text[at - 1 - matched] == text[length - 1 - matched])
-            matched++;
-        uint8_t *class = &classes[text[at]];
+        float likeness = 0;
+        for (int back = 0; back < MIN(COPY_LONGEST, at); back++) {
+            const bool same = text[at - 1 - back] == text[length - 1 - back];
+            matched += same && matched == back;
+            likeness += same * LIKENESS[back];
+        }
+        int16_t *slot = &slots[text[at]];
+        if (!*slot) out[count] = (mention_t){.token = text[at]}, *slot = ++count;
+        mention_t *mention = &out[*slot - 1];
         const int once = 1 + matched * COPY_REPEATS;
-        if (*class < once + COPY_REPEATS - 1) *class = MAX(once, *class + 1);
+        if (mention->copy_class < once + COPY_REPEATS - 1)
+            mention->copy_class = MAX(once, mention->copy_class + 1);
+        mention->cues[0] += recency;
+        mention->cues[1] += 1;
+        mention->cues[2] += likeness * likeness;
+        if (matched) mention->cues[3] += weight, followers += weight;
+        recency = recency > 1e-6f ? recency * 0.92f : 0;
+        weight *= 0.99f;
     }
+    for (mention_t *mention = out; mention < out + count; mention++) {
+        float *cues = mention->cues;
+        cues[0] = 1.5f * logf(1 + cues[0]);
+        cues[1] = 0.5f * logf(1 + cues[1]);
+        cues[2] = 0.7f * logf(1 + cues[2]);
+        cues[3] *= 2 / followers;
+        slots[mention->token] = 0;
+    }
+    return count;
 }
 
 static float row_times(const uint8_t *row, const float *x, int width) {
@@ -28,23 +52,31 @@ static float row_times(const uint8_t *row, const float *x, int width) {
     return sum;
 }
 
-int draft_token(const kernels_t *kernels, const draft_head_t *head, const int32_t *text, int length,
-                float *out, uint8_t *classes, float *chance) {
+static float from_model(const draft_context_t *context, const float *gains, int token) {
+    return gains[0] * context->now[token] + gains[1] * sqrtf(context->lately[token]);
+}
+
+int draft_token(const kernels_t *kernels, const draft_head_t *head, const draft_context_t *context,
+                float *out, float *chance) {
     float *logits = out + head->width, unlisted[COPY_WINDOW];
     const float *gains = logits + head->listed;
+    const float *cue_gains = gains + COPY_CLASSES + context->is_later * CUES;
+    for (int i = 0; i < head->listed; i++)
+        logits[i] += from_model(context, cue_gains, head->shortlist[i]);
+    mention_t mentions[COPY_WINDOW];
+    const int mentioned = find_mentions(context->text, context->length, head->slots, mentions);
     float top = -INFINITY;
     int token = -1, count = 0;
-    copy_classes(text, length, classes);
-    for (int at = MAX(0, length - COPY_WINDOW); at < length; at++) {
-        const int id = text[at], class = classes[id];
-        if (!class) continue;
-        classes[id] = 0;
+    for (const mention_t *mention = mentions; mention < mentions + mentioned; mention++) {
+        const int id = mention->token;
+        float logit = gains[mention->copy_class];
+        for (int i = 0; i < TEXT_CUES; i++) logit += cue_gains[MODEL_CUES + i] * mention->cues[i];
         if (head->places[id] >= 0) {
-            logits[head->places[id]] += gains[class];
+            logits[head->places[id]] += logit;
             continue;
         }
         const uint8_t *row = head->rows + id * row_bytes(Q8_0, head->width / BLOCK);
-        const float logit = row_times(row, out, head->width) + head->bias + gains[class];
+        logit += row_times(row, out, head->width) + head->bias + from_model(context, cue_gains, id);
         unlisted[count++] = logit;
         if (logit > top) top = logit, token = id;
     }

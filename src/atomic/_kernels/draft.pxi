@@ -2,34 +2,56 @@ cdef extern from "draft.h" nogil:
     enum:
         _COPY_CLASSES "COPY_CLASSES"
         _COPY_WINDOW "COPY_WINDOW"
+        _CUES "CUES"
+        _TEXT_CUES "TEXT_CUES"
+        _DRAFT_GAINS "DRAFT_GAINS"
+    ctypedef struct mention_t:
+        int32_t token, copy_class
+        float cues[_TEXT_CUES]
     ctypedef struct draft_head_t:
         const uint8_t *rows
         float bias
         const int32_t *shortlist
         const int32_t *places
+        int16_t *slots
         int width, listed
-    void _copy_classes "copy_classes"(const int32_t *, int, uint8_t *)
-    int _draft_token "draft_token"(const kernels_t *, const draft_head_t *, const int32_t *, int,
-                                   float *, uint8_t *, float *)
+    ctypedef struct draft_context_t:
+        const int32_t *text
+        int length
+        bint is_later
+        const float *now
+        const float *lately
+    int find_mentions(const int32_t *, int, int16_t *, mention_t *)
+    int _draft_token "draft_token"(const kernels_t *, const draft_head_t *, const draft_context_t *,
+                                   float *, float *)
 
 
-COPY_CLASSES, COPY_WINDOW = _COPY_CLASSES, _COPY_WINDOW
+COPY_CLASSES, COPY_WINDOW, DRAFT_GAINS = _COPY_CLASSES, _COPY_WINDOW, _DRAFT_GAINS
+CUES, TEXT_CUES = _CUES, _TEXT_CUES
 
 
-def copy_classes(const int32_t[::1] text, uint8_t[:, ::1] classes):
-    cdef int row, rows = classes.shape[0]
+def mark_mentions(const int32_t[::1] text, int16_t[::1] slots, uint8_t[:, ::1] classes,
+                  float[:, :, ::1] cues):
+    cdef int row, i, cue, rows = classes.shape[0]
+    cdef mention_t found[_COPY_WINDOW]
     with nogil:
         for row in range(rows):
-            _copy_classes(&text[0], text.shape[0] - rows + 1 + row, &classes[row, 0])
+            for i in range(find_mentions(&text[0], text.shape[0] - rows + 1 + row, &slots[0], found)):
+                classes[row, found[i].token] = found[i].copy_class
+                for cue in range(_TEXT_CUES):
+                    cues[row, cue, found[i].token] = found[i].cues[cue]
 
 
-def draft_token(int kernels, const uint8_t[::1] rows, float bias,
-                const int32_t[::1] shortlist, const int32_t[::1] places, const int32_t[::1] text,
-                float[::1] out, uint8_t[::1] classes):
-    cdef int listed = shortlist.shape[0]
+def draft_token(int kernels, const uint8_t[::1] rows, float bias, const int32_t[::1] shortlist,
+                const int32_t[::1] places, int16_t[::1] slots, const int32_t[::1] text,
+                bint is_later, const float[:, ::1] ranks, float[::1] out):
+    cdef int listed = shortlist.shape[0], width = out.shape[0] - listed - _DRAFT_GAINS
     cdef draft_head_t head = draft_head_t(
-        &rows[0], bias, &shortlist[0], &places[0], out.shape[0] - listed - _COPY_CLASSES, listed
+        &rows[0], bias, &shortlist[0], &places[0], &slots[0], width, listed
+    )
+    cdef draft_context_t context = draft_context_t(
+        &text[0], text.shape[0], is_later, &ranks[0, 0], &ranks[1, 0]
     )
     cdef float chance = 0
-    token = _draft_token(table(kernels), &head, &text[0], text.shape[0], &out[0], &classes[0], &chance)
+    token = _draft_token(table(kernels), &head, &context, &out[0], &chance)
     return token, chance

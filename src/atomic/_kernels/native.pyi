@@ -12,6 +12,9 @@ STRIP: int
 PAGE_TOKENS: int
 COPY_CLASSES: int
 COPY_WINDOW: int
+CUES: int
+TEXT_CUES: int
+DRAFT_GAINS: int
 PAGE_KINDS: int
 MAX_HEAD_DIM: int
 MAX_ROWS: int
@@ -132,7 +135,12 @@ class Layers:
     ) -> float:
         """Returns the loss."""
 
-def copy_classes(text: NDArray[np.int32], classes: NDArray[np.uint8]) -> None:
+def mark_mentions(
+    text: NDArray[np.int32],
+    slots: NDArray[np.int16],
+    classes: NDArray[np.uint8],
+    cues: NDArray[np.float32],
+) -> None:
     """Fills a row for each of the text's last tokens, as if the text ended there. See draft.h."""
 
 def draft_token(
@@ -141,9 +149,11 @@ def draft_token(
     bias: float,
     shortlist: NDArray[np.int32],
     places: NDArray[np.int32],
+    slots: NDArray[np.int16],
     text: array[int],
+    is_later: bool,
+    ranks: NDArray[np.float32],
     out: NDArray[np.float32],
-    classes: NDArray[np.uint8],
 ) -> tuple[int, float]:
     """Returns a trained drafter's token, and its chance. See draft.h."""
 

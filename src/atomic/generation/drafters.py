@@ -29,6 +29,9 @@ class Drafter:
     def observe(self, sequence: Sequence, end: int, hidden: NDArray[np.float32]) -> None:
         """Takes the hidden states of the tokens before position `end` of the model's `sequence`."""
 
+    def observe_logits(self, logits: NDArray[np.float32]) -> None:
+        """Takes the row that a token has been drawn from."""
+
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
         """Yields tokens, each with a level of confidence. `history` only ever grows."""
         raise NotImplementedError

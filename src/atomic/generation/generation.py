@@ -182,6 +182,8 @@ class Generation:
             if self.end:
                 break
             self._draw(row)
+            if self._drafter and not self.end:
+                self._drafter.observe_logits(row)
             draft = self._drafts[accepted : accepted + 1]
             if not draft or history[before + accepted :].tolist() != draft:
                 break

@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from atomic._kernels import native
 from atomic.errors import ModelError, Notice
+from atomic.generation.candidates import Floats, candidates, heights, remember
 from atomic.generation.drafters import Drafter, level_of
 from atomic.models import drafter
 from atomic.runtime import Engine, Feed, Sequence
@@ -36,7 +36,7 @@ def for_another_model(file: GGUF, details: str, ours: str) -> ModelError:
     )
 
 
-def hidden_states(engine: Engine, tokens: "array[int]") -> NDArray[np.float32]:
+def hidden_states(engine: Engine, tokens: "array[int]") -> Floats:
     hidden = np.empty((len(tokens), engine.plan.hidden_width), np.float32)
     engine.run([Feed(Sequence(engine.plan), tokens, 0, hidden)])
     return hidden
@@ -70,7 +70,7 @@ class TrainedHead:
             np.full(vocabulary, -1, np.int32),
         )
         self._places[shortlist] = np.arange(len(shortlist))
-        self._classes = np.zeros(vocabulary, np.uint8)  # scratch, under the GIL
+        self._slots = np.zeros(vocabulary, np.int16)  # scratch, under the GIL
         plan.refuse_unused()
         self.engine = Engine(plan, model.workers, None)
         self.is_lost = False  # its file has been written over
@@ -85,14 +85,16 @@ class TrainedHead:
         lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(self._expected, axis=1)
         return float(np.mean((found * self._expected).sum(1) / (lengths + 1e-20)))
 
-    def choose(self, text: "array[int]", out: NDArray[np.float32]) -> tuple[int, float]:
+    def choose(
+        self, text: "array[int]", is_later: bool, ranks: Floats, out: Floats
+    ) -> tuple[int, float]:
         rows = self.engine.plan.file.tensor("unlisted.weight").stored()
-        tables = rows, self._unlisted_bias, self._shortlist, self._places
-        return native.draft_token(self.engine.isa.table, *tables, text, out, self._classes)
+        tables = rows, self._unlisted_bias, self._shortlist, self._places, self._slots
+        return native.draft_token(self.engine.isa.table, *tables, text, is_later, ranks, out)
 
 
 class TrainedDrafter(Drafter):
-    """Has no state but the model's latest hidden states, so it costs a prefill nothing."""
+    """Reads nothing of the prompt but its last token's row, so it costs a prefill nothing."""
 
     reads = 1
 
@@ -102,10 +104,17 @@ class TrainedDrafter(Drafter):
         self._later = self._first.copy()
         self._later[0, head.width :] = head.mean
         self._out = np.empty((1, head.engine.plan.hidden_width), np.float32)
+        self._ranks = np.zeros((2, head.engine.plan.vocabulary), np.float32)
         self._end = 0
 
-    def observe(self, sequence: Sequence, end: int, hidden: NDArray[np.float32]) -> None:
+    def observe(self, sequence: Sequence, end: int, hidden: Floats) -> None:
         self._first[0, self._head.width :], self._end = hidden[-1], end
+
+    def observe_logits(self, logits: Floats) -> None:
+        (now, lately), (tokens, values) = self._ranks, candidates(logits)
+        now.fill(0)
+        np.add.at(now, tokens, heights(values))
+        remember(lately, now)
 
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
         if self._head.is_lost or self._end != len(history) - 1:  # or tokens were forced on it
@@ -119,7 +128,7 @@ class TrainedDrafter(Drafter):
                 head.is_lost = True
                 warnings.warn(f"the drafter is left out: {error}", Notice, stacklevel=2)
                 return
-            token, chance = head.choose(text, self._out[0])
+            token, chance = head.choose(text, given is self._later, self._ranks, self._out[0])
             if token < 0:
                 return
             yield token, level_of(chance)

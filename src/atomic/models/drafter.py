@@ -39,6 +39,6 @@ def plan_for(file: GGUF, hidden_width: int) -> Plan:
         gated = plan.swiglu(n, f"{block}.ffn_gate", f"{block}.ffn_up", units)
         plan.add_projection(x, gated, f"{block}.ffn_down")
     state = plan.computed(plan.rmsnorm(x, "output_norm"))
-    scores = len(file.integers(plan.key("shortlist"))) + native.COPY_CLASSES
+    scores = len(file.integers(plan.key("shortlist"))) + native.DRAFT_GAINS
     reveal(plan, state, *plan.project(Linear(state, "output", scores)))
     return plan

@@ -30,10 +30,12 @@ from atomic.train.folder import GGUF as GGUF_NAME
 from atomic.train.folder import State, claimed, load_state, save_state
 from atomic.train.optimizer import Optimizer
 
-_BATCH_TOKENS = 1500
+BATCH_TOKENS = 1500
 _LEARNING_RATE, _WARM_UP_STEPS, _DECAY_SHARE = 0.003, 10, 0.7
-# Four epochs of a token cost about so many of the model's multiply-adds, in BF16.
-_LEARNING_WORK = 180e6
+# Three epochs of a token take about as long as so many of the model's multiply-adds. Further epochs
+# gain less than further replies do.
+_LEARNING_WORK = 110e6
+_MOST_LEARNERS = 4  # threads; a batch has few replies to share out
 _MOST_BYTES = 10e9  # of replies; nor more than half of the disk's free space
 _PROBE_TOKENS = 8
 _PATIENCE = 1000  # passes, in which a model must write a reply
@@ -136,21 +138,18 @@ class _Run:
             loss = network.loss(own, network.batch(part))
             return loss.detach(), *torch.autograd.grad(loss, list(own.values()))
 
-        threads = min(settings.threads, 4)  # a batch has few replies to share out
+        threads = min(settings.threads, _MOST_LEARNERS)
         with machine.workers(threads) as pool:
             while self.now < self.end or not self.state.step:
-                parts = [_taken(replies, _BATCH_TOKENS // min(threads, 2)) for _ in range(threads)]
+                parts = [taken(replies, BATCH_TOKENS // min(threads, 2)) for _ in range(threads)]
                 results = zip(*pool.map(gradients_of, parts), strict=True)
                 loss, *gradients = (sum(each[1:], each[0]) / threads for each in results)
                 if not loss.isfinite():
                     raise InputError("the loss is not finite; start afresh with --precision f32")
-                step, left = (
-                    self.state.step + 1,
-                    (self.end - self.now) / max(self.end - start, 1e-3),
-                )
-                rate = min(1, (step - first_step) / _WARM_UP_STEPS, max(0, left) / _DECAY_SHARE)
+                step = self.state.step + 1
+                left = (self.end - self.now) / max(self.end - start, 1e-3)
                 named = dict(zip(parameters, gradients, strict=True))
-                optimizer.step(named, _LEARNING_RATE * rate, step, pool)
+                optimizer.step(named, learning_rate(step - first_step, left), step, pool)
                 self.state = self.state._replace(step=step)
                 report(f"learning | step {step:,} | loss {loss:.3f}", self.now / settings.seconds)
                 if self.is_due:
@@ -159,11 +158,16 @@ class _Run:
         return parameters
 
 
+def learning_rate(step: int, left: float) -> float:
+    """`left` is the share of the learning that is still to come."""
+    return _LEARNING_RATE * min(1, step / _WARM_UP_STEPS, max(0, left) / _DECAY_SHARE)
+
+
 def _tokens(replies: Sequence[Reply]) -> int:
     return sum(len(reply.hidden) for reply in replies)
 
 
-def _taken(replies: Iterator[Reply], tokens: int) -> list[Reply]:
+def taken(replies: Iterator[Reply], tokens: int) -> list[Reply]:
     """Returns the next replies, cut to exactly so many rows, so that threads finish together."""
     taken = []
     while tokens > 2:
@@ -221,7 +225,7 @@ def train(
             questions = Writer(model, [], "questions").questions(_QUESTIONS)
             run = _Run(folder, state, settings, started)
             run.save()
-            learning_work = _LEARNING_WORK * dtype.itemsize / 2
+            learning_work = _LEARNING_WORK * max(1, settings.threads / _MOST_LEARNERS)
             share = min(0.9, max(0.5, plan.token_work / (plan.token_work + learning_work)))
             seed = f"{settings.seed} {state.seconds}"
             wrote = run.write(Writer(model, prompts, seed), share, report)

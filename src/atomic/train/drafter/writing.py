@@ -10,18 +10,16 @@ from numpy.typing import NDArray
 from atomic._kernels import native
 from atomic.errors import InputError
 from atomic.generation import Sampler, SamplingParams, shared_start
+from atomic.generation.candidates import candidates
 from atomic.model import Model
 from atomic.runtime import Feed, Sequence
 from atomic.train.drafter.prompts import OPENINGS, Frame, frames_of
-
-LIKELIEST = 16  # of the model's tokens are kept for each position
 
 _REPLY_TOKENS, _QUESTION_TOKENS = 256, 48
 _LEAST_REPLY = 3  # tokens, to learn a second draft token from
 _FREE_TOKENS = 8  # at the start of a question, drawn from nearly all tokens, for variety
 _MOST_REPLIES = 60
 _MEMORY_BYTES, _LEAST_BYTES = 2.8e9, 5e8  # for the model and the replies under way; for those alone
-_LOWEST_LOGIT = -7  # below the largest
 
 
 class Reply(NamedTuple):
@@ -29,7 +27,7 @@ class Reply(NamedTuple):
 
     text: NDArray[np.int32]
     hidden: NDArray[np.float32]  # [rows][width]
-    likeliest: NDArray[np.int32]  # [rows][LIKELIEST], the likeliest first
+    likeliest: NDArray[np.int32]  # [rows][CANDIDATES], the likeliest first
     logits: NDArray[np.float32]  # of those, less the largest
 
 
@@ -38,15 +36,11 @@ class _Text:
         self.sequence, self.tokens = sequence, tokens
         self.frame = frame  # while its question is being written
         self.size = 0  # in bytes, at its end
-        self.rows: list[tuple[NDArray[np.float32], NDArray[np.intp], NDArray[np.float32]]] = []
+        self.rows: list[tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.float32]]] = []
 
     def reply(self) -> Reply:
-        likeliest = np.zeros((len(self.rows), LIKELIEST), np.int32)
-        logits = np.full(likeliest.shape, -100, np.float32)
-        for row, (_, ids, values) in enumerate(self.rows):
-            likeliest[row, : len(ids)], logits[row, : len(ids)] = ids, values
         text = np.array(self.tokens[-len(self.rows) - native.COPY_WINDOW :], np.int32)
-        return Reply(text, np.stack([row[0] for row in self.rows]), likeliest, logits)
+        return Reply(text, *map(np.stack, zip(*self.rows, strict=True)))
 
 
 class Writer:
@@ -112,9 +106,7 @@ class Writer:
     ) -> bool:
         """Returns whether the reply has ended."""
         token = self._usual.choose(logits, [], 0)
-        ids = np.flatnonzero(logits > (top := logits.max()) + _LOWEST_LOGIT)
-        ids = ids[np.argsort(-logits[ids], kind="stable")[:LIKELIEST]]
-        text.rows.append((hidden.copy(), ids, logits[ids] - top))
+        text.rows.append((hidden.copy(), *candidates(logits)))
         text.tokens.append(token)
         is_full = len(text.rows) == _REPLY_TOKENS or len(text.tokens) > self._engine.longest
         return is_full or token in self._tokenizer.vocabulary.endings
