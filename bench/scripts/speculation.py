@@ -7,6 +7,9 @@ import sys
 from math import inf
 from typing import NamedTuple
 
+from atomic.bench.probes import Probes
+from atomic.bench.roofline import Roofline
+from atomic.bench.workload import Test
 from atomic.errors import AtomicError
 from atomic.generation import End, Request, Usage, reply_of
 from atomic.model import Model, load
@@ -29,6 +32,7 @@ class Outcome(NamedTuple):
     speculative_speed: float
     accepted_share: float  # of the replies' tokens, those that were draft tokens
     worst_ratio: float  # of one prompt
+    prefill_ratio: float  # of speeds, as the others
 
 
 def _reply(model: Model, prompt: str, options: dict[str, int]) -> End:
@@ -60,7 +64,8 @@ def compare(
     speeds = _decode_speed(usages[plain]), _decode_speed(usages[model])
     pairs = zip(usages[plain], usages[model], strict=True)
     worst = min(a.decode_seconds / b.decode_seconds for a, b in pairs if b.decode_seconds)
-    return Outcome(total, *speeds, accepted / total, worst)
+    before, after = (sum(usage.first_token_seconds for usage in each) for each in usages.values())
+    return Outcome(total, *speeds, accepted / total, worst, before / after)
 
 
 def _peer_speed(command: str, prompts: list[str]) -> float:
@@ -92,14 +97,19 @@ def main() -> int:
         model = load(flags.model, threads=flags.threads, cache_bytes=0, draft=flags.draft)
         plain_model = load(flags.model, threads=flags.threads, cache_bytes=0, speculate=False)
         compare(plain_model, model, ["Hello"], 4)  # warm-up
-        print(f"{'kind':14}  tokens  plain tok/s  speculative  ratio  worst  drafted")
+        print(f"{'kind':14}  tokens  plain tok/s  speculative  ratio  worst  drafted  prefill")
+        probes = Probes(plain_model.engine)
+        probes.run()
         for kind in flags.kind or kinds:
             prompts, sampling = kinds[kind]
             outcome = compare(plain_model, model, prompts, _REPLY_TOKENS, sampling)
-            tokens, plain, speculative, share, worst = outcome
+            tokens, plain, speculative, share, worst, prefill = outcome
+            probes.run()
             ratio = f"{speculative / plain:.2f}" if plain else ""
             speeds = f"{plain:11,.1f}  {speculative:11,.1f}  {ratio:>5}  {worst:5.2f}"
-            print(f"{kind:14}  {tokens:6}  {speeds}  {share:7.0%}", flush=True)
+            print(f"{kind:14}  {tokens:6}  {speeds}  {share:7.0%}  {prefill:7.3f}", flush=True)
+        roofline = Roofline(plain_model.engine.plan, probes.bandwidth, probes.int8_peak)
+        print(f"bandwidth ÷ bytes: {roofline.ceiling(Test('tg', _REPLY_TOKENS, 0)):,.1f} tok/s")
         for command in flags.peer:
             print(f"{_peer_speed(command, kinds[_OPEN][0]):,.1f} tok/s: {command}", flush=True)
     except (AtomicError, Mismatch) as error:

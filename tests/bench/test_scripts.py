@@ -97,7 +97,8 @@ def test_the_share_of_draft_tokens(tmp_path, monkeypatch):
 
 
 def test_speculation(tiny_file):
-    rows = lines("speculation", tiny_file(), "--prompts=2")[1:]
+    _, *rows, ceiling = lines("speculation", tiny_file(), "--prompts=2")
+    assert float(ceiling.split()[-2].replace(",", "")) > 0
     assert [row[:14].strip() for row in rows] == [*speculation.PROMPTS, "sampled chat"]
     done = run("speculation", tiny_file(), "--draft", tiny_file("atomic"))
     assert done.returncode == 2 and "another vocabulary" in done.stderr
