@@ -21,8 +21,7 @@ import atomic
 from atomic._kernels import native
 from atomic.errors import Notice
 from atomic.generation import Request
-from atomic.generation.candidates import CANDIDATES, LOWEST, candidates
-from atomic.generation.trained_drafter import TrainedDrafter, hidden_states
+from atomic.generation.trained_drafter import TrainedDrafter, candidates, hidden_states
 from atomic.models.drafter import kind_of
 from atomic.runtime import Sequence
 from atomic.train.drafter import export, gain, network, prompts, run, shards
@@ -32,6 +31,7 @@ from support.commands import command, output, refusal
 from support.commands import run as run_command
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+CANDIDATES, LOWEST = native.CANDIDATES, -24
 QUESTIONS = [[{"role": "user", "content": text}] for text in ("the cat", "a hat?", "Why not")]
 
 
@@ -141,10 +141,22 @@ def test_candidates_are_the_likeliest_tokens(size, spread):
     logits[::3] = -np.inf
     best = sorted(range(size), key=lambda token: -logits[token])[:CANDIDATES]
     best = [token for token in best if logits[token] >= logits.max() + LOWEST]
-    tokens, values = candidates(logits)
+    tokens, values = candidates(atomic.load(threads=1).engine, logits)
     assert tokens[: len(best)].tolist() == best
     padding = [LOWEST] * (CANDIDATES - len(best))
     assert values.tolist() == [*(logits[best] - logits.max()), *padding]
+
+
+def test_candidates_fade():
+    tokens, values = np.arange(CANDIDATES, dtype=np.int32), np.full(CANDIDATES, -16, np.float32)
+    values[:2] = 0, -12
+    now, lately = np.ones((2, 200), np.float32)
+    native.note_candidates(tokens + 1, values, now, lately)
+    assert now.tolist() == [0, 2, 1] + [0] * 197
+    assert lately == pytest.approx(0.97 + 0.36 * now)
+    for _ in range(5000):
+        native.note_candidates(tokens, values, now, lately)
+    assert lately.min() > np.finfo(np.float32).smallest_normal
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 30, 1100, 1103])

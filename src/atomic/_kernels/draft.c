@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "sample.h"
+
 int find_mentions(const int32_t *text, int length, int16_t *slots, mention_t out[COPY_WINDOW]) {
     static const float LIKENESS[COPY_LONGEST] = {0, 1, 0.7f, 0.5f, 0.3f};
     float recency = 1, weight = 1, followers = 0.3f;
@@ -37,6 +39,27 @@ int find_mentions(const int32_t *text, int length, int16_t *slots, mention_t out
         slots[mention->token] = 0;
     }
     return count;
+}
+
+void find_candidates(const kernels_t *kernels, const float *logits, int n,
+                     int32_t tokens[CANDIDATES], float values[CANDIDATES]) {
+    const float top = kernels->largest(logits, n);
+    uint64_t keys[CANDIDATES];
+    memset(tokens, 0, CANDIDATES * sizeof *tokens);
+    rank_tokens(kernels, logits, n, MIN(n, CANDIDATES), top + LOWEST_CANDIDATE, keys, tokens);
+    for (int i = 0; i < CANDIDATES; i++)
+        values[i] = i < n ? fmaxf(logits[tokens[i]] - top, LOWEST_CANDIDATE) : LOWEST_CANDIDATE;
+}
+
+void note_candidates(const int32_t tokens[CANDIDATES], const float values[CANDIDATES], int n,
+                     float *now, float *lately) {
+    memset(now, 0, n * sizeof *now);
+    for (int i = 0; i < n; i++) lately[i] = lately[i] * 0.97f + 1e-9f; // never subnormal, and slow
+    for (int i = 0; i < CANDIDATES; i++) {
+        const float height = sqrtf(values[i] - values[CANDIDATES - 1]) / 2;
+        now[tokens[i]] += height;
+        lately[tokens[i]] += 0.36f * height;
+    }
 }
 
 static float row_times(const uint8_t *row, const float *x, int width) {

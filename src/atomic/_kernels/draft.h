@@ -28,6 +28,19 @@ typedef struct {
 // holds zeros, and is left so.
 int find_mentions(const int32_t *text, int length, int16_t *slots, mention_t out[COPY_WINDOW]);
 
+// What the model passes over at one position often comes soon after.
+enum { CANDIDATES = 160, LOWEST_CANDIDATE = -24 };
+
+// Finds its likeliest tokens in order, and their logits less the largest. None of those is under
+// LOWEST_CANDIDATE, and the tokens that have that one mean nothing.
+void find_candidates(const kernels_t *, const float *logits, int n, int32_t tokens[CANDIDATES],
+                     float values[CANDIDATES]);
+
+// Sets `now` to how far each of n tokens stands above the last candidate, and adds that to the
+// fading sum in `lately`.
+void note_candidates(const int32_t tokens[CANDIDATES], const float values[CANDIDATES], int n,
+                     float *now, float *lately);
+
 typedef struct {
     const uint8_t *rows;      // Q8_0 [vocabulary][width], for the tokens outside the shortlist
     float bias;               // of each of those

@@ -2,6 +2,7 @@ cdef extern from "draft.h" nogil:
     enum:
         _COPY_CLASSES "COPY_CLASSES"
         _COPY_WINDOW "COPY_WINDOW"
+        _CANDIDATES "CANDIDATES"
         _CUES "CUES"
         _TEXT_CUES "TEXT_CUES"
         _DRAFT_GAINS "DRAFT_GAINS"
@@ -22,12 +23,14 @@ cdef extern from "draft.h" nogil:
         const float *now
         const float *lately
     int find_mentions(const int32_t *, int, int16_t *, mention_t *)
+    void find_candidates(const kernels_t *, const float *, int, int32_t *, float *)
+    void _note_candidates "note_candidates"(const int32_t *, const float *, int, float *, float *)
     int _draft_token "draft_token"(const kernels_t *, const draft_head_t *, const draft_context_t *,
                                    float *, float *)
 
 
 COPY_CLASSES, COPY_WINDOW, DRAFT_GAINS = _COPY_CLASSES, _COPY_WINDOW, _DRAFT_GAINS
-CUES, TEXT_CUES = _CUES, _TEXT_CUES
+CANDIDATES, CUES, TEXT_CUES = _CANDIDATES, _CUES, _TEXT_CUES
 
 
 def mark_mentions(const int32_t[::1] text, int16_t[::1] slots, uint8_t[:, ::1] classes,
@@ -40,6 +43,18 @@ def mark_mentions(const int32_t[::1] text, int16_t[::1] slots, uint8_t[:, ::1] c
                 classes[row, found[i].token] = found[i].copy_class
                 for cue in range(_TEXT_CUES):
                     cues[row, cue, found[i].token] = found[i].cues[cue]
+
+
+def candidates(int kernels, const float[::1] logits, int32_t[::1] tokens, float[::1] values):
+    assert tokens.shape[0] == values.shape[0] == _CANDIDATES
+    find_candidates(table(kernels), &logits[0], logits.shape[0], &tokens[0], &values[0])
+
+
+def note_candidates(const int32_t[::1] tokens, const float[::1] values, float[::1] now,
+                    float[::1] lately):
+    assert tokens.shape[0] == values.shape[0] == _CANDIDATES
+    with nogil:
+        _note_candidates(&tokens[0], &values[0], now.shape[0], &now[0], &lately[0])
 
 
 def draft_token(int kernels, const uint8_t[::1] rows, float bias, const int32_t[::1] shortlist,

@@ -12,6 +12,7 @@ STRIP: int
 PAGE_TOKENS: int
 COPY_CLASSES: int
 COPY_WINDOW: int
+CANDIDATES: int
 CUES: int
 TEXT_CUES: int
 DRAFT_GAINS: int
@@ -143,6 +144,18 @@ def mark_mentions(
 ) -> None:
     """Fills a row for each of the text's last tokens, as if the text ended there. See draft.h."""
 
+def candidates(
+    kernels: int,
+    logits: NDArray[np.float32],
+    tokens: NDArray[np.int32],
+    values: NDArray[np.float32],
+) -> None: ...
+def note_candidates(
+    tokens: NDArray[np.int32],
+    values: NDArray[np.float32],
+    now: NDArray[np.float32],
+    lately: NDArray[np.float32],
+) -> None: ...
 def draft_token(
     kernels: int,
     rows: NDArray[np.uint8],

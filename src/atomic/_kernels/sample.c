@@ -32,13 +32,25 @@ static void heapify(uint64_t *keys, int count, order_t order) {
     for (int i = count / 2 - 1; i >= 0; i--) sift_down(keys, count, i, order);
 }
 
-static void collect_top(const kernels_t *kernels, const float *logits, int n, int k,
+// Logits under `floor` need not be the largest ones.
+static void collect_top(const kernels_t *kernels, const float *logits, int n, int k, float floor,
                         uint64_t *keys) {
     for (int id = 0; id < k; id++) keys[id] = key_of(logits, id);
     heapify(keys, k, LEAST_FIRST);
-    for (int id = k; (id = kernels->find_at_least(logits, id, n, logits[id_of(keys[0])])) < n;
+    for (int id = k;
+         (id = kernels->find_at_least(logits, id, n, MAX(floor, logits[id_of(keys[0])]))) < n;
          id++) {
         keys[0] = MAX(keys[0], key_of(logits, id));
+        sift_down(keys, k, 0, LEAST_FIRST);
+    }
+}
+
+void rank_tokens(const kernels_t *kernels, const float *logits, int n, int k, float floor,
+                 uint64_t *keys, int32_t *tokens) {
+    collect_top(kernels, logits, n, k, floor, keys);
+    while (k--) {
+        tokens[k] = id_of(keys[0]);
+        keys[0] = keys[k];
         sift_down(keys, k, 0, LEAST_FIRST);
     }
 }
@@ -88,7 +100,7 @@ int sample(const kernels_t *kernels, const float *logits, int n, const filters_t
     int count = filters->top_k;
     double mass = 0; // of all that top-k keeps
     if (count > 0 && count < n) {
-        collect_top(kernels, logits, n, count, keys);
+        collect_top(kernels, logits, n, count, -INFINITY, keys);
         weigh(kernels, logits, keys, count, top, 1, weights);
         mass = sum_of(weights, count);
     } else {

@@ -13,3 +13,8 @@ typedef struct {
 // `keys` and `weights` are scratch, n long.
 int sample(const kernels_t *, const float *logits, int n, const filters_t *, double uniform,
            uint64_t *keys, float *weights);
+
+// Finds the `k` likeliest of n >= k tokens, in order. Those that it takes from under `floor` may be
+// any. `keys` is scratch, k long.
+void rank_tokens(const kernels_t *, const float *logits, int n, int k, float floor, uint64_t *keys,
+                 int32_t *tokens);

@@ -5,14 +5,16 @@ from array import array
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from atomic._kernels import native
 from atomic.errors import ModelError, Notice
-from atomic.generation.candidates import Floats, candidates, heights, remember
 from atomic.generation.drafters import Drafter, level_of
 from atomic.models import drafter
 from atomic.runtime import Engine, Feed, Sequence
 from atomic.store.gguf import GGUF
+
+Floats = NDArray[np.float32]
 
 LEAST_LIKENESS = 0.7
 
@@ -40,6 +42,13 @@ def hidden_states(engine: Engine, tokens: "array[int]") -> Floats:
     hidden = np.empty((len(tokens), engine.plan.hidden_width), np.float32)
     engine.run([Feed(Sequence(engine.plan), tokens, 0, hidden)])
     return hidden
+
+
+def candidates(engine: Engine, logits: Floats) -> tuple[NDArray[np.int32], Floats]:
+    """Returns the likeliest tokens, and their logits less the largest. See draft.h."""
+    tokens, values = np.empty(native.CANDIDATES, np.int32), np.empty(native.CANDIDATES, np.float32)
+    native.candidates(engine.isa.table, logits, tokens, values)
+    return tokens, values
 
 
 class TrainedHead:
@@ -111,10 +120,7 @@ class TrainedDrafter(Drafter):
         self._first[0, self._head.width :], self._end = hidden[-1], end
 
     def observe_logits(self, logits: Floats) -> None:
-        (now, lately), (tokens, values) = self._ranks, candidates(logits)
-        now.fill(0)
-        np.add.at(now, tokens, heights(values))
-        remember(lately, now)
+        native.note_candidates(*candidates(self._head.engine, logits), *self._ranks)
 
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
         if self._head.is_lost or self._end != len(history) - 1:  # or tokens were forced on it

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from atomic._kernels import native
-from atomic.generation.candidates import heights, remember
 from atomic.store.gguf import GGUF
 from atomic.train.drafter import shards
 from atomic.train.drafter.tables import Table
@@ -194,17 +192,16 @@ class Network:
 
 
 def _model_cues(replies: Sequence[Reply], column_of: NDArray[np.int32], columns: int) -> Tensor:
-    places = column_of[np.concatenate([reply.likeliest[:-1] for reply in replies])]
-    values = heights(np.concatenate([reply.logits[:-1] for reply in replies])) * (places < columns)
-    cues = torch.zeros(2, len(places), columns + 1)
-    cues[0].scatter_add_(1, torch.from_numpy(places).long(), torch.from_numpy(values))
-    rows = zip(*cues.numpy(), strict=True)
+    cues = np.empty((2, sum(len(reply.hidden) - 1 for reply in replies), columns + 1), np.float32)
+    rows = zip(*cues, strict=True)
     for reply in replies:
         lately = np.zeros(columns + 1, np.float32)
-        for now, out in islice(rows, len(reply.hidden) - 1):
-            remember(lately, now)
-            np.sqrt(lately, out)
-    return cues
+        for places, values in zip(column_of[reply.likeliest[:-1]], reply.logits[:-1], strict=True):
+            now, root = next(rows)
+            native.note_candidates(places, values, now, lately)
+            np.sqrt(lately, root)
+    cues[..., columns] = 0
+    return torch.from_numpy(cues)
 
 
 def _with_cues(scores: Tensor, gains: Tensor, batch: Batch, depth: int) -> Tensor:

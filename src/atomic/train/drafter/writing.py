@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from atomic._kernels import native
 from atomic.errors import InputError
 from atomic.generation import Sampler, SamplingParams, shared_start
-from atomic.generation.candidates import candidates
+from atomic.generation.trained_drafter import candidates
 from atomic.model import Model
 from atomic.runtime import Feed, Sequence
 from atomic.train.drafter.prompts import OPENINGS, Frame, frames_of
@@ -106,7 +106,7 @@ class Writer:
     ) -> bool:
         """Returns whether the reply has ended."""
         token = self._usual.choose(logits, [], 0)
-        text.rows.append((hidden.copy(), *candidates(logits)))
+        text.rows.append((hidden.copy(), *candidates(self._engine, logits)))
         text.tokens.append(token)
         is_full = len(text.rows) == _REPLY_TOKENS or len(text.tokens) > self._engine.longest
         return is_full or token in self._tokenizer.vocabulary.endings
