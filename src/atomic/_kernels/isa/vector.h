@@ -106,6 +106,10 @@ static __attribute__((noinline)) void look_up_each_half(const uint16_t *table, v
 #define NARROW_SUMS 0
 #endif
 
+#ifndef FETCH_STREAMS // see `fetch_for_one`
+#define FETCH_STREAMS 1
+#endif
+
 #ifndef SHORT_BYTE_DOTS
 #define SHORT_BYTE_DOTS 0
 #define bytes_shortfall(...) vi_set(0)

@@ -9,6 +9,7 @@
 
 enum {
     STAGED_BYTES = 20 << 10,   // leaves room in L1 for the tokens
+    STREAMED_BLOCKS = 16,      // in a row, at least; a narrower model lies in the caches
     UNPACKED_CHUNK_BLOCKS = 3, // so few that memory stays busy while they are multiplied
 };
 
@@ -148,7 +149,10 @@ INLINE void run_tile(format_t format, bool is_staged, int tokens, tile_t *tile) 
     for (size_t b = 0; b < (size_t)tile->blocks; b++) {
         block_t block = block_at(format, tile->weights, b);
         if (is_staged) block.unit = tile->weights + b * staged_size(format);
-        fetch_to_l2(tile->upcoming, pace);
+        if (tokens == 1 && tile->row_blocks >= STREAMED_BLOCKS)
+            fetch_for_one(tile->upcoming, pace);
+        else
+            fetch_to_l2(tile->upcoming, pace);
         tile->upcoming += pace;
         const size_t start = tile->token * stride, column = tile->first_block + b;
         if (is_float(format))

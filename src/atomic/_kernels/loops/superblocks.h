@@ -155,6 +155,8 @@ INLINE void run_super_tile(format_t format, bool is_staged, int tokens, super_ti
             const size_t b = turn * period + i;
             if (is_staged)
                 prefetch(tile->next_x, b * x_pace, x_pace);
+            else if (tokens == 1 && !has_codebook(format))
+                fetch_for_one(tile->upcoming + b * pace, pace);
             else
                 fetch_to_l2(tile->upcoming + b * pace, pace);
             add_block(format, is_staged, tokens, tile, b, scaled);
