@@ -73,15 +73,14 @@ def _accuracy(
     return (right / rows).tolist()
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.scripts.drafter_parts")
     parser.add_argument("model", type=Path, metavar="MODEL")
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--without", action="append", choices=_PARTS, help="default: each")
     parser.add_argument("--files", type=int, default=12, metavar="N", help="to learn from")
     parser.add_argument("--steps", type=int, default=100, metavar="N")
-    flags = parser.parse_args()
-    torch.set_num_threads(1)
+    flags = parser.parse_args(arguments)
     paths = shards.paths_in(flags.folder)[: flags.files + _HELD_OUT]
     paths, held_out = paths[:-_HELD_OUT], paths[-_HELD_OUT:]
     network = Network(GGUF(flags.model), paths, statistics(paths), torch.float32, held_out)

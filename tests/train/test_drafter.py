@@ -24,8 +24,10 @@ from atomic.generation import Request
 from atomic.generation.trained_drafter import TrainedDrafter, candidates, hidden_states
 from atomic.models.drafter import kind_of
 from atomic.runtime import Sequence
+from atomic.store.gguf import GGUF
 from atomic.train.drafter import export, gain, network, prompts, run, shards
 from atomic.train.folder import load_state
+from bench.scripts import drafter_parts
 from support import families
 from support.commands import command, output, refusal
 from support.commands import run as run_command
@@ -122,6 +124,31 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch,
             assert chance == pytest.approx(chances[at, :-1].max(), rel=0.1)
             if token != reply.text[start + at + 1]:
                 break
+
+
+def test_the_gradients_in_bf16_are_those_in_f32():
+    folder, found = FIXTURES / "drafter-v1", []
+    paths, tensors = shards.paths_in(folder), load_state(folder).tensors
+    for dtype in (torch.float32, torch.bfloat16):
+        net = network.Network(GGUF(FIXTURES / "atomic-v1.gguf"), paths, tensors, dtype)
+        own = {name: tensors[name].clone().requires_grad_() for name in net.initial(0)}
+        loss = net.loss(own, net.batch([shards.reply_of(shards.read(paths[0]), 0)]))
+        found.append(torch.autograd.grad(loss, list(own.values())))
+    for exact, rounded in zip(*found, strict=True):
+        assert (exact - rounded).norm() < 0.1 * exact.norm()
+
+
+def test_each_part_can_be_left_out(tmp_path, capsys, monkeypatch):
+    for number in (1, 2, 3):
+        copy = tmp_path / f"replies-0000{number}.safetensors"
+        shutil.copy(shards.paths_in(FIXTURES / "drafter-v1")[0], copy)
+    monkeypatch.setattr(network, "WIDTH", 32)
+    monkeypatch.setattr(network, "UNITS", 32)
+    monkeypatch.setattr(drafter_parts, "BATCH_TOKENS", 32)
+    drafter_parts.main([str(FIXTURES / "atomic-v1.gguf"), str(tmp_path), "--steps=40"])
+    _, *rows = capsys.readouterr().out.splitlines()
+    assert len(rows) == 7 and rows[0].endswith("without nothing")
+    assert float(rows[0].split("%")[0]) > 20  # of the replies that it has learnt
 
 
 def test_a_drafter_sees_the_logits_of_each_drawn_token(
