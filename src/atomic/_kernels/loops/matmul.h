@@ -14,7 +14,7 @@ enum {
 };
 
 // A staged block is its codes, as unsigned `vi` or as `vbytes`, [QUADS][SIDES]; then its scales,
-// [SIDES]; then likewise its minimums, its second part's scales or its shortfalls, if it has any.
+// [SIDES]; then likewise its minimums or its second part's scales, and its shortfalls, if any.
 INLINE bool falls_short(format_t format) { return SHORT_BYTE_DOTS && !has_unsigned_codes(format); }
 
 INLINE size_t staged_codes_size(format_t format) {
@@ -25,8 +25,12 @@ INLINE vf *staged_factor(format_t format, const void *block, bool second, int si
     return (vf *)((uintptr_t)block + staged_codes_size(format)) + second * SIDES + side;
 }
 
+INLINE vi *shortfall_at(format_t format, const void *block, int side) {
+    return (vi *)staged_factor(format, block, true, side) + has_minimum(format) * SIDES;
+}
+
 INLINE vi staged_shortfall(format_t format, const void *block, int side) {
-    return falls_short(format) ? (vi)*staged_factor(format, block, true, side) : vi_set(0);
+    return falls_short(format) ? *shortfall_at(format, block, side) : vi_set(0);
 }
 
 // One chunk of one panel against the tokens that follow `token`.
@@ -70,7 +74,7 @@ INLINE void stage(format_t format, block_t block, void *out) {
                 pair_quads((vi *)out + (q - 1) * SIDES + s, (vi *)out + q * SIDES + s);
         }
         if (falls_short(format))
-            *staged_factor(format, out, true, s) = (vf)bytes_shortfall((vbytes *)out + s, SIDES);
+            *shortfall_at(format, out, s) = bytes_shortfall((vbytes *)out + s, SIDES);
     }
 }
 
