@@ -75,7 +75,7 @@ def test_product_is_right_and_the_same_for_any_batch(isa, kind, shape):
 
     whole = packed(x)
     assert_product(whole, x, weights, kind)
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 12, 19):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 19):
         assert (packed(x[-tokens:]) == whole[-tokens:]).all()
         assert (mapped(x[-tokens:]) == whole[-tokens:]).all()
 

@@ -2,6 +2,7 @@
 #include "x86.h"
 BEGIN_TARGET("avx2,fma,f16c")
 #define FETCH_STREAMS 4
+#define JOINED_TILES 1
 #define NARROW_SUMS 1
 #define SHORT_BYTE_DOTS 1
 #include "x86_256.h"

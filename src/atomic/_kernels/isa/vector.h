@@ -110,6 +110,10 @@ static __attribute__((noinline)) void look_up_each_half(const uint16_t *table, v
 #define FETCH_STREAMS 1
 #endif
 
+#ifndef JOINED_TILES // see `is_joined`
+#define JOINED_TILES 0
+#endif
+
 #ifndef SHORT_BYTE_DOTS
 #define SHORT_BYTE_DOTS 0
 #define bytes_shortfall(...) vi_set(0)

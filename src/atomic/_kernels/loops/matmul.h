@@ -105,7 +105,7 @@ INLINE vi add_quad(format_t format, bool is_staged, block_t block, int quad, int
 
 INLINE void add_codes(format_t format, bool is_staged, int tokens, block_t block,
                       const quantized_t *x, size_t stride, vf total[][SIDES]) {
-    vi sum[TILE_TOKENS][SIDES];
+    vi sum[MOST_TILE_TOKENS][SIDES];
     vf factor[SIDES];
     const int quads = QUADS / parts_of(format);
     UNROLLED (part, parts_of(format)) {
@@ -147,7 +147,7 @@ INLINE void run_tile(format_t format, bool is_staged, int tokens, tile_t *tile) 
     const size_t pace = tokens == 1 && !is_staged ? block_bytes(format) : tile->pace * tokens;
     const size_t stride = is_float(format) ? tile->x.stride : (size_t)tile->row_blocks;
     float (*out)[STRIP] = tile->out + tile->token;
-    vf total[MAX(TILE_TOKENS, FLOAT_TILE_TOKENS)][SIDES];
+    vf total[MAX(MOST_TILE_TOKENS, FLOAT_TILE_TOKENS)][SIDES];
     EACH_OUTPUT (t, s)
         total[t][s] = tile->first_block ? vf_load(out[t] + tile->row + s * LANES) : vf_set(0);
     for (size_t b = 0; b < (size_t)tile->blocks; b++) {
@@ -203,7 +203,7 @@ INLINE void multiply_chunk(format_t format, tile_t tile, panel_scratch_t *scratc
     const int tokens = tile.x.tokens, most = PACKED_TILE_TOKENS;
     const uint8_t *packed = tile.weights;
     const size_t size = PANEL * row_bytes(format, tile.blocks);
-    tile.upcoming = (uintptr_t)packed + (tokens > most ? size : STREAM_AHEAD);
+    tile.upcoming = (uintptr_t)packed + (tokens > MOST_PACKED_TOKENS ? size : STREAM_AHEAD);
     if (is_worth_staging(format, tokens)) {
         for (int b = 0; b < tile.blocks; b++)
             stage(format, block_at(format, packed, b), scratch->staged + b * staged_size(format));
@@ -211,7 +211,9 @@ INLINE void multiply_chunk(format_t format, tile_t tile, panel_scratch_t *scratc
         tile = run_staged_tiles(format, tile);
         tile.weights = packed;
     }
-    while (tile.token + most <= tokens) run_tile(format, false, most, &tile);
+    while (tile.token + most <= tokens && !is_joined(tokens - tile.token))
+        run_tile(format, false, most, &tile);
+    if (is_joined(tokens - tile.token)) run_tile(format, false, MOST_PACKED_TOKENS, &tile);
     if (most > 3 && tokens - tile.token == 3) run_tile(format, false, 3, &tile);
     if (most > 2 && tokens - tile.token == 2) run_tile(format, false, 2, &tile);
     if (tokens - tile.token == 1) run_tile(format, false, 1, &tile);
@@ -222,7 +224,7 @@ INLINE int chunk_blocks(format_t format, const weights_t *w, int tokens) {
     const int blocks = CEIL_DIV(w->cols, BLOCK), unit = unit_of(format).blocks;
     if (!w->packed && !is_worth_staging(format, tokens))
         return ROUND_UP(UNPACKED_CHUNK_BLOCKS, unit);
-    if (tokens <= PACKED_TILE_TOKENS) return blocks;
+    if (tokens <= MOST_PACKED_TOKENS) return blocks;
     const int most = MIN(CHUNK_BLOCKS, STAGED_BYTES / (int)staged_size(format)) / unit * unit;
     return ROUND_UP(CEIL_DIV(blocks, CEIL_DIV(blocks, most)), unit);
 }

@@ -93,7 +93,7 @@ INLINE void add_block(format_t format, bool is_staged, int tokens, const super_t
     block_t block = {tile->packed, b};
     UNROLLED (run, runs) {
         const size_t part = b * parts_of(format) + run * parts_of(format) / runs;
-        vi sum[TILE_TOKENS][SIDES];
+        vi sum[MOST_TILE_TOKENS][SIDES];
         EACH_OUTPUT (t, s)
             sum[t][s] =
                 bias_of(format) ? vi_set(x[t].starts[part]) : scaled_start(x[t].start_gains[b]);
@@ -123,7 +123,7 @@ INLINE void add_to_output(format_t format, int tokens, const super_tile_t *tile,
                           vscaled scaled[][SIDES]) {
     const unpacked_t *w = tile->unpacked;
     const super_t *x = tile->x;
-    vi taken[TILE_TOKENS][SIDES];
+    vi taken[MOST_TILE_TOKENS][SIDES];
     EACH_OUTPUT (t, s) taken[t][s] = vi_set(0);
     UNROLLED (i, has_minimum(format) * parts_of(format) * SUPER_BLOCKS / 2)
         EACH_OUTPUT (t, s)
@@ -146,7 +146,7 @@ INLINE void run_super_tile(format_t format, bool is_staged, int tokens, super_ti
     const int x_pace = tokens * sizeof(super_t) / SUPER_BLOCKS;
     size_t turns = SUPER_BLOCKS / period;
     FORGET(turns); // or two turns are unrolled, and outgrow the cache of decoded instructions
-    vscaled scaled[TILE_TOKENS][SIDES];
+    vscaled scaled[MOST_TILE_TOKENS][SIDES];
     EACH_OUTPUT (t, s) scaled[t][s] = (vscaled){0};
     if (is_staged) fetch_to_l2(tile->upcoming, SUPER_BLOCKS * pace);
     size_t turn = 0;
@@ -192,7 +192,9 @@ INLINE void multiply_supers(format_t format, const weights_t *w, int row, const 
                     run_super_tile(format, true, full, &tile);
                 }
             }
-            for (; left >= most; left -= most) run_super_tile(format, false, most, &tile);
+            for (; left >= most && !is_joined(left); left -= most)
+                run_super_tile(format, false, most, &tile);
+            if (is_joined(left)) run_super_tile(format, false, MOST_PACKED_TOKENS, &tile);
             if (most > 3 && left == 3) run_super_tile(format, false, 3, &tile);
             if (most > 2 && left == 2) run_super_tile(format, false, 2, &tile);
             if (left == 1) run_super_tile(format, false, 1, &tile);

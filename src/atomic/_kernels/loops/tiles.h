@@ -4,8 +4,13 @@
 enum {
     STREAM_AHEAD = 6144, // bytes; how far reading runs ahead of a streamed panel
     FETCH_SPAN = 32 << 10,
-    PACKED_TILE_TOKENS = MIN(4, TILE_TOKENS), // most in a tile that is not staged
+    PACKED_TILE_TOKENS = MIN(4, TILE_TOKENS), // in a full tile that is not staged
+    MOST_PACKED_TOKENS = PACKED_TILE_TOKENS + JOINED_TILES,
+    MOST_TILE_TOKENS = MAX(TILE_TOKENS, MOST_PACKED_TOKENS),
 };
+
+// Whether the tokens that are left make one tile. The last would cost twice as much on its own.
+INLINE bool is_joined(int left) { return JOINED_TILES && left == MOST_PACKED_TOKENS; }
 
 #define EACH_OUTPUT(t, s)                                                                          \
     UNROLLED (t, tokens)                                                                           \
