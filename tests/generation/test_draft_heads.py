@@ -1,5 +1,6 @@
 """Published draft heads: their logits against transformers, and replies that they cannot change."""
 
+import math
 import random
 from array import array
 from itertools import islice
@@ -13,6 +14,8 @@ from atomic.convert.quantize.job import quantize
 from atomic.convert.quantize.request import Request
 from atomic.convert.random_weights import RandomCheckpoint
 from atomic.errors import Notice
+from atomic.generation import SamplingParams
+from atomic.generation.sampling import Noise, Sampler
 from atomic.runtime import Feed, Sequence
 from atomic.store.gguf import GGUF
 from atomic.store.names import Located
@@ -45,7 +48,8 @@ def scores_of(model, spans=((0, 69),), ids=IDS):
         hidden = np.empty((end - start, model.engine.plan.hidden_width), np.float32)
         model.engine.run([Feed(sequence, array("i", ids[:end]), 0, hidden)])
         drafter.observe(sequence, end, hidden)
-        found.append([x.copy() for x in islice(drafter.scores(array("i", ids[: end + 1])), STEPS)])
+        scores = drafter.scores(array("i", ids[: end + 1]))
+        found.append([x.copy() for x, _ in islice(scores, STEPS)])
     return np.array(found)
 
 
@@ -155,6 +159,22 @@ def test_a_head_changes_no_reply(family, options, tmp_path, every_draft):
 
 
 @pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+def test_a_head_drafts_with_the_noise_of_each_draw(family, tmp_path):
+    path = families.write_random(tmp_path / "m.gguf", family, **HEAD)
+    model = atomic.load(path, draft=write_assistant(tmp_path / "a") if family == "gemma4" else None)
+    engine, drafter = model.engine, model.drafting("")
+    params = SamplingParams(seed=1, temperature=1, top_k=0, top_p=1, min_p=math.exp(-3.5))
+    sampler = Sampler(params, engine.isa, engine.plan.vocabulary, np.empty(0, np.intp))
+    drafter.noise = Noise(SamplingParams(seed=1, temperature=2))  # at its full strength
+    sequence, hidden = Sequence(engine.plan), np.empty((9, engine.plan.hidden_width), np.float32)
+    engine.run([Feed(sequence, array("i", IDS[:9]), 0, hidden)])
+    drafter.observe(sequence, 9, hidden)
+    found = [(x.copy(), token) for x, (token, _) in islice(drafter.scores(array("i", IDS[:10])), 9)]
+    assert [token for _, token in found] == [sampler.choose(x, [], 0) for x, _ in found]
+    assert any(token != x.argmax() for x, token in found)
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
 def test_after_rollbacks_a_head_drafts_as_a_fresh_one_does(family, tmp_path, monkeypatch):
     path = families.write_talking(tmp_path / "m.gguf", family, **HEAD)
     draft = write_assistant(tmp_path / "a.gguf") if family == "gemma4" else None
@@ -166,7 +186,7 @@ def test_after_rollbacks_a_head_drafts_as_a_fresh_one_does(family, tmp_path, mon
             ids, session = list(offer.history), model.session()
             if rng.random() < 0.7:
                 scores = offer.speculator.drafter.scores(offer.history)
-                seen.append((ids, [x.copy() for x in islice(scores, STEPS)]))
+                seen.append((ids, [x.copy() for x, _ in islice(scores, STEPS)]))
             drafts = [int(session.feed(ids).argmax())]
             for _ in range(rng.randrange(3)):
                 drafts.append(int(session.feed(drafts[-1:]).argmax()))

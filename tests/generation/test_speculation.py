@@ -74,6 +74,12 @@ def test_a_draft_model(talking_file, every_draft, tmp_path, draft):
     assert (figures.accepted_tokens > 0.8 * figures.completion_tokens) == (draft == "itself")
 
 
+def test_a_drafter_shares_the_samplers_noise(tiny_file, every_draft):
+    model = atomic.load(tiny_file(), threads=1, draft=tiny_file())
+    usage = tokens_of(model, seed=1, temperature=1.25, top_p=1)[1]
+    assert usage.accepted_tokens > 0.5 * usage.completion_tokens > 20
+
+
 def test_a_draft_with_another_vocabulary_is_refused(tiny_file, tmp_path):
     renamed = tiny.llama()
     renamed.keys["tokenizer.ggml.tokens"][258] = "<thought>"

@@ -20,7 +20,8 @@ import torch
 import atomic
 from atomic._kernels import native
 from atomic.errors import Notice
-from atomic.generation import Request
+from atomic.generation import Request, SamplingParams
+from atomic.generation.sampling import Noise
 from atomic.generation.trained_drafter import TrainedDrafter, candidates, hidden_states
 from atomic.models.drafter import kind_of
 from atomic.runtime import Sequence
@@ -95,7 +96,8 @@ def logits_of(reply, row, vocabulary):
     return logits
 
 
-def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch, tmp_path):
+@pytest.mark.parametrize("noisy", [False, True])
+def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch, tmp_path, noisy):
     monkeypatch.setattr(network, "SHORTLIST", 100)
     model, paths = atomic.load(talking_file, draft=trained), shards.paths_in(trained.parent)
     tensors = load_state(trained.parent).tensors
@@ -112,6 +114,7 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch,
     column_of = {token: column for column, token in enumerate(batch.columns.tolist())}
     monkeypatch.setattr("atomic.generation.trained_drafter.level_of", lambda chance: chance)
     drafter, start = model.drafting(""), len(reply.text) - len(reply.hidden)
+    drafter.noise = Noise(SamplingParams(seed=1, temperature=float(noisy)))
     assert len(first) > 3
     for row in range(len(first) - 1):
         history = array("i", reply.text[: start + row + 1].tolist())
@@ -120,8 +123,12 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch,
         drafts = drafter.drafts(history)
         for chances, at in ((first, row), (second, row + 1)):
             token, chance = next(drafts)
-            assert chance == pytest.approx(chances[at, column_of[token]], rel=0.1)
-            assert chance == pytest.approx(chances[at, :-1].max(), rel=0.1)
+            logits = np.full(model.engine.plan.vocabulary, -np.inf, np.float32)
+            logits[batch.columns] = np.log(chances[at, :-1] + 1e-30)
+            logits[token] += 0.1  # for the rounding of the weights
+            noise = drafter.noise.for_draft(at - row)
+            assert token == native.guess(engine.isa.table, logits, noise)[0]
+            assert noisy or chance == pytest.approx(chances[at, column_of[token]], rel=0.1)
             if token != reply.text[start + at + 1]:
                 break
 

@@ -3,8 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "sample.h"
-
 int find_mentions(const int32_t *text, int length, int16_t *slots, mention_t out[COPY_WINDOW]) {
     static const float LIKENESS[COPY_LONGEST] = {0, 1, 0.7f, 0.5f, 0.3f};
     float recency = 1, weight = 1, followers = 0.3f;
@@ -54,7 +52,7 @@ void find_candidates(const kernels_t *kernels, const float *logits, int n,
 void note_candidates(const int32_t tokens[CANDIDATES], const float values[CANDIDATES], int n,
                      float *now, float *lately) {
     memset(now, 0, n * sizeof *now);
-    for (int i = 0; i < n; i++) lately[i] = lately[i] * 0.97f + 1e-9f; // never subnormal, and slow
+    for (int i = 0; i < n; i++) lately[i] = lately[i] * 0.97f + 1e-9f; // subnormals would be slow
     for (int i = 0; i < CANDIDATES; i++) {
         const float height = sqrtf(values[i] - values[CANDIDATES - 1]) / 2;
         now[tokens[i]] += height;
@@ -88,8 +86,8 @@ int draft_token(const kernels_t *kernels, const draft_head_t *head, const draft_
         logits[i] += from_model(context, cue_gains, head->shortlist[i]);
     mention_t mentions[COPY_WINDOW];
     const int mentioned = find_mentions(context->text, context->length, head->slots, mentions);
-    float top = -INFINITY;
-    int token = -1, count = 0;
+    int32_t others[COPY_WINDOW];
+    int count = 0;
     for (const mention_t *mention = mentions; mention < mentions + mentioned; mention++) {
         const int id = mention->token;
         float logit = gains[mention->copy_class];
@@ -100,15 +98,11 @@ int draft_token(const kernels_t *kernels, const draft_head_t *head, const draft_
         }
         const uint8_t *row = head->rows + id * row_bytes(Q8_0, head->width / BLOCK);
         logit += row_times(row, out, head->width) + head->bias + from_model(context, cue_gains, id);
-        unlisted[count++] = logit;
-        if (logit > top) top = logit, token = id;
+        others[count] = id, unlisted[count++] = logit;
     }
-    const float best = kernels->largest(logits, head->listed);
-    if (!isfinite(best)) return -1;
-    if (best >= top)
-        top = best, token = head->shortlist[kernels->find_at_least(logits, 0, head->listed, best)];
-    float total = kernels->exp_sum(logits, head->listed, top, 1, logits) + expf(gains[0] - top);
-    for (int i = 0; i < count; i++) total += expf(unlisted[i] - top);
-    *chance = 1 / total;
-    return isfinite(*chance) ? token : -1;
+    const guess_t listed = guess(kernels, logits, head->shortlist, head->listed, context->noise);
+    const guess_t other = guess(kernels, unlisted, others, count, context->noise);
+    const float top = fmaxf(listed.logit, other.logit);
+    *chance = 1 / (expf(listed.total - top) + expf(other.total - top) + expf(gains[0] - top));
+    return !isfinite(*chance) ? -1 : listed.logit == top ? listed.token : other.token;
 }

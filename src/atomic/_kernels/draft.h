@@ -1,6 +1,6 @@
 // How a trained drafter chooses its token: from a shortlist, or from the text so far.
 #pragma once
-#include "kernels.h"
+#include "sample.h"
 
 // A token of the text is in one of COPY_CLASSES, by how many tokens before it match the end of the
 // text, and by how often it has followed a match of that length. Class 0 is for absent tokens.
@@ -55,11 +55,11 @@ typedef struct {
     int length;
     bool is_later;             // the text ends in a draft token
     const float *now, *lately; // [vocabulary]: the model's first cue, and the square of its second
+    noise_t noise;
 } draft_context_t;
 
 // `out` is [width] of state, then [listed] logits, then [DRAFT_GAINS]. A class's gain is added to
 // its tokens' logits. Class 0 adds nothing; its place holds the logit of all the tokens that cannot
-// be chosen. Overwrites the logits. Returns the likeliest token, or -1 for NaN, and sets its
-// chance.
+// be chosen. Overwrites the logits. Returns its guess, or -1 for NaN, and sets its chance.
 int draft_token(const kernels_t *, const draft_head_t *, const draft_context_t *, float *out,
                 float *chance);

@@ -22,6 +22,7 @@ cdef extern from "draft.h" nogil:
         bint is_later
         const float *now
         const float *lately
+        noise_t noise
     int find_mentions(const int32_t *, int, int16_t *, mention_t *)
     void find_candidates(const kernels_t *, const float *, int, int32_t *, float *)
     void _note_candidates "note_candidates"(const int32_t *, const float *, int, float *, float *)
@@ -59,13 +60,13 @@ def note_candidates(const int32_t[::1] tokens, const float[::1] values, float[::
 
 def draft_token(int kernels, const uint8_t[::1] rows, float bias, const int32_t[::1] shortlist,
                 const int32_t[::1] places, int16_t[::1] slots, const int32_t[::1] text,
-                bint is_later, const float[:, ::1] ranks, float[::1] out):
+                bint is_later, const float[:, ::1] ranks, noise_t noise, float[::1] out):
     cdef int listed = shortlist.shape[0], width = out.shape[0] - listed - _DRAFT_GAINS
     cdef draft_head_t head = draft_head_t(
         &rows[0], bias, &shortlist[0], &places[0], &slots[0], width, listed
     )
     cdef draft_context_t context = draft_context_t(
-        &text[0], text.shape[0], is_later, &ranks[0, 0], &ranks[1, 0]
+        &text[0], text.shape[0], is_later, &ranks[0, 0], &ranks[1, 0], noise
     )
     cdef float chance = 0
     token = _draft_token(table(kernels), &head, &context, &out[0], &chance)

@@ -166,6 +166,7 @@ def draft_token(
     text: array[int],
     is_later: bool,
     ranks: NDArray[np.float32],
+    noise: Mapping[str, float],
     out: NDArray[np.float32],
 ) -> tuple[int, float]:
     """Returns a trained drafter's token, and its chance. See draft.h."""
@@ -174,10 +175,15 @@ def sample(
     kernels: int,
     logits: NDArray[np.float32],
     filters: Mapping[str, float],
-    uniform: float,
+    draw: int,
     keys: NDArray[np.uint64],
     weights: NDArray[np.float32],
 ) -> int: ...
+def guess(
+    kernels: int, logits: NDArray[np.float32], noise: Mapping[str, float]
+) -> tuple[int, float]:
+    """Returns the token that a drafter expects `sample` to draw, and its chance. See sample.h."""
+
 def read_strings(data: mmap, at: int, size: int, count: int) -> tuple[list[str], int]:
     """GGUF strings from offset `at`, and where they end; fewer if they run past `size`.
 

@@ -2,6 +2,7 @@
 """The binding to the C kernels. Its callers check what they pass. See native.pyi."""
 
 from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.math cimport expf
 from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
@@ -226,8 +227,15 @@ cdef extern from "sample.h" nogil:
     ctypedef struct filters_t:
         int top_k
         float top_p, min_p, temperature
-    int _sample "sample"(const kernels_t *, const float *, int, const filters_t *, double,
+    int _sample "sample"(const kernels_t *, const float *, int, const filters_t *, uint64_t,
                          uint64_t *, float *)
+    ctypedef struct noise_t:
+        uint64_t draw
+        float strength
+    ctypedef struct guess_t:
+        int token
+        float logit, total
+    guess_t _guess "guess"(const kernels_t *, const float *, const int32_t *, int, noise_t)
 
 
 SOURCE_DIGEST = _SOURCE_DIGEST.decode()
@@ -409,10 +417,15 @@ cdef class Runner:
 include "encoder.pxi"
 
 
-def sample(int kernels, const float[::1] logits, filters_t filters, double uniform,
+def sample(int kernels, const float[::1] logits, filters_t filters, uint64_t draw,
            uint64_t[::1] keys, float[::1] weights):
-    return _sample(table(kernels), &logits[0], logits.shape[0], &filters, uniform,
+    return _sample(table(kernels), &logits[0], logits.shape[0], &filters, draw,
                    &keys[0], &weights[0])
+
+
+def guess(int kernels, const float[::1] logits, noise_t noise):
+    cdef guess_t found = _guess(table(kernels), &logits[0], NULL, logits.shape[0], noise)
+    return found.token, expf(found.logit - found.total)
 
 
 include "draft.pxi"

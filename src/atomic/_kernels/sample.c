@@ -89,8 +89,29 @@ static int take_nucleus(const float *logits, float top, double mass, uint64_t *k
     return count - left;
 }
 
+// In (0, 1), from SplitMix64. A token's Gumbel noise is -log(-log(1 - this)).
+static double uniform_for(uint64_t draw, int token) {
+    uint64_t x = (draw + token) * 0x9e3779b97f4a7c15;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return ((int64_t)((x ^ x >> 31) >> 12) + 0.5) * 0x1p-52;
+}
+
+// Each token waits for an exponential time, divided by its weight, and the first to arrive wins.
+static int race(const uint64_t *keys, const float *weights, int count, uint64_t draw) {
+    double earliest = DBL_MAX;
+    int winner = -1;
+    for (int i = 0; i < count; i++) {
+        const double uniform = uniform_for(draw, id_of(keys[i]));
+        if (uniform >= earliest * weights[i]) continue; // the wait is longer still
+        const double arrival = -log1p(-uniform) / weights[i];
+        if (arrival < earliest) earliest = arrival, winner = id_of(keys[i]);
+    }
+    return winner;
+}
+
 int sample(const kernels_t *kernels, const float *logits, int n, const filters_t *filters,
-           double uniform, uint64_t *keys, float *weights) {
+           uint64_t draw, uint64_t *keys, float *weights) {
     const float top = kernels->largest(logits, n);
     if (!isfinite(top)) return -1;
     if (filters->temperature == 0) return kernels->find_at_least(logits, 0, n, top);
@@ -123,8 +144,28 @@ int sample(const kernels_t *kernels, const float *logits, int n, const filters_t
 
     weigh(kernels, logits, keys, kept, top,
           fminf(fmaxf(1 / filters->temperature, FLT_MIN), FLT_MAX), weights);
-    double target = uniform * sum_of(weights, kept), reached = 0;
-    for (int i = 0; i < kept - 1; i++)
-        if ((reached += weights[i]) > target) return id_of(keys[i]);
-    return id_of(keys[kept - 1]);
+    return race(keys, weights, kept, draw);
+}
+
+// A token further under a drafter's likeliest one seldom passes the filters, whatever its noise.
+static const float GUESS_REACH = 3.5f;
+
+guess_t guess(const kernels_t *kernels, const float *logits, const int32_t *tokens, int n,
+              noise_t noise) {
+    const float top = kernels->largest(logits, n);
+    if (!isfinite(top)) return (guess_t){-1, top, top};
+    float unused[1024], total = 0, best = 0;
+    const int most = sizeof unused / sizeof *unused;
+    for (int i = 0; i < n; i += most)
+        total += kernels->exp_sum(logits + i, MIN(most, n - i), top, 1, unused);
+    const float floor = noise.strength ? top - GUESS_REACH : top;
+    int winner = -1;
+    for (int i = 0; (i = kernels->find_at_least(logits, i, n, floor)) < n; i++) {
+        const int token = tokens ? tokens[i] : i;
+        const float weight = expf(logits[i] - top), wait = -log1p(-uniform_for(noise.draw, token));
+        const float noisy = weight * powf(wait, -noise.strength);
+        total += noisy - weight;
+        if (noisy > best) best = noisy, winner = token;
+    }
+    return (guess_t){winner, top + logf(best), top + logf(total)};
 }

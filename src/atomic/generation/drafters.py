@@ -3,12 +3,18 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
+from atomic._kernels import native
+from atomic.generation.params import SamplingParams
 from atomic.generation.prefix_cache import PrefixCache, shared_start
+from atomic.generation.sampling import Noise
 from atomic.runtime import Engine, Feed, Sequence
+
+Floats = NDArray[np.float32]
 
 MOST_DRAFTS = 23  # with the token before them, whole tiles on every instruction set
 
@@ -25,16 +31,22 @@ class Drafter:
     # A draft head reads the model's hidden states: of so many tokens at the end of the prompt, and
     # of each later one.
     reads = 0
+    noise = Noise(SamplingParams(temperature=0))  # until a reply gives it its own
 
-    def observe(self, sequence: Sequence, end: int, hidden: NDArray[np.float32]) -> None:
+    def observe(self, sequence: Sequence, end: int, hidden: Floats) -> None:
         """Takes the hidden states of the tokens before position `end` of the model's `sequence`."""
 
-    def observe_logits(self, logits: NDArray[np.float32]) -> None:
+    def observe_logits(self, logits: Floats) -> None:
         """Takes the row that a token has been drawn from."""
 
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
         """Yields tokens, each with a level of confidence. `history` only ever grows."""
         raise NotImplementedError
+
+    def guess(self, engine: Engine, logits: Floats, ahead: int) -> tuple[int, int]:
+        """Returns the token to draft after so many others, or -1 for NaN, and its level."""
+        token, chance = native.guess(engine.isa.table, logits, self.noise.for_draft(ahead))
+        return token, level_of(chance)
 
     def close(self) -> None:
         """Follows the reply's end."""
@@ -63,7 +75,7 @@ class NgramDrafter(Drafter):
 
 
 class ModelDrafter(Drafter):
-    """The likeliest tokens of a smaller model."""
+    """The tokens of a smaller model."""
 
     def __init__(self, engine: Engine, cache: PrefixCache, owner: str) -> None:
         self._engine, self._cache, self._owner = engine, cache, owner
@@ -78,9 +90,11 @@ class ModelDrafter(Drafter):
         sequence.rollback(shared_start(sequence.tokens, history[:-1]))
         logits = engine.run([Feed(sequence, history[len(sequence.tokens) :], 1)])[0]
         sequence.checkpoint()
-        while np.isfinite(top := logits[token := int(logits.argmax())]):
-            chance = 1 / np.exp(logits[logits > top - 8] - top).sum()
-            yield token, level_of(chance)
+        for ahead in count():
+            token, level = self.guess(engine, logits, ahead)
+            if token < 0:
+                return
+            yield token, level
             logits = engine.run([Feed(sequence, array("i", [token]), 1)])[0]
 
     def close(self) -> None:

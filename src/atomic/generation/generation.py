@@ -60,6 +60,8 @@ class Generation:
         self._drafter = self._speculator = None
         if shared.drafter and task.speculate:
             self._drafter = shared.drafter(task.owner)
+            if self._drafter:
+                self._drafter.noise = self._sampler.noise
             self._speculator = Speculator(self._drafter, engine.plan)
         self._history = array("i", task.prompt.ids)  # and the reply so far
         self._sequence: Sequence | None = None

@@ -2,14 +2,13 @@
 
 from array import array
 from collections.abc import Iterator
+from itertools import count, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from atomic.generation.drafters import Drafter, level_of
+from atomic.generation.drafters import Drafter, Floats
 from atomic.runtime import Engine, Feed, Sequence
-
-Floats = NDArray[np.float32]
 
 _LONGEST = 4096  # rows of a head's own KV cache; then it starts again from the latest
 _RECENT = 32  # tokens, which show whether the shortlist covers the text's language
@@ -19,15 +18,12 @@ _MOST_UNLISTED = 0.25  # of them
 class HeadDrafter(Drafter):
     """Feeds a head each token that it drafts, with the state that it drafted it from."""
 
-    def scores(self, history: "array[int]") -> Iterator[Floats]:
-        """Yields the logits of each draft token, if the likeliest ones came before it."""
+    def scores(self, history: "array[int]") -> Iterator[tuple[Floats, tuple[int, int]]]:
+        """Yields the logits of each draft token, with the `guess` from them."""
         raise NotImplementedError
 
     def drafts(self, history: "array[int]") -> Iterator[tuple[int, int]]:
-        for logits in self.scores(history):
-            if not np.isfinite(top := logits[token := int(logits.argmax())]):
-                return
-            yield token, level_of(1 / np.exp(logits[logits > top - 8] - top).sum())
+        return takewhile(lambda draft: draft[0] >= 0, (draft for _, draft in self.scores(history)))
 
 
 class NextnDrafter(HeadDrafter):
@@ -51,7 +47,7 @@ class NextnDrafter(HeadDrafter):
         self._hidden = np.concatenate([earlier, hidden[:, -self._width :]])[-self.reads :]
         self._end = end
 
-    def scores(self, history: "array[int]") -> Iterator[Floats]:
+    def scores(self, history: "array[int]") -> Iterator[tuple[Floats, tuple[int, int]]]:
         engine, width, rows = self._engine, self._width, self._end - self._fed
         if self._end != len(history) - 1 or not rows:  # tokens were written for the model
             return
@@ -66,9 +62,10 @@ class NextnDrafter(HeadDrafter):
         )
         self._fed = self._end
         self._sequence.checkpoint()
-        while True:
-            yield (scores := logits[0] if wanted else out[0, width:])
-            token, state = array("i", [int(scores.argmax())]), out[:, :width].copy()
+        for ahead in count():
+            scores = logits[0] if wanted else out[0, width:]
+            yield scores, (draft := self.guess(engine, scores, ahead))
+            token, state = array("i", draft[:1]), out[:, :width].copy()
             logits = engine.run([Feed(self._sequence, token, wanted, out, state)])
 
 
@@ -96,13 +93,14 @@ class AssistantDrafter(HeadDrafter):
         self._hidden[0] = hidden[-1, -self._hidden.size :] * self._cap
         self._reader.source, self._end = sequence, end
 
-    def scores(self, history: "array[int]") -> Iterator[Floats]:
+    def scores(self, history: "array[int]") -> Iterator[tuple[Floats, tuple[int, int]]]:
         if not 0 < self._end == len(history) - 1:  # tokens were written for the model
             return
         reader, token, state = self._reader, history[-1:], self._hidden
         reader.tokens = history[:-2]
-        while True:
+        for ahead in count():
             feed = Feed(reader, token, 1, out := np.empty_like(state), state)
-            yield (logits := self._engine.run([feed])[0])
-            token, state = array("i", [int(logits.argmax())]), out
+            logits = self._engine.run([feed])[0]
+            yield logits, (draft := self.guess(self._engine, logits, ahead))
+            token, state = array("i", draft[:1]), out
             reader.tokens.pop()

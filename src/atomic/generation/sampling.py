@@ -24,9 +24,26 @@ def likeliest(logprobs: NDArray[np.float32], count: int) -> list[int]:
     return sorted(best, key=lambda token: (-logprobs[token], token))
 
 
-class Sampler:
-    """Takes one random number for each token, so a seed's tokens depend on the logits alone."""
+class Noise:
+    """A reply's Gumbel noise. It is known before the logits are, so a drafter can use it too.
 
+    Each draw has its own, so a seed's tokens depend on the logits alone.
+    """
+
+    def __init__(self, params: SamplingParams) -> None:
+        self._first, self.drawn = random.Random(params.seed).getrandbits(64), 0
+        # A drafter is less sure of its logits than the model is, and the filters damp the noise.
+        kept = params.top_p * (1 - params.min_p) * (params.top_k != 1)
+        self._strength = min(1, 0.8 * params.temperature * kept)
+
+    def draw(self, ahead: int = 0) -> int:
+        return (self._first + (self.drawn + ahead << 32)) % (1 << 64)
+
+    def for_draft(self, ahead: int) -> dict[str, float]:
+        return {"draw": self.draw(ahead), "strength": self._strength}
+
+
+class Sampler:
     def __init__(
         self, params: SamplingParams, isa: InstructionSet, vocabulary: int, banned: NDArray[np.intp]
     ) -> None:
@@ -35,7 +52,7 @@ class Sampler:
         self._banned = banned
         self._biased = np.array(list(params.logit_bias), np.intp)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
-        self._random = random.Random(params.seed)
+        self.noise = Noise(params)
         self._filters = {k: vars(params)[k] for k in ("temperature", "top_k", "top_p", "min_p")}
         self._keys = np.empty(vocabulary, np.uint64)
         self._weights = np.empty(vocabulary, np.float32)
@@ -59,10 +76,9 @@ class Sampler:
         if len(self._biased):
             logits[self._biased] += self._biases
         logits[self._banned] = -np.inf
-        uniform = self._random.random()
-        token = native.sample(
-            self._table, logits, self._filters, uniform, self._keys, self._weights
-        )
+        draw = self.noise.draw()
+        self.noise.drawn += 1
+        token = native.sample(self._table, logits, self._filters, draw, self._keys, self._weights)
         if token < 0:
             raise ModelError(
                 "the model computed NaN, so its weights are damaged; download or convert it again"

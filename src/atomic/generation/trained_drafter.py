@@ -3,18 +3,18 @@
 import warnings
 from array import array
 from collections.abc import Iterator
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from atomic._kernels import native
 from atomic.errors import ModelError, Notice
-from atomic.generation.drafters import Drafter, level_of
+from atomic.generation.drafters import Drafter, Floats, level_of
+from atomic.generation.sampling import Noise
 from atomic.models import drafter
 from atomic.runtime import Engine, Feed, Sequence
 from atomic.store.gguf import GGUF
-
-Floats = NDArray[np.float32]
 
 LEAST_LIKENESS = 0.7
 
@@ -95,11 +95,12 @@ class TrainedHead:
         return float(np.mean((found * self._expected).sum(1) / (lengths + 1e-20)))
 
     def choose(
-        self, text: "array[int]", is_later: bool, ranks: Floats, out: Floats
+        self, text: "array[int]", ahead: int, ranks: Floats, noise: Noise, out: Floats
     ) -> tuple[int, float]:
         rows = self.engine.plan.file.tensor("unlisted.weight").stored()
         tables = rows, self._unlisted_bias, self._shortlist, self._places, self._slots
-        return native.draft_token(self.engine.isa.table, *tables, text, is_later, ranks, out)
+        context = text, ahead > 0, ranks, noise.for_draft(ahead)
+        return native.draft_token(self.engine.isa.table, *tables, *context, out)
 
 
 class TrainedDrafter(Drafter):
@@ -127,14 +128,14 @@ class TrainedDrafter(Drafter):
             return
         head, text, given = self._head, history[-_TEXT_TOKENS:], self._first
         del self._sequence.tokens[:]
-        while True:
+        for ahead in count():
             try:
                 head.engine.run([Feed(self._sequence, text[-1:], 0, self._out, given)])
             except ModelError as error:  # no reply depends on a draft
                 head.is_lost = True
                 warnings.warn(f"the drafter is left out: {error}", Notice, stacklevel=2)
                 return
-            token, chance = head.choose(text, given is self._later, self._ranks, self._out[0])
+            token, chance = head.choose(text, ahead, self._ranks, self.noise, self._out[0])
             if token < 0:
                 return
             yield token, level_of(chance)
