@@ -12,7 +12,6 @@ from atomic.cli.train import LOG_SECONDS, require_torch
 from atomic.errors import InputError
 from atomic.store import files
 
-_DEFAULT_SECONDS = 20 * 60
 _FOR_MODELS_ONLY = {
     "start": "--from",
     "replay": "--replay",
@@ -44,7 +43,7 @@ def main(arguments: argparse.Namespace) -> None:
     from atomic.train.drafter import run
 
     settings = run.Settings(
-        arguments.seconds or _DEFAULT_SECONDS,
+        arguments.seconds,
         arguments.checkpoint_seconds or 60,
         arguments.seed or 0,
         arguments.precision or "auto",

@@ -27,7 +27,7 @@ from atomic.models.drafter import kind_of
 from atomic.runtime import Sequence
 from atomic.store.gguf import GGUF
 from atomic.train.drafter import export, gain, network, prompts, run, shards
-from atomic.train.folder import load_state
+from atomic.train.folder import load_state, save_state
 from bench.scripts import drafter_parts
 from support import families
 from support.commands import command, output, refusal
@@ -116,6 +116,7 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch,
     drafter, start = model.drafting(""), len(reply.text) - len(reply.hidden)
     drafter.noise = Noise(SamplingParams(seed=1, temperature=float(noisy)))
     assert len(first) > 3
+    same = []
     for row in range(len(first) - 1):
         history = array("i", reply.text[: start + row + 1].tolist())
         drafter.observe(Sequence(model.engine.plan), start + row, reply.hidden[row : row + 1])
@@ -127,10 +128,11 @@ def test_the_kernels_draft_what_pytorch_does(talking_file, trained, monkeypatch,
             logits[batch.columns] = np.log(chances[at, :-1] + 1e-30)
             logits[token] += 0.1  # for the rounding of the weights
             noise = drafter.noise.for_draft(at - row)
-            assert token == native.guess(engine.isa.table, logits, noise)[0]
+            same.append(token == native.guess(engine.isa.table, logits, noise)[0])
             assert noisy or chance == pytest.approx(chances[at, column_of[token]], rel=0.1)
             if token != reply.text[start + at + 1]:
                 break
+    assert np.mean(same) >= (0.9 if noisy else 1)  # rounding moves a token out of the noise's reach
 
 
 def test_the_gradients_in_bf16_are_those_in_f32():
@@ -292,6 +294,31 @@ def test_an_interrupted_run_keeps_its_replies_and_its_budget(tmp_path):
     (data := tmp_path / "late.txt").write_text("a")
     with pytest.warns(Notice, match="--data plays no further part"):
         assert train(model, folder, 0.1, data=[data]).path.read_bytes() == written
+
+
+def test_a_run_keeps_its_budget_and_is_not_cut_off_before_it_learns(tmp_path):
+    model, folder, lines = FIXTURES / "atomic-v1.gguf", tmp_path / "out", []
+    with pytest.raises(KeyboardInterrupt):
+        train(model, folder, 3, 0, lambda line: "| 0 tokens" not in line)
+    with pytest.raises(atomic.InputError, match="s of 3, and its drafter has yet to learn"):
+        train(model, folder, load_state(folder).seconds)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, folder, None, 0, lambda line: "step 3" in line)
+    state = load_state(folder)
+    state.tensors["clock"][0] -= 1  # as after a slow start
+    save_state(folder, state)
+    assert train(model, folder, None, 60, lines.append).seconds == pytest.approx(2.88, abs=0.05)
+    assert not any(line.startswith("writing") for line in lines)
+
+
+def test_a_trial_leaves_a_better_drafter_in_its_place(tmp_path):
+    model = FIXTURES / "atomic-v1.gguf"
+    good = train(model, tmp_path / "good", 0.5)
+    with pytest.warns(Notice, match=f"keeps the drafter that learnt from {good.tokens:,} tokens"):
+        assert train(model, tmp_path / "trial", 0.1).kept is None
+    assert good.kept.read_bytes() == good.path.read_bytes()
+    good.kept.write_bytes(b"damaged")
+    assert train(model, tmp_path / "trial", 0.1).kept == good.kept
 
 
 def test_replies_of_another_run_are_refused(talking_file, trained, tmp_path):

@@ -73,6 +73,7 @@ def export(path: Path, network: Network, parameters: Parameters, target: Target)
         "format_version": drafter.FORMAT_VERSION,
         "target.name": target.name.encode(errors="replace").decode(),
         "target.kind": target.kind,
+        "training_tokens": network.tokens,
         "block_count": 1,
         "embedding_length": width,
         "feed_forward_length": units,

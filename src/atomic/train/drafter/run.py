@@ -5,6 +5,7 @@ import time
 import warnings
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -40,10 +41,11 @@ _MOST_BYTES = 10e9  # of replies; nor more than half of the disk's free space
 _PROBE_TOKENS = 8
 _PATIENCE = 1000  # passes, in which a model must write a reply
 _QUESTIONS = 12  # at most, to measure on
+_DEFAULT_SECONDS = 20 * 60
 
 
 class Settings(NamedTuple):
-    seconds: float
+    seconds: float | None  # None keeps the budget of a run that has begun
     checkpoint_seconds: float
     seed: int
     precision: str
@@ -64,14 +66,24 @@ Report = Callable[[str, float], None]  # what is going on, and the share of the 
 
 class _Run:
     """The state's seconds count everything. Its clock holds those spent on writing, and when the
-    writing ended, from where the learning rate falls to zero at the end of the budget."""
+    writing ended, from where the learning rate falls to zero at the end of the budget. Its
+    budgets are the latest one, and the one for which the writing was finished."""
 
     def __init__(self, folder: Path, state: State, settings: Settings, started: float) -> None:
         self.folder, self.state, self.settings = folder, state, settings
         self._origin, self._saved = started - state.seconds, time.monotonic()
         self.clock = state.tensors.setdefault("clock", torch.zeros(2, dtype=torch.float64))
-        self.measuring_seconds = min(25, 0.02 * settings.seconds)
-        self.end = settings.seconds - 2 * self.measuring_seconds
+        self._budgets = state.tensors.setdefault("budgets", torch.zeros(2, dtype=torch.float64))
+        earlier = float(self._budgets[0])
+        self.budget = settings.seconds or earlier or _DEFAULT_SECONDS
+        self.measuring_seconds, self.end = _measuring_seconds(self.budget), _end_of(self.budget)
+        if _end_of(self.budget) <= state.seconds < _end_of(earlier):
+            raise InputError(
+                f"{folder} has used {state.seconds:,.0f} s of {earlier:,.0f}, and its drafter has "
+                "yet to learn; give a longer --time, or leave that out to finish the run"
+            )
+        if state.seconds < self.end:
+            self._budgets[0] = self.budget
 
     @property
     def now(self) -> float:
@@ -93,7 +105,8 @@ class _Run:
         room = min(_MOST_BYTES, (shutil.disk_usage(self.folder).free + size) / 2) - size
         origin = self.now - float(self.clock[0])
         end = min(origin + share * self.end, self.now + share * (self.end - self.now))
-        if paths and (room <= 0 or end < self.now + self.measuring_seconds):
+        is_over = self._budgets[1] == self.budget or end < self.now + self.measuring_seconds
+        if paths and (room <= 0 or is_over):
             return False
 
         def store(replies: list[Reply]) -> None:
@@ -110,13 +123,14 @@ class _Run:
                 store(replies)
                 replies, paths = [], shards.paths_in(self.folder)
             written = self.state.tokens + _tokens(replies)
-            report(f"writing | {written:,} tokens of replies", self.now / self.settings.seconds)
+            report(f"writing | {written:,} tokens of replies", self.now / self.budget)
             if steps == _PATIENCE and not (paths or replies or writer.unfinished()):
                 raise InputError("this model writes no replies; use a chat model")
             if (self.now >= end or room <= 0) and (paths or replies or writer.unfinished()):
                 break
         if replies := replies + writer.unfinished():
             store(replies)
+        self._budgets[1] = self.budget
         return True
 
     def learn(
@@ -151,11 +165,25 @@ class _Run:
                 named = dict(zip(parameters, gradients, strict=True))
                 optimizer.step(named, learning_rate(step - first_step, left), step, pool)
                 self.state = self.state._replace(step=step)
-                report(f"learning | step {step:,} | loss {loss:.3f}", self.now / settings.seconds)
+                report(f"learning | step {step:,} | loss {loss:.3f}", self.now / self.budget)
                 if self.is_due:
                     self.save()
         self.save()
         return parameters
+
+
+def _measuring_seconds(budget: float) -> float:
+    return min(25, 0.02 * budget)
+
+
+def _end_of(budget: float) -> float:
+    """Returns when the learning ends."""
+    return budget - 2 * _measuring_seconds(budget)
+
+
+def _writing_share(token_work: float, threads: int) -> float:
+    learning_work = _LEARNING_WORK * max(1, threads / _MOST_LEARNERS)
+    return min(0.9, max(0.5, token_work / (token_work + learning_work)))
 
 
 def learning_rate(step: int, left: float) -> float:
@@ -225,8 +253,7 @@ def train(
             questions = Writer(model, [], "questions").questions(_QUESTIONS)
             run = _Run(folder, state, settings, started)
             run.save()
-            learning_work = _LEARNING_WORK * max(1, settings.threads / _MOST_LEARNERS)
-            share = min(0.9, max(0.5, plan.token_work / (plan.token_work + learning_work)))
+            share = _writing_share(plan.token_work, settings.threads)
             seed = f"{settings.seed} {state.seconds}"
             wrote = run.write(Writer(model, prompts, seed), share, report)
             if data and not wrote:
@@ -249,15 +276,29 @@ def train(
             del network
             file.close()
             platform.return_freed_memory()
-            copy = _keep(folder / GGUF_NAME, kept)
+            copy = _keep(folder / GGUF_NAME, tokens, kept)
     report("measuring", 1)
     with load(name, threads=settings.threads, cache_bytes=0, draft=folder / GGUF_NAME) as model:
         gains = gain.measure(model, questions, run.measuring_seconds)
     return Result(folder / GGUF_NAME, copy, tokens, run.state.step, run.now, gains)
 
 
-def _keep(path: Path, copy: Path) -> Path | None:
-    """Puts a copy where `load` finds it."""
+def _training_tokens(path: Path) -> int:
+    """Returns 0 for a drafter that is absent or damaged."""
+    with suppress(AtomicError), closing(GGUF(path)) as file:
+        return file.get(f"{drafter.ARCHITECTURE}.training_tokens", int, 0)
+    return 0
+
+
+def _keep(path: Path, tokens: int, copy: Path) -> Path | None:
+    """Puts a copy where `load` finds it, unless the drafter there has learnt from more."""
+    if (more := _training_tokens(copy)) > tokens:
+        warning = (
+            f"the model keeps the drafter that learnt from {more:,} tokens; for this one, "
+            f"pass -md {path} or delete {copy}"
+        )
+        warnings.warn(warning, Notice, stacklevel=2)
+        return None
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(copy) as temporary:
