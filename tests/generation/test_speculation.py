@@ -80,6 +80,15 @@ def test_a_drafter_shares_the_samplers_noise(tiny_file, every_draft):
     assert usage.accepted_tokens > 0.5 * usage.completion_tokens > 20
 
 
+def test_one_seed_gives_each_prompt_its_own_noise(tiny_file):
+    prompts = [f"number {i}" for i in range(30)]
+    replies = atomic.load(tiny_file()).generate_batch(
+        prompts + prompts[:1], seed=1, temperature=1e9, top_p=1, max_tokens=1, logprobs=0
+    )
+    tokens = [each.token for reply in replies for each in reply.logprobs]
+    assert len(set(tokens)) > 20 and tokens[0] == tokens[-1]
+
+
 def test_a_draft_with_another_vocabulary_is_refused(tiny_file, tmp_path):
     renamed = tiny.llama()
     renamed.keys["tokenizer.ggml.tokens"][258] = "<thought>"

@@ -5,6 +5,7 @@ import pytest
 
 from atomic import _kernels
 from atomic._kernels import native
+from atomic.generation import Sampler, SamplingParams
 from support.rig import guarded
 
 
@@ -71,7 +72,12 @@ def test_each_token_gets_its_share(isa, size, filters):
 @pytest.mark.parametrize("apart", [1, 2, 64])
 def test_draws_are_independent(apart):
     logits = np.array([0, -0.5, -1, -3, 0.2])
-    tokens, chances = np.array(list(map(sampler(logits), range(100_000)))), probabilities(logits)
+    params = SamplingParams(seed=1, temperature=1, top_p=1)
+    drawing, chances = (
+        Sampler(params, _kernels.choose(), 5, np.empty(0, np.intp)),
+        probabilities(logits),
+    )
+    tokens = np.array([drawing.choose(np.float32(logits), [], 0) for _ in range(50_000)])
     first, second = tokens[: len(tokens) // 128 * 128].reshape(-1, 2, apart).swapaxes(0, 1)
     assert_fits((5 * first + second).ravel(), np.outer(chances, chances).ravel())
 

@@ -100,8 +100,11 @@ int draft_token(const kernels_t *kernels, const draft_head_t *head, const draft_
         logit += row_times(row, out, head->width) + head->bias + from_model(context, cue_gains, id);
         others[count] = id, unlisted[count++] = logit;
     }
-    const guess_t listed = guess(kernels, logits, head->shortlist, head->listed, context->noise);
-    const guess_t other = guess(kernels, unlisted, others, count, context->noise);
+    const noise_t noise = context->noise;
+    const float rivals[] = {kernels->largest(unlisted, count),
+                            kernels->largest(logits, head->listed)};
+    const guess_t listed = guess(kernels, logits, head->shortlist, head->listed, rivals[0], noise);
+    const guess_t other = guess(kernels, unlisted, others, count, rivals[1], noise);
     const float top = fmaxf(listed.logit, other.logit);
     *chance = 1 / (expf(listed.total - top) + expf(other.total - top) + expf(gains[0] - top));
     return !isfinite(*chance) ? -1 : listed.logit == top ? listed.token : other.token;

@@ -2,7 +2,7 @@
 """The binding to the C kernels. Its callers check what they pass. See native.pyi."""
 
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.math cimport expf
+from libc.math cimport INFINITY, expf
 from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
@@ -235,7 +235,7 @@ cdef extern from "sample.h" nogil:
     ctypedef struct guess_t:
         int token
         float logit, total
-    guess_t _guess "guess"(const kernels_t *, const float *, const int32_t *, int, noise_t)
+    guess_t _guess "guess"(const kernels_t *, const float *, const int32_t *, int, float, noise_t)
 
 
 SOURCE_DIGEST = _SOURCE_DIGEST.decode()
@@ -424,7 +424,7 @@ def sample(int kernels, const float[::1] logits, filters_t filters, uint64_t dra
 
 
 def guess(int kernels, const float[::1] logits, noise_t noise):
-    cdef guess_t found = _guess(table(kernels), &logits[0], NULL, logits.shape[0], noise)
+    cdef guess_t found = _guess(table(kernels), &logits[0], NULL, logits.shape[0], -INFINITY, noise)
     return found.token, expf(found.logit - found.total)
 
 

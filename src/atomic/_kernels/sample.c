@@ -151,14 +151,14 @@ int sample(const kernels_t *kernels, const float *logits, int n, const filters_t
 static const float GUESS_REACH = 3.5f;
 
 guess_t guess(const kernels_t *kernels, const float *logits, const int32_t *tokens, int n,
-              noise_t noise) {
+              float rival, noise_t noise) {
     const float top = kernels->largest(logits, n);
     if (!isfinite(top)) return (guess_t){-1, top, top};
     float unused[1024], total = 0, best = 0;
     const int most = sizeof unused / sizeof *unused;
     for (int i = 0; i < n; i += most)
         total += kernels->exp_sum(logits + i, MIN(most, n - i), top, 1, unused);
-    const float floor = noise.strength ? top - GUESS_REACH : top;
+    const float floor = fmaxf(top, rival) - (noise.strength ? GUESS_REACH : 0);
     int winner = -1;
     for (int i = 0; (i = kernels->find_at_least(logits, i, n, floor)) < n; i++) {
         const int token = tokens ? tokens[i] : i;

@@ -21,12 +21,14 @@ typedef struct {
 } noise_t;
 
 typedef struct {
-    int token;          // -1 if no logit is finite, or one is NaN
+    int token;          // -1 if none is in the running, or a logit is NaN
     float logit, total; // with noise: its own, and the logarithm of the sum of all exponentials
 } guess_t;
 
 // Guesses what `sample` will draw, from a drafter's logits of n `tokens`; NULL for 0 to n - 1.
-guess_t guess(const kernels_t *, const float *logits, const int32_t *tokens, int n, noise_t);
+// `rival` is the largest logit of any tokens that are not among them.
+guess_t guess(const kernels_t *, const float *logits, const int32_t *tokens, int n, float rival,
+              noise_t);
 
 // Finds the `k` likeliest of n >= k tokens, in order. Those that it takes from under `floor` may be
 // any. `keys` is scratch, k long.

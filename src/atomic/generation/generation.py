@@ -55,7 +55,14 @@ class Generation:
         self._prompt, self._params = task.prompt, task.params
         self._stream = task.stream()
         self._constraint = task.grammar.constraint() if task.grammar else None
-        self._sampler = Sampler(task.params, engine.isa, engine.plan.vocabulary, vocabulary.unused)
+        self._history = array("i", task.prompt.ids)  # and the reply so far
+        self._sampler = Sampler(
+            task.params,
+            engine.isa,
+            engine.plan.vocabulary,
+            vocabulary.unused,
+            self._history.tobytes(),
+        )
         self._endings = vocabulary.endings
         self._drafter = self._speculator = None
         if shared.drafter and task.speculate:
@@ -63,7 +70,6 @@ class Generation:
             if self._drafter:
                 self._drafter.noise = self._sampler.noise
             self._speculator = Speculator(self._drafter, engine.plan)
-        self._history = array("i", task.prompt.ids)  # and the reply so far
         self._sequence: Sequence | None = None
         self._boundaries: list[int] = []  # ahead in the prompt, where the state is to be kept
         self._drafts: list[int] = []

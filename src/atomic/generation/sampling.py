@@ -1,6 +1,7 @@
 """The choice of each token."""
 
 import random
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,11 +28,13 @@ def likeliest(logprobs: NDArray[np.float32], count: int) -> list[int]:
 class Noise:
     """A reply's Gumbel noise. It is known before the logits are, so a drafter can use it too.
 
-    Each draw has its own, so a seed's tokens depend on the logits alone.
+    Each draw has its own, so a seed's tokens do not depend on what was drafted. So has each prompt,
+    or one seed would draw the replies to many prompts towards the same words.
     """
 
-    def __init__(self, params: SamplingParams) -> None:
-        self._first, self.drawn = random.Random(params.seed).getrandbits(64), 0
+    def __init__(self, params: SamplingParams, prompt: bytes = b"") -> None:
+        seed = None if params.seed is None else f"{params.seed} {zlib.crc32(prompt)}"
+        self._first, self.drawn = random.Random(seed).getrandbits(64), 0
         # A drafter is less sure of its logits than the model is, and the filters damp the noise.
         kept = params.top_p * (1 - params.min_p) * (params.top_k != 1)
         self._strength = min(1, 0.8 * params.temperature * kept)
@@ -45,14 +48,19 @@ class Noise:
 
 class Sampler:
     def __init__(
-        self, params: SamplingParams, isa: InstructionSet, vocabulary: int, banned: NDArray[np.intp]
+        self,
+        params: SamplingParams,
+        isa: InstructionSet,
+        vocabulary: int,
+        banned: NDArray[np.intp],
+        prompt: bytes = b"",
     ) -> None:
         self._params = params
         self._table = isa.table
         self._banned = banned
         self._biased = np.array(list(params.logit_bias), np.intp)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
-        self.noise = Noise(params)
+        self.noise = Noise(params, prompt)
         self._filters = {k: vars(params)[k] for k in ("temperature", "top_k", "top_p", "min_p")}
         self._keys = np.empty(vocabulary, np.uint64)
         self._weights = np.empty(vocabulary, np.float32)
