@@ -65,9 +65,9 @@ def draft_token(int kernels, const uint8_t[::1] rows, float bias, const int32_t[
     cdef draft_head_t head = draft_head_t(
         &rows[0], bias, &shortlist[0], &places[0], &slots[0], width, listed
     )
-    cdef draft_context_t context = draft_context_t(
-        &text[0], text.shape[0], is_later, &ranks[0, 0], &ranks[1, 0], noise
-    )
+    cdef draft_context_t context  # its constructor would leave an unused function for `noise`
+    context.text, context.length, context.is_later = &text[0], text.shape[0], is_later
+    context.now, context.lately, context.noise = &ranks[0, 0], &ranks[1, 0], noise
     cdef float chance = 0
     token = _draft_token(table(kernels), &head, &context, &out[0], &chance)
     return token, chance
