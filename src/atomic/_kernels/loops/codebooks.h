@@ -103,6 +103,7 @@ INLINE vf codebook_scale(format_t format, const uint8_t *unit, int side) {
 // A byte is a fraction of 256, whose digits in base 3 come out as it is tripled. Words 0 to 7 hold
 // five digits of 32 columns each, 8 to 11 five of 16, and word 12 four of 4.
 INLINE void unpack_digits(const uint8_t *unit, vi codes[][SIDES]) {
+    typedef uint8_t vbytes __attribute__((vector_size(sizeof(vb)))); // which may wrap around
     const format_t format = TQ1_0;
     UNROLLED (run, 3) {
         const int words = run == 2 ? 1 : 8 >> run, first = run == 2 ? 12 : 8 * run;
@@ -113,7 +114,7 @@ INLINE void unpack_digits(const uint8_t *unit, vi codes[][SIDES]) {
                 UNROLLED (digit, 5 - run / 2) {
                     codes[5 * first + digit * words + i][side] =
                         (vi)(-(fraction > 85 - 128) - (fraction > 170 - 128));
-                    fraction += fraction + fraction;
+                    fraction = (vb)((vbytes)fraction * 3);
                 }
             }
     }
