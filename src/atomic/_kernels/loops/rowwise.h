@@ -45,17 +45,18 @@ static void quantize(const float *x, const float *weight, int width, float epsil
         }
         faults += added - added;
         float top = vf_largest(magnitude), inverse = top > 1e-30f ? 127 / top : 0;
-        vi sums = vi_set(0);
+        vu sums = {0}; // they wrap around with the code of a NaN
         UNROLLED (j, BLOCK_VECTORS) {
             vi codes = vf_round(v[j] * inverse);
             vi_store_i8(out->codes + j * LANES, codes);
-            sums += j < BLOCK_VECTORS / 2 ? codes * 0x10001 : codes;
+            sums += j < BLOCK_VECTORS / 2 ? (vu)codes * 0x10001 : (vu)codes;
         }
         // Each holds the block's sum, plus 2^16 times that of its first half.
-        const int32_t all = vi_sum(sums);
-        const int32_t lows = NARROW_SUMS ? vi_sum(sums & vi_load(FIRST_TWO_OF_QUADS)) : 0;
+        const uint32_t all = vi_sum((vi)sums);
+        const uint32_t lows = NARROW_SUMS ? vi_sum((vi)sums & vi_load(FIRST_TWO_OF_QUADS)) : 0;
         const int32_t sum = (int16_t)all, low = (int16_t)lows, high = sum - low;
-        const int32_t half_low = (lows - low) >> 16, half_high = ((all - sum) >> 16) - half_low;
+        const int32_t half_low = (int32_t)(lows - low) >> 16;
+        const int32_t half_high = ((int32_t)(all - sum) >> 16) - half_low;
         out->scale = top * (1.f / 127);
         out->total = out->scale * sum;
         out->offset_8 = AS_CODES_DOT(-8 * low, -8 * high);

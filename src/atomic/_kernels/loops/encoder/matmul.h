@@ -29,15 +29,15 @@ INLINE uint32_t scale_bits(const vf *x) {
 
 // Leaves in `x` what the codes miss.
 INLINE void round_block(vf *x, uint32_t scale, scaled_t *out) {
-    vi sums = vi_set(0);
+    vu sums = {0}; // they wrap around with the code of a NaN
     UNROLLED (j, BLOCK_VECTORS) {
         const vi codes = vf_round(x[j] * float_of(0x7f000000 - scale));
         vi_store_i8(out->codes + j * LANES, codes);
-        sums += codes;
+        sums += (vu)codes;
         x[j] -= vi_to_float(codes) * float_of(scale);
     }
     out->zero = float_of(scale) * 0x1.8p23f;
-    out->start = (int32_t)(bits_of(out->zero) + bytes_start(-128u * vi_sum(sums))[0]);
+    out->start = (int32_t)(bits_of(out->zero) + bytes_start(-128u * vi_sum((vi)sums))[0]);
 }
 
 static void quantize_column(rows_t x, const slots_t *slots, scaled_t *out) {
