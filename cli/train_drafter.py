@@ -67,5 +67,7 @@ def main(arguments: argparse.Namespace) -> None:
     terminal.say(f"wrote {result.path}: {terminal.megabytes(result.path.stat().st_size)}")
     if result.kept:
         terminal.say(f"the model now finds it without a flag, as {result.kept}")
-    gains = ", ".join(f"{ratio:.2f}x with {name}" for name, ratio in result.gains.items())
-    terminal.say(f"decoding on new questions, against --no-speculate: {gains}")
+    for name, (questions, overall, lowest, highest) in result.gains.items():
+        spread = f"{questions} new questions, from {lowest:.2f}x to {highest:.2f}x"
+        on = spread if questions > 1 else "one new question"
+        terminal.say(f"decoding with {name}, against --no-speculate: {overall:.2f}x on {on}")

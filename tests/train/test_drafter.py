@@ -340,6 +340,12 @@ def test_replies_go_on_when_the_drafter_is_written_over(
         assert [end.tokens for end in ends(model, QUESTIONS, temperature=0)] == expected
 
 
+def test_the_gain_weighs_replies_by_their_time_and_skips_those_of_one_token():
+    timings = [gain.Timing(6, 2), gain.Timing(0, 0), gain.Timing(1, 2)]
+    assert gain.gain_of(timings) == (2, 1.75, 0.5, 3)
+    assert gain.gain_of(timings[1:2]) is None
+
+
 def test_the_shortest_reply_gives_deviations(tmp_path):
     hidden, likeliest = np.eye(3, dtype=np.float32), np.zeros((3, 16), np.int32)
     shards.write(tmp_path, [shards.Reply(likeliest[0], hidden, likeliest, likeliest)])

@@ -40,7 +40,7 @@ _MOST_LEARNERS = 4  # threads; a batch has few replies to share out
 _MOST_BYTES = 10e9  # of replies; nor more than half of the disk's free space
 _PROBE_TOKENS = 8
 _PATIENCE = 1000  # passes, in which a model must write a reply
-_QUESTIONS = 12  # at most, to measure on
+_QUESTIONS = 16  # at most, to measure on
 _DEFAULT_SECONDS = 20 * 60
 
 
@@ -58,7 +58,7 @@ class Result(NamedTuple):
     tokens: int  # that the model wrote
     steps: int
     seconds: float
-    gains: dict[str, float]
+    gains: dict[str, gain.Gain]
 
 
 Report = Callable[[str, float], None]  # what is going on, and the share of the budget that is spent
@@ -173,7 +173,7 @@ class _Run:
 
 
 def _measuring_seconds(budget: float) -> float:
-    return min(25, 0.02 * budget)
+    return min(75, 0.02 * budget)
 
 
 def _end_of(budget: float) -> float:
