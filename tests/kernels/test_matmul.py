@@ -203,10 +203,10 @@ def test_a_matrix_within_a_stack_is_found(kind, pack):
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_packing_adds_less_than_a_quarter(kind):
-    stored, _ = encode(np.ones((512, 256)), kind)
-    arena = Rig({"w.weight": (stored, kind, (512, 256))}).plan.arena
+    stored, _ = encode(np.ones((64, 256)), kind)
+    arena = Rig({"w.weight": (stored, kind, (64, 256))}).plan.arena
     before = arena.size
-    arena.matrix("w.weight", 512, 256)
+    arena.matrix("w.weight", 64, 256)
     assert stored.nbytes <= arena.size - before < 1.25 * stored.nbytes
 
 
